@@ -1,0 +1,117 @@
+"""The errors that users see, and the helpers that keep their text safe to print."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound="TFRecordError")
+
+
+class TFRecordError(ValueError):
+    """Bad data, or a bad expectation of it.
+
+    `path`, `record` (counted from 0 in its file), `offset` (of the record's frame, after any
+    inflating) and `key` say where. Each is None where it does not apply.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        path: str | None = None,
+        record: int | None = None,
+        offset: int | None = None,
+        key: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.path = path
+        self.record = None if record is None else int(record)
+        self.offset = None if offset is None else int(offset)
+        self.key = key
+
+    def __str__(self) -> str:
+        place = ", ".join(self._place())
+        return f"{place}: {self.args[0]}" if place else str(self.args[0])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    def _place(self) -> list[str]:
+        path = [] if self.path is None else [printable(self.path)]
+        return path + ([] if self.record is None else [f"record {self.record}"])
+
+
+class CorruptRecordError(TFRecordError):
+    """The file is wrong: a bad checksum, a cut, or a payload that does not parse.
+
+    `kind` is "header" or "payload" for a wrong checksum, or "cut", "compression", "limit",
+    "format" (some other type of file) or "content" (sound bytes that do not decode). Where reading
+    went on, `size` is the number of bytes passed over from `offset`.
+    """
+
+    kind = "content"
+    size: int | None = None
+
+    def _place(self) -> list[str]:
+        return super()._place() + ([] if self.offset is None else [f"byte {self.offset}"])
+
+
+class SchemaError(TFRecordError):
+    """The expectation is wrong: a schema that does not fit, or a value that cannot be written."""
+
+
+def placed(
+    error: _Error, *, path: str | None = None, record: int | None = None, offset: int | None = None
+) -> _Error:
+    """The same error at another place, as a layer that knows more passes it up."""
+    moved = type(error)(error.args[0], path=path, record=record, offset=offset, key=error.key)
+    moved.__cause__ = error.__cause__
+    return moved
+
+
+def printable(text: str) -> str:
+    """The text with control characters escaped, so that it cannot steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(name: str, most: int = 120) -> str:
+    """A key or other name from the data, in quotes and of bounded length."""
+    return repr(name if len(name) <= most else name[:most] + "...")
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Names in a sentence: `'a', 'b' and 'c'`."""
+    names = list(names)
+    shown = [quoted(name) for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def plural(count: int, noun: str) -> str:
+    """`1 record`, `2,000 records`."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """` Did you mean 'label'?`, or nothing if no known name is close."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, [other for other in known if other != name], n=1)
+    return f" Did you mean {quoted(close[0])}?" if close else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {package}, which could not be imported ({error}). Run "
+            f"`pip install {package}`, or `pip install '.[{extra}]'` in a clone of tfrecord_lite.",
+            name=package,
+        ) from error

@@ -1,0 +1,1 @@
+"""What records are expected to hold, and the containers that uneven columns come in."""

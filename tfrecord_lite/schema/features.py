@@ -1,0 +1,395 @@
+"""The features that a schema is made of. Each checks its arguments and is otherwise plain data."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..errors import SchemaError
+from .dtypes import Array, DType, dtype_name, to_default, to_dtype, to_list_dtype
+
+Shape = tuple[int, ...]
+
+
+@dataclass(init=False, repr=False, eq=False)
+class Described:
+    """Shown, compared and saved by the constructor arguments that would rebuild it."""
+
+    def _arguments(self) -> dict[str, Any]:
+        """Plain values by parameter name. Those left at their defaults are omitted."""
+        plain = {field: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {field.name: value for field, value in plain.items() if value != field.default}
+
+    @cached_property
+    def _source(self) -> str:
+        arguments = self._arguments()
+        parts = [
+            ("" if field.name in _required_names(self) else f"{field.name}=")
+            + _to_source(arguments[field.name])
+            for field in fields(self)
+            if field.name in arguments
+        ]
+        owner = "RaggedFeature." if isinstance(self, Partition) else ""
+        return f"{owner}{type(self).__name__}({', '.join(parts)})"
+
+    def __repr__(self) -> str:
+        return self._source
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):
+            raise AttributeError(f"a {type(self).__name__} cannot be changed: make a new one")
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+def _required_names(described: Described) -> list[str]:
+    return [field.name for field in fields(described) if not hasattr(type(described), field.name)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.dtype | type):
+        return dtype_name(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) and value else value
+
+
+def _to_source(value: Any) -> str:
+    """Python source for a plain value. `repr` would leave a bare `nan`."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_to_source, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return repr(value)
+
+
+def _dimensions(shape: Any) -> list[Any]:
+    is_sequence = isinstance(shape, Iterable) and not isinstance(shape, str | bytes)
+    return list(shape) if is_sequence else [shape]
+
+
+def _size(dimension: Any, shape: Any, least: int = 0, advice: str = "") -> int:
+    try:
+        if operator.index(dimension) >= least:
+            return operator.index(dimension)
+    except TypeError:
+        pass
+    raise SchemaError(f"the shape {shape!r} has a dimension of {dimension!r}.{advice}")
+
+
+def _known_shape(shape: Any) -> Shape:
+    advice = (
+        " Give a list of sizes, [] for one value. If the length varies, use a RaggedFeature or a"
+        " FixedLenSequenceFeature."
+    )
+    return tuple(_size(dimension, shape, 0, advice) for dimension in _dimensions(shape))
+
+
+def _key(key: Any) -> str:
+    if not isinstance(key, str):
+        raise SchemaError(f"a key is a str, not {key!r}.")
+    return key
+
+
+@dataclass(init=False, repr=False, eq=False)
+class Feature(Described):
+    """What one column of a batch is made from."""
+
+
+@dataclass(init=False, repr=False, eq=False)
+class FixedLenFeature(Feature):
+    """A list of a known size, as an array `[N, *shape]`.
+
+    `default_value` stands in where the key is absent or has no kind. It holds one value or one for
+    each element.
+    """
+
+    shape: Shape
+    dtype: DType
+    default_value: Array | None = None
+
+    def __init__(self, shape: Iterable[int], dtype: Any, default_value: Any = None) -> None:
+        self.shape, self.dtype = _known_shape(shape), to_list_dtype(dtype)
+        if default_value is not None:
+            default = to_default(default_value, self.dtype)
+            if default.size not in (1, math.prod(self.shape)):
+                raise SchemaError(
+                    f"a default_value of {default.size} values does not fill the shape "
+                    f"{list(self.shape)}."
+                )
+            self.default_value = default.reshape(() if default.size == 1 else self.shape)
+
+
+@dataclass(init=False, repr=False, eq=False)
+class VarLenFeature(Feature):
+    """A list of any length, as a `Sparse`."""
+
+    dtype: DType
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = to_list_dtype(dtype)
+
+
+@dataclass(init=False, repr=False, eq=False)
+class FixedLenSequenceFeature(Feature):
+    """Any number of steps of a known shape, as an array `[N, T, *shape]`.
+
+    Each batch is padded to its longest record with `default_value`, or else with zeros or empty
+    strings. With `allow_missing`, an absent key has no steps.
+    """
+
+    shape: Shape
+    dtype: DType
+    allow_missing: bool = False
+    default_value: Array | None = None
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: Any,
+        allow_missing: bool = False,
+        default_value: Any = None,
+    ) -> None:
+        self.shape, self.dtype = _known_shape(shape), to_list_dtype(dtype)
+        self.allow_missing = bool(allow_missing)
+        if default_value is not None:
+            default = to_default(default_value, self.dtype)
+            if default.size != 1:
+                raise SchemaError("the default_value that pads a sequence is a single value.")
+            self.default_value = default.reshape(())
+
+
+@dataclass(init=False, repr=False, eq=False)
+class Partition(Described):
+    """How a RaggedFeature's values divide into rows."""
+
+
+@dataclass(init=False, repr=False, eq=False)
+class KeyedPartition(Partition):
+    """A division that each record stores as an int list under `key`."""
+
+    key: str
+
+    def __init__(self, key: str) -> None:
+        self.key = _key(key)
+
+
+class RowLengths(KeyedPartition):
+    """`key` holds the length of each row."""
+
+
+class RowSplits(KeyedPartition):
+    """`key` holds where each row starts, and then where the last one ends."""
+
+
+class RowStarts(KeyedPartition):
+    """`key` holds where each row starts."""
+
+
+class RowLimits(KeyedPartition):
+    """`key` holds where each row ends."""
+
+
+class ValueRowIds(KeyedPartition):
+    """`key` holds the row of each value, in ascending order."""
+
+
+@dataclass(init=False, repr=False, eq=False)
+class UniformRowLength(Partition):
+    """Every row has `length` values."""
+
+    length: int
+
+    def __init__(self, length: int) -> None:
+        self.length = _size(length, [length], least=1)
+
+
+@dataclass(init=False, repr=False, eq=False)
+class RaggedFeature(Feature):
+    """A list of any length, as a `Ragged`. Each of the `partitions` adds a dimension.
+
+    `value_key` is the key to read, if it is not the column's name. Partitions are checked against
+    their values whatever `validate` says.
+    """
+
+    dtype: DType
+    value_key: str | None = None
+    partitions: tuple[Partition, ...] = ()
+    row_splits_dtype: np.dtype[Any] = "int32"  # type: ignore[assignment]
+    validate: bool = False
+
+    RowLengths: ClassVar = RowLengths
+    RowSplits: ClassVar = RowSplits
+    RowStarts: ClassVar = RowStarts
+    RowLimits: ClassVar = RowLimits
+    ValueRowIds: ClassVar = ValueRowIds
+    UniformRowLength: ClassVar = UniformRowLength
+
+    def __init__(
+        self,
+        dtype: Any,
+        value_key: str | None = None,
+        partitions: Iterable[Partition] = (),
+        row_splits_dtype: Any = "int32",
+        validate: bool = False,
+    ) -> None:
+        self.dtype, self.validate = to_list_dtype(dtype), bool(validate)
+        self.value_key = None if value_key is None else _key(value_key)
+        self.partitions = tuple(_dimensions(partitions))
+        if not all(isinstance(partition, Partition) for partition in self.partitions):
+            raise SchemaError(
+                f"partitions are RaggedFeature.RowLengths and its siblings, not {partitions!r}."
+            )
+        splits_name = dtype_name(to_dtype(row_splits_dtype))
+        if splits_name not in ("int32", "int64"):
+            raise SchemaError(f"row_splits_dtype is int32 or int64, not {splits_name}.")
+        self.row_splits_dtype = np.dtype(splits_name)
+
+
+@dataclass(init=False, repr=False, eq=False)
+class SparseFeature(Feature):
+    """A `Sparse` of shape `[N, *size]`, from a list of values and one int list per dimension.
+
+    Indices are sorted within each record unless they are `already_sorted`.
+    """
+
+    index_key: tuple[str, ...]
+    value_key: str
+    dtype: DType
+    size: Shape
+    already_sorted: bool = False
+
+    def __init__(
+        self,
+        index_key: str | Iterable[str],
+        value_key: str,
+        dtype: Any,
+        size: int | Iterable[int],
+        already_sorted: bool = False,
+    ) -> None:
+        self.index_key = tuple(map(_key, _dimensions(index_key)))
+        self.value_key, self.dtype = _key(value_key), to_list_dtype(dtype)
+        self.size = tuple(_size(dimension, size) for dimension in _dimensions(size))
+        self.already_sorted = bool(already_sorted)
+        if len(self.size) != len(self.index_key) or not self.size:
+            raise SchemaError(f"size {size!r} needs one dimension for each of {index_key!r}.")
+
+
+@dataclass(init=False, repr=False, eq=False)
+class RawFeature(Feature):
+    """The bytes of an array in C order, as an array `[N, *shape]` in native byte order.
+
+    A dimension may be -1 or the name of an int feature, and `shape` the name of an int list; the
+    column is then an object array of arrays. With `sequence`, the key holds any number of such
+    values and the column is a `Ragged`. `compression="zlib"` inflates each value first.
+    """
+
+    shape: tuple[int | str, ...] | str
+    dtype: np.dtype[Any]
+    sequence: bool = False
+    compression: str | None = None
+
+    def __init__(
+        self,
+        shape: Iterable[int | str] | str,
+        dtype: Any,
+        *,
+        sequence: bool = False,
+        compression: str | None = None,
+    ) -> None:
+        if isinstance(shape, str):
+            self.shape = shape
+        else:
+            self.shape = tuple(
+                dimension if isinstance(dimension, str) else _size(dimension, shape, least=-1)
+                for dimension in _dimensions(shape)
+            )
+            if self.shape.count(-1) > 1:
+                raise SchemaError(f"the shape {shape!r} has more than one dimension of -1.")
+        number_dtype = to_dtype(dtype)
+        if not isinstance(number_dtype, np.dtype):
+            raise SchemaError("a RawFeature holds numbers. For bytes, use a FixedLenFeature.")
+        if compression not in (None, "zlib"):
+            raise SchemaError(f"a RawFeature's compression is None or 'zlib', not {compression!r}.")
+        self.dtype, self.sequence, self.compression = number_dtype, bool(sequence), compression
+
+
+@dataclass(init=False, repr=False, eq=False)
+class TensorFeature(Feature):
+    """A serialized TensorProto, as `tf.io.serialize_tensor` writes it.
+
+    With a `dtype` and a `shape` with no -1 in it, the column is an array `[N, *shape]`; otherwise
+    an object array of arrays. With `sequence`, the key holds any number of tensors and the column
+    is a `Ragged`.
+    """
+
+    dtype: DType | None = None
+    shape: Shape | None = None
+    sequence: bool = False
+
+    def __init__(
+        self,
+        dtype: Any = None,
+        shape: Iterable[int | None] | None = None,
+        *,
+        sequence: bool = False,
+    ) -> None:
+        self.dtype = None if dtype is None else to_dtype(dtype)
+        if shape is not None:
+            self.shape = tuple(
+                -1 if dimension is None else _size(dimension, shape, least=-1)
+                for dimension in _dimensions(shape)
+            )
+        self.sequence = bool(sequence)
+
+
+IMAGE_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4, "CMYK": 4, "YCbCr": 3, "HSV": 3, "P": 1}
+
+
+@dataclass(init=False, repr=False, eq=False)
+class ImageFeature(Feature):
+    """An encoded image, as an array `[N, H, W, C]`; with no `size`, an object array of arrays.
+
+    `mode` is Pillow's. None keeps the image's channels, or with a `size` means RGB. `size` is
+    (height, width), reached by stretching bilinearly. With `sequence`, the key holds any number of
+    images and the column is a `Ragged`.
+    """
+
+    mode: str | None = None
+    size: Shape | None = None
+    dtype: np.dtype[Any] = "uint8"  # type: ignore[assignment]
+    sequence: bool = False
+
+    def __init__(
+        self,
+        mode: str | None = None,
+        size: Iterable[int] | None = None,
+        *,
+        dtype: Any = "uint8",
+        sequence: bool = False,
+    ) -> None:
+        if mode is not None and mode not in list(IMAGE_CHANNELS):
+            raise SchemaError(f"an image's mode is one of {list(IMAGE_CHANNELS)}, not {mode!r}.")
+        if size is not None:
+            self.size = tuple(_size(dimension, size, least=1) for dimension in _dimensions(size))
+            if len(self.size) != 2:
+                raise SchemaError(f"an image's size is (height, width), not {size!r}.")
+        name = dtype_name(to_dtype(dtype))
+        if name not in ("uint8", "uint16", "float32"):
+            raise SchemaError(f"an image's dtype is uint8, uint16 or float32, not {name}.")
+        self.mode, self.dtype, self.sequence = mode, np.dtype(name), bool(sequence)
+
+
+# Features whose bytes values each hold an array.
+BlobFeature = RawFeature | TensorFeature | ImageFeature

@@ -1,0 +1,147 @@
+"""`Ragged` and `Sparse`, the containers for rows of uneven length.
+
+They hold NumPy arrays. The PyTorch adapter subclasses them to hold tensors.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..errors import SchemaError
+from .dtypes import Array, to_default
+from .splits import lengths_of, ranges, splits_of
+
+
+class Ragged:
+    """Rows of uneven length: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
+
+    `values` is an array, or a `Ragged` for a further uneven dimension. An integer index gives one
+    row; a slice, an index array or a mask gives a `Ragged`.
+    """
+
+    def __init__(self, values: Any, row_splits: Any) -> None:
+        if not isinstance(values, Ragged | np.ndarray):
+            holds_text = any(isinstance(value, bytes | str) for value in values[:1])
+            values = np.array(values, object if holds_text else None)
+        splits = np.asarray(row_splits)
+        if (
+            splits.dtype.kind not in "iu"
+            or splits.ndim != 1
+            or splits[:1].tolist() + splits[-1:].tolist() != [0, len(values)]
+            or (splits[1:] < splits[:-1]).any()
+        ):
+            raise SchemaError(f"row_splits must be integers that rise from 0 to {len(values)}.")
+        self.values: Any = values
+        self.row_splits: Any = splits if splits.dtype == np.int32 else splits.astype(np.int64)
+
+    @property
+    def lengths(self) -> Any:
+        """The length of each row."""
+        return lengths_of(self.row_splits)
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the innermost values."""
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return len(self.row_splits) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.values[start:stop] for start, stop in pairwise(self.row_splits.tolist()))
+
+    def __getitem__(self, index: Any) -> Any:
+        splits = self.row_splits
+        if isinstance(index, slice) and index.step in (None, 1):
+            start, stop, _ = index.indices(len(self))
+            splits = splits[start : max(start, stop) + 1]
+            return unchecked_ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
+        if isinstance(index, tuple):
+            raise TypeError("index a Ragged one dimension at a time, as in ragged[2][0]")
+        if not isinstance(index, slice) and np.ndim(index) == 0:
+            row = range(len(self))[operator.index(index)]
+            return self.values[splits[row] : splits[row + 1]]
+        lengths = self.lengths[index]
+        values = self.values[ranges(splits[:-1][index], lengths)]
+        return unchecked_ragged(values, splits_of(lengths).astype(splits.dtype))
+
+    def __repr__(self) -> str:
+        return f"Ragged(values={self.values!r}, row_splits={self.row_splits!r})"
+
+    def to_list(self) -> list[Any]:
+        """The rows as nested lists."""
+        values = self.values.to_list() if isinstance(self.values, Ragged) else self.values.tolist()
+        return [values[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
+
+    def to_dense(self, fill: Any = None) -> Any:
+        """An array whose rows are padded to the longest with `fill`, or zeros or empty strings."""
+        values = self.values.to_dense(fill) if isinstance(self.values, Ragged) else self.values
+        lengths = self.lengths
+        longest = int(lengths.max(initial=0))
+        dense = _filled((len(self) * longest, *values.shape[1:]), values, fill)
+        if values.nbytes > _BYTES_WORTH_A_SLICE * len(self):
+            for row, (start, stop) in enumerate(pairwise(self.row_splits.tolist())):
+                dense[row * longest : row * longest + stop - start] = values[start:stop]
+        else:
+            dense[ranges(np.arange(len(self)) * longest, lengths)] = values
+        return dense.reshape(len(self), longest, *values.shape[1:])
+
+
+# Past this, one slice copy per row beats an index for each value.
+_BYTES_WORTH_A_SLICE = 1024
+
+
+def unchecked_ragged(values: Any, row_splits: Any) -> Ragged:
+    """A `Ragged` from parts that are known to agree."""
+    ragged = Ragged.__new__(Ragged)
+    ragged.values, ragged.row_splits = values, row_splits
+    return ragged
+
+
+class Sparse:
+    """An array of shape `dense_shape` that holds `values` at `indices`, as TensorFlow's does."""
+
+    def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
+        holds_text = isinstance(values, list) and any(
+            isinstance(v, bytes | str) for v in values[:1]
+        )
+        self.values: Any = np.asarray(values, object if holds_text else None)
+        self.dense_shape: Any = np.asarray(dense_shape, np.int64)
+        self.indices: Any = np.asarray(indices, np.int64).reshape(
+            len(self.values), len(self.dense_shape)
+        )
+
+    def __len__(self) -> int:
+        return int(self.dense_shape[0])
+
+    def __repr__(self) -> str:
+        return (
+            f"Sparse(indices={self.indices!r}, values={self.values!r}, "
+            f"dense_shape={self.dense_shape!r})"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.to_dense(), dtype)
+
+    def to_dense(self, fill: Any = None) -> Any:
+        """The array, with `fill`, or zeros or empty strings, where it holds no value."""
+        dense = _filled(tuple(self.dense_shape), self.values, fill)
+        dense[tuple(self.indices.T)] = self.values
+        return dense
+
+
+def _filled(shape: tuple[int, ...], like: Array, fill: Any) -> Array:
+    if like.dtype != object:
+        if fill is None:
+            return np.zeros(shape, like.dtype)
+        return np.full(shape, to_default(fill, like.dtype), like.dtype)
+    dense = np.empty(shape, object)
+    if fill is None:
+        fill = "" if like.size and isinstance(like.flat[0], str) else b""
+    dense.fill(fill)
+    return dense

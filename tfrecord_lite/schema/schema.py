@@ -1,0 +1,151 @@
+"""`Schema`: the features of a record by name, and their form as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, get_args
+
+from ..errors import SchemaError, quoted
+from .features import (
+    BlobFeature,
+    Described,
+    Feature,
+    FixedLenFeature,
+    FixedLenSequenceFeature,
+    KeyedPartition,
+    RaggedFeature,
+    SparseFeature,
+    UniformRowLength,
+    VarLenFeature,
+)
+
+JSON_VERSION = 1
+_SEQUENCE_TYPES = (FixedLenSequenceFeature, VarLenFeature, RaggedFeature, *get_args(BlobFeature))
+_CONTEXT_TYPES = (FixedLenFeature, SparseFeature, *_SEQUENCE_TYPES)
+_TYPES_BY_NAME = {
+    cls.__name__: cls
+    for cls in (*_CONTEXT_TYPES, *KeyedPartition.__subclasses__(), UniformRowLength)
+}
+
+
+class Schema:
+    """What to read from each record: `features`, and for a SequenceExample also `sequences`.
+
+    Both map a column's name to a feature. `schema[name]`, `in` and iteration cover the two.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, Feature] | None = None,
+        sequences: Mapping[str, Feature] | None = None,
+    ) -> None:
+        self.features = _checked(features, _CONTEXT_TYPES, "feature")
+        self.sequences = _checked(sequences, _SEQUENCE_TYPES, "feature list")
+
+    def __getitem__(self, name: str) -> Feature:
+        return self.features[name] if name in self.features else self.sequences[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.features, **self.sequences})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        """Code to paste where the names of `tfrecord_lite` are imported."""
+        groups = [_source(self.features)]
+        if self.sequences:
+            groups.append(_source(self.sequences))
+        return f"Schema({', '.join(groups)})"
+
+    def to_json(self) -> str:
+        """The schema as versioned JSON text, which `from_json` reads back."""
+        import json
+
+        document = {"version": JSON_VERSION, "features": self.features, "sequences": self.sequences}
+        return json.dumps(_to_json_value(document), indent=2, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Schema:
+        """The schema that `to_json` wrote."""
+        import json
+
+        try:
+            document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            if document["version"] != JSON_VERSION:
+                raise SchemaError(
+                    f"this schema has version {document['version']!r}, and this release of "
+                    f"tfrecord_lite reads version {JSON_VERSION}. Upgrade it."
+                )
+            if unknown := document.keys() - {"version", "features", "sequences"}:
+                raise TypeError(f"unknown entries {sorted(unknown)}")
+            features, sequences = (
+                {name: _from_json_value(item) for name, item in document.get(group, {}).items()}
+                for group in ("features", "sequences")
+            )
+        except SchemaError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise SchemaError(f"this is not the JSON of a Schema: {error!r}.") from error
+        return cls(features, sequences)
+
+
+# What the reading calls take: a schema, a dict of features, or the names of the keys to keep.
+SchemaLike: TypeAlias = Schema | Mapping[str, Feature] | Iterable[str]
+
+
+def to_schema(schema: Schema | Mapping[str, Feature]) -> Schema:
+    return schema if isinstance(schema, Schema) else Schema(schema)
+
+
+def _checked(
+    features: Mapping[str, Feature] | None, allowed: tuple[type, ...], role: str
+) -> dict[str, Feature]:
+    if features is None:
+        return {}
+    if not isinstance(features, Mapping):
+        raise SchemaError(f"a schema is a dict of features by name, not {features!r}.")
+    for name, feature in features.items():
+        if not isinstance(name, str):
+            raise SchemaError(f"the names in a schema are str, not {name!r}.")
+        if not isinstance(feature, allowed):
+            choices = ", ".join(cls.__name__ for cls in allowed)
+            raise SchemaError(
+                f"the {role} {quoted(name)} cannot be {feature!r}. Use one of tfrecord_lite's "
+                f"{choices}.",
+                key=name,
+            )
+    return dict(features)
+
+
+def _source(features: dict[str, Feature]) -> str:
+    lines = "".join(f"    {name!r}: {feature!r},\n" for name, feature in features.items())
+    return f"{{\n{lines}}}" if lines else "{}"
+
+
+def _to_json_value(value: Any) -> Any:
+    """JSON has no bytes and no NaN, so each goes into an object that names its type."""
+    if isinstance(value, Described):
+        return {"type": type(value).__name__, **_to_json_value(value._arguments())}
+    if isinstance(value, dict):
+        return {name: _to_json_value(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_json_value(item) for item in value]
+    if isinstance(value, bytes):
+        return {"type": "bytes", "hex": value.hex()}
+    if isinstance(value, float) and value - value != 0:
+        return {"type": "float", "value": str(value)}
+    return value
+
+
+def _from_json_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_json_value(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value["type"] == "bytes":
+        return bytes.fromhex(value["hex"])
+    if value["type"] == "float":
+        return float(value["value"])
+    arguments = {name: _from_json_value(item) for name, item in value.items() if name != "type"}
+    return _TYPES_BY_NAME[value["type"]](**arguments)
