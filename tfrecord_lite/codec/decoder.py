@@ -1,0 +1,148 @@
+"""The decoder under a schema. Every entry point that takes one hands its records to this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from ..errors import SchemaError, quoted
+from ..schema import features
+from ..schema.ragged import Ragged, unchecked_ragged
+from ..schema.schema import Schema
+from ..schema.splits import splits_of
+from . import blobs, columns
+from .columns import LENGTH_SUFFIX, Column, Values, narrow_splits
+from .rewrite import decode_any_form
+from .spans import Bytes, Spans
+from .table import Plan, Table
+
+COLUMN_TYPES: dict[type, type[Column[Any]]] = {
+    features.FixedLenFeature: columns.FixedLenColumn,
+    features.FixedLenSequenceFeature: columns.PaddedColumn,
+    features.VarLenFeature: columns.VarLenColumn,
+    features.RaggedFeature: columns.RaggedColumn,
+    features.SparseFeature: columns.SparseColumn,
+    features.RawFeature: blobs.RawColumn,
+    features.TensorFeature: blobs.TensorColumn,
+    features.ImageFeature: blobs.ImageColumn,
+}
+# A block's columns stay near this size, and its table of keys by records near this many cells.
+_BLOCK_OUTPUT_BYTES = 16 << 20
+_BLOCK_CELLS = 1 << 17
+
+
+@dataclass(slots=True)
+class Decoded:
+    """The columns of some records, in the order of the schema."""
+
+    size: int
+    columns: list[Values]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, rows: Any) -> Decoded:
+        size = len(range(self.size)[rows] if isinstance(rows, slice) else rows)
+        return Decoded(size, [column[rows] for column in self.columns])
+
+
+def concatenate(parts: Sequence[Decoded]) -> Decoded:
+    if len(parts) == 1:
+        return parts[0]
+    by_column = zip(*(part.columns for part in parts), strict=True)
+    return Decoded(sum(map(len, parts)), [concatenate_values(values) for values in by_column])
+
+
+def concatenate_values(parts: Sequence[Any]) -> Values:
+    if not isinstance(parts[0], Ragged):
+        return np.concatenate(parts)
+    splits = splits_of(np.concatenate([part.lengths for part in parts]))
+    values = concatenate_values([part.values for part in parts])
+    return unchecked_ragged(values, narrow_splits(splits, parts[0].row_splits.dtype))
+
+
+def columns_of(schema: Schema) -> list[Column[Any]]:
+    return [
+        next(made for cls, made in COLUMN_TYPES.items() if isinstance(feature, cls))(
+            name, feature, has_steps
+        )
+        for has_steps, group in ((False, schema.features), (True, schema.sequences))
+        for name, feature in group.items()
+    ]
+
+
+class Decoder:
+    """Decodes blocks of payloads under one schema. Holds no state, so threads may share it.
+
+    `is_inferred` says that no user declared the schema, and `is_complete` that it should cover
+    every key. With `refuse_foreign`, some other message is an error and not an empty Example.
+    """
+
+    def __init__(
+        self,
+        columns: list[Column[Any]],
+        *,
+        is_inferred: bool = False,
+        is_complete: bool = False,
+        refuse_foreign: bool = True,
+    ) -> None:
+        self.columns, self._refuse_foreign = columns, refuse_foreign
+        requests = [request for column in columns for request in column.requests()]
+        self._plan = Plan(requests, is_inferred=is_inferred, is_complete=is_complete)
+        self._wants_lists = is_complete or any(column.has_steps for column in columns)
+        row_bytes = sum(column.declared_bytes() for column in columns)
+        self.block_records = max(
+            1,
+            min(
+                _BLOCK_OUTPUT_BYTES // (row_bytes + 1),
+                max(256, _BLOCK_CELLS // (len(requests) + 1)),
+            ),
+        )
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
+        """Errors number their record from the first of these payloads."""
+        return decode_any_form(
+            self._decode_usual,
+            buffer,
+            payloads,
+            wants_lists=self._wants_lists,
+            refuse_foreign=self._refuse_foreign,
+        )
+
+    def _decode_usual(self, buffer: Bytes, payloads: Spans) -> Decoded:
+        table = Table(self._plan, buffer, payloads)
+        return Decoded(len(payloads), [column.decode(table) for column in self.columns])
+
+    def to_batch(self, decoded: Decoded) -> dict[str, Any]:
+        batch: dict[str, Any] = {}
+        for column, values in zip(self.columns, decoded.columns, strict=True):
+            batch |= column.to_batch(values)
+        return batch
+
+    def to_records(self, decoded: Decoded) -> Iterator[dict[str, Any]]:
+        if not self.columns:
+            return ({} for _ in range(len(decoded)))
+        names = [column.name for column in self.columns]
+        pairs = zip(self.columns, decoded.columns, strict=True)
+        rows = zip(*(column.to_records(values) for column, values in pairs), strict=True)
+        return map(dict, map(zip, repeat(names), rows))
+
+    def require_distinct_names(self) -> None:
+        """Refuse a schema whose columns would overwrite each other in one flat dict."""
+        names = [column.name for column in self.columns]
+        names += [
+            c.name + LENGTH_SUFFIX for c in self.columns if isinstance(c, columns.PaddedColumn)
+        ]
+        seen: set[str] = set()
+        for name in names:
+            if name in seen:
+                raise SchemaError(
+                    f"two columns would be named {quoted(name)}. Read one of them under another "
+                    "name, with RaggedFeature(dtype, value_key=...).",
+                    key=name,
+                )
+            seen.add(name)

@@ -1,0 +1,101 @@
+"""Protobuf as the judge of unusual records: it rewrites each in the usual form, or rejects it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import CorruptRecordError, SchemaError, placed
+from .fields import Irregular
+from .spans import Bytes, Offsets, Spans, pack
+
+_Result = TypeVar("_Result")
+
+OTHER_PAYLOAD_ADVICE = (
+    "If the file holds another kind of message, read_records gives the bytes of each record."
+)
+# After this many rounds of finding more irregular records, all the rest are rewritten at once.
+_ROUNDS = 4
+
+
+class UnparsableError(CorruptRecordError):
+    """Protobuf rejects the payload. The reader decides what that says about the file."""
+
+
+def decode_any_form(
+    decode: Callable[[Bytes, Spans], _Result],
+    buffer: Bytes,
+    payloads: Spans,
+    *,
+    wants_lists: bool,
+    refuse_foreign: bool,
+) -> _Result:
+    """Run `decode`, rewriting the records that it finds irregular until there are none."""
+    is_rewritten = np.zeros(len(payloads), bool)
+    for attempt in range(_ROUNDS + 1):
+        try:
+            return decode(buffer, payloads)
+        except Irregular as irregular:
+            is_last = attempt == _ROUNDS - 1
+            chosen = ~is_rewritten if is_last else _holders(payloads, irregular.positions)
+        view = buffer.data
+        records: list[Any] = [view[start:end] for start, end in payloads.bounds()]
+        for record in chosen.nonzero()[0].tolist():
+            try:
+                message = parse(bytes(records[record]), wants_lists, refuse_foreign)
+            except (CorruptRecordError, SchemaError) as error:
+                raise placed(error, record=record) from error.__cause__
+            records[record] = message.SerializeToString()
+        is_rewritten |= chosen
+        buffer, payloads = pack(records)
+    raise AssertionError("protobuf wrote a record in a form that the scanner does not read")
+
+
+def _holders(payloads: Spans, positions: Offsets) -> Any:
+    """A mask of the records that hold any of the positions."""
+    starts = np.sort(payloads.starts)
+    return np.isin(payloads.starts, starts[starts.searchsorted(positions, side="right") - 1])
+
+
+def parse(payload: bytes, wants_lists: bool, refuse_foreign: bool) -> Any:
+    """The payload as a SequenceExample with no unknown fields."""
+    from google.protobuf.message import DecodeError
+
+    from ..proto import Example, SequenceExample
+
+    failures = (DecodeError, UnicodeDecodeError, RecursionError)
+    try:
+        try:
+            message = SequenceExample.FromString(payload)
+        except failures:
+            if wants_lists:
+                raise
+            # To an Example, field 2 is an unknown field and may hold anything.
+            message = SequenceExample(context=Example.FromString(payload).features)
+            if refuse_foreign and not message.context.feature:
+                raise
+    except failures as error:
+        raise UnparsableError("the payload does not parse as an Example.") from error
+    if not wants_lists and message.feature_lists.feature_list:
+        message.ClearField("feature_lists")
+        refuse_foreign = False
+    _discard_unknown_fields(message, refuse_foreign)
+    return message
+
+
+def _discard_unknown_fields(message: Any, refuse_foreign: bool) -> None:
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    maps = [value for _, value in message.ListFields()]
+    strays = [field for owner in maps for field in UnknownFieldSet(owner)]
+    is_empty = not (message.context.feature or message.feature_lists.feature_list)
+    if refuse_foreign and is_empty and (strays or (not maps and len(UnknownFieldSet(message)))):
+        raise SchemaError(
+            f"the payload has no features, only fields that no Example has. {OTHER_PAYLOAD_ADVICE}"
+        )
+    # upb sets a map entry aside, whole, if it holds an unknown field. Its feature would vanish.
+    if any((field.field_number, field.wire_type) == (1, 2) for field in strays):
+        raise UnparsableError("a map entry of the payload holds a field beside its key and value.")
+    message.DiscardUnknownFields()

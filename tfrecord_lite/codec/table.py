@@ -1,0 +1,171 @@
+"""The second stage of decoding under a schema: the lists of the wanted keys, by key and record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import SchemaError, did_you_mean, listing, quoted
+from ..schema.dtypes import KIND_NAMES, Kind
+from ..schema.splits import row_holding, row_ids, splits_of
+from .keys import KeyIndex
+from .lists import Lists, decode_lists, read_kinds
+from .repeats import split_items
+from .scan import Entries, scan
+from .spans import Bytes, Offsets, Spans
+
+_ABSENT_LENGTH = -1
+# Lists that a schema declares to be longer than this are worth a decoding call of their own.
+_SHORT_LIST = 32
+
+
+class Request(NamedTuple):
+    """A key that a column reads: its kind, its length if declared, and whether it has steps."""
+
+    key: str
+    kind: Kind
+    size: int | None = None
+    has_steps: bool = False
+
+
+class Steps(NamedTuple):
+    """A feature list: one row of `lists` per step, and per record its steps and its presence."""
+
+    lists: Lists
+    counts: Offsets
+    is_absent: np.ndarray
+
+
+class Plan:
+    """What to take from each block. Made once for a schema."""
+
+    def __init__(
+        self, requests: Iterable[Request], *, is_inferred: bool, is_complete: bool
+    ) -> None:
+        self.is_inferred, self.is_complete = is_inferred, is_complete
+        unique = list(dict.fromkeys(requests))
+        self.rows: tuple[dict[str, int], dict[str, int]] = ({}, {})
+        # Short lists of one kind are decoded in one go, or each would pay for its own calls.
+        groups: dict[object, list[Request]] = {}
+        for request in unique:
+            rows = self.rows[request.has_steps]
+            rows.setdefault(request.key, len(rows))
+            if not request.has_steps:
+                is_long = request.size is not None and request.size > _SHORT_LIST
+                label = request if is_long else (request.kind, request.size == 1)
+                groups.setdefault(label, []).append(request)
+        self.groups = {request: group for group in groups.values() for request in group}
+        self.indexes = [
+            KeyIndex([key.encode(errors="surrogatepass") for key in rows]) for rows in self.rows
+        ]
+
+
+class Table:
+    """One scanned block. Errors count records from the start of the block."""
+
+    def __init__(self, plan: Plan, buffer: Bytes, payloads: Spans) -> None:
+        self.buffer, self.size, self._plan = buffer, len(payloads), plan
+        self._entries = scan(buffer, payloads)
+        self._cells = [self._arrange(has_steps) for has_steps in (False, True)]
+        self._decoded: dict[Request, Lists] = {}
+
+    def lists(self, request: Request) -> Lists:
+        """One list per record."""
+        if request not in self._decoded:
+            self._decode_group(self._plan.groups[request])
+        return self._decoded[request]
+
+    def kinds(self, key: str) -> Bytes:
+        """What each record holds under the key, whatever that is."""
+        return self._read_kinds(self._cells[False][self._plan.rows[False][key]])[0]
+
+    def steps(self, request: Request) -> Steps:
+        """One list per step."""
+        cells = self._cells[True][self._plan.rows[True][request.key]]
+        features, counts = split_items(self.buffer, Spans(cells.starts, cells.lengths.clip(0)))
+        kinds, bodies = read_kinds(self.buffer, features)
+        if (step := self._first_of_other_kind(request.kind, kinds, bodies)) is not None:
+            record = int(row_holding(splits_of(counts), step))
+            raise _wrong_kind(request, kinds[step], record)
+        values, value_counts = decode_lists(self.buffer, request.kind, bodies)
+        return Steps(Lists(kinds, value_counts, values), counts, cells.lengths == _ABSENT_LENGTH)
+
+    def missing(self, request: Request, record: int, advice: str) -> SchemaError:
+        """The error for a key that a record must have and does not."""
+        key, nouns = quoted(request.key), ("feature", "feature list")
+        own, other = (
+            self._entries[has_steps].keys_of(self.buffer, record)
+            for has_steps in (request.has_steps, not request.has_steps)
+        )
+        if request.key in own:
+            problem = f"the feature {key} has no kind, which stands for null."
+        else:
+            problem = f"no {nouns[request.has_steps]} {key}. It has {listing(own) or 'none'}."
+            problem += did_you_mean(request.key, own)
+        if request.key in other and request.key not in own:
+            group = "features" if request.has_steps else "sequences"
+            advice = (
+                f"{key} is a {nouns[not request.has_steps]} here: put it among the {group} of a "
+                "Schema(features, sequences)."
+            )
+        return SchemaError(f"{problem} {advice}".strip(), record=record, key=request.key)
+
+    def _arrange(self, has_steps: bool) -> Spans:
+        """The value of each wanted key in each record, as `Spans` of shape `[keys, records]`."""
+        entries, key_count = self._entries[has_steps], len(self._plan.rows[has_steps])
+        # One more row takes the entries that nobody asked for.
+        shape = (key_count + 1, self.size)
+        cells = Spans(np.zeros(shape, np.int64), np.full(shape, _ABSENT_LENGTH))
+        if len(entries.keys) and (key_count or self._plan.is_complete):
+            places = self._plan.indexes[has_steps].lookup(self.buffer, entries.keys)
+            if self._plan.is_complete and places.max() == key_count:
+                raise self._unexpected(entries, int(places.argmax()))
+            places *= self.size
+            places += row_ids(entries.counts)
+            # Where a key repeats the last assignment stays, as the last entry does in protobuf.
+            cells.starts.reshape(-1)[places] = entries.values.starts
+            cells.lengths.reshape(-1)[places] = entries.values.lengths
+        return cells
+
+    def _unexpected(self, entries: Entries, entry: int) -> SchemaError:
+        ((start, end),) = entries.keys[entry : entry + 1].bounds()
+        key = self.buffer[start:end].tobytes().decode(errors="replace")
+        record = int(row_holding(splits_of(entries.counts), entry))
+        return SchemaError(f"the key {quoted(key)} is new.", record=record, key=key)
+
+    def _read_kinds(self, cells: Spans) -> tuple[Bytes, Spans]:
+        kinds, bodies = read_kinds(self.buffer, cells)
+        kinds += (cells.lengths == _ABSENT_LENGTH).view(np.uint8) * np.uint8(Kind.ABSENT)
+        return kinds, bodies
+
+    def _decode_group(self, group: list[Request]) -> None:
+        cells = self._cells[False][[self._plan.rows[False][request.key] for request in group]]
+        kinds, bodies = self._read_kinds(Spans(cells.starts.ravel(), cells.lengths.ravel()))
+        if (cell := self._first_of_other_kind(group[0].kind, kinds, bodies)) is not None:
+            raise _wrong_kind(group[cell // self.size], kinds[cell], cell % self.size)
+        values, counts = decode_lists(self.buffer, group[0].kind, bodies)
+        kinds, counts = (array.reshape(len(group), self.size) for array in (kinds, counts))
+        splits = splits_of(counts.sum(axis=1)).tolist()
+        for row, request in enumerate(group):
+            own_values = values[splits[row] : splits[row + 1]]
+            self._decoded[request] = Lists(kinds[row], counts[row], own_values)
+
+    def _first_of_other_kind(self, kind: Kind, kinds: Bytes, bodies: Spans) -> int | None:
+        is_other = (kinds != np.uint8(kind)) & (kinds & 3 != 0)
+        if self._plan.is_inferred:  # Nobody has declared a kind, and an empty list loses nothing.
+            is_other &= bodies.lengths > 0
+        return int(is_other.argmax()) if np.count_nonzero(is_other) else None
+
+
+def _wrong_kind(request: Request, found: int, record: int) -> SchemaError:
+    expected, actual = KIND_NAMES[request.kind], KIND_NAMES[Kind(found)]
+    dtype = "string" if found == Kind.BYTES else actual
+    advice = ", or a RawFeature if the bytes hold an array" if found == Kind.BYTES else ""
+    return SchemaError(
+        f"{quoted(request.key)} holds {actual} values, not {expected}. "
+        f"Give it the dtype {dtype!r}{advice}.",
+        record=record,
+        key=request.key,
+    )
