@@ -1,0 +1,1 @@
+"""Datasets: files and the codec put together."""

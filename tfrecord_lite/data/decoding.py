@@ -1,0 +1,174 @@
+"""Running a decoder over a stream of blocks: around errors, on threads, and into batches."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, Protocol, TypeVar
+
+from ..codec.decoder import Decoded, concatenate
+from ..codec.frames import FRAMING_BYTES
+from ..codec.rewrite import OTHER_PAYLOAD_ADVICE, UnparsableError
+from ..codec.spans import Bytes, Spans
+from ..errors import CorruptRecordError, SchemaError, TFRecordError
+from ..files.handles import SourceFile
+from ..files.pace import Pace
+from .blocks import Block, Event, resized
+from .damage import Reporter
+from .epochs import read_epochs
+from .options import Settings
+from .progress import Progress
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Part = TypeVar("_Part", covariant=True)
+
+
+class BlockDecoder(Protocol[_Part]):
+    block_records: int
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> _Part: ...
+
+
+def decode_files(
+    files: Sequence[SourceFile],
+    decoder: BlockDecoder[_Result],
+    settings: Settings,
+    batch_size: int = 1,
+) -> Generator[_Result]:
+    """Everything that the settings ask for, decoded block by block."""
+    events = read_epochs(files, settings, Pace(batch_size, decoder.block_records))
+    return decode_events(events, decoder, settings, batch_size)
+
+
+def decode_events(
+    events: Generator[Event],
+    decoder: BlockDecoder[_Result],
+    settings: Settings,
+    batch_size: int = 1,
+) -> Generator[_Result]:
+    def decode(event: Event) -> list[tuple[Block, _Result] | TFRecordError]:
+        return decode_around_errors(decoder, event, settings.skips)
+
+    results = in_threads(
+        decode, resized(events, decoder.block_records, batch_size), settings.threads
+    )
+    is_in_order = not settings.shuffle
+    with (
+        closing(events),
+        closing(results),
+        Reporter(settings.on_error) as report,
+        Progress(settings.progress) as progress,
+    ):
+        for result in results:
+            for block, part in report.sound(result):
+                if is_in_order:
+                    report.flush(except_path=block.names[block.files[0]])
+                progress.add(len(block))
+                yield part
+
+
+def decode_around_errors(
+    decoder: BlockDecoder[_Result], event: Event, skips: bool
+) -> list[tuple[Block, _Result] | TFRecordError]:
+    """The decoded parts of a block and the errors between them, up to one that ends reading."""
+    results: list[tuple[Block, _Result] | TFRecordError] = []
+    pending: list[Block | TFRecordError] = [event]
+    while pending:
+        item = pending.pop()
+        if not isinstance(item, Block):
+            results.append(item)
+            if not (skips and isinstance(item, CorruptRecordError)):
+                break
+        elif len(item):
+            try:
+                results.append((item, decoder.decode(item.buffer, item.payloads)))
+            except TFRecordError as error:
+                if error.record is None:
+                    raise
+                # An earlier record may hold another error. Halving keeps many errors affordable.
+                row, middle = error.record, (error.record + 1 + len(item)) // 2
+                pending += [
+                    item[middle:],
+                    item[row + 1 : middle],
+                    _located(error, item, row),
+                    item[:row],
+                ]
+    return results
+
+
+def _located(error: TFRecordError, block: Block, row: int) -> TFRecordError:
+    cause = error.__cause__
+    if isinstance(error, UnparsableError):
+        # Sound checksums on a first record that does not parse suggest another message, not damage.
+        is_first = block.numbers[row] == 0
+        error = (SchemaError if is_first else CorruptRecordError)(
+            f"{error.args[0]} {OTHER_PAYLOAD_ADVICE}"
+        )
+    located = block.locate(error, row)
+    located.__cause__ = cause
+    if isinstance(located, CorruptRecordError):
+        located.size = int(block.payloads.lengths[row]) + FRAMING_BYTES
+    return located
+
+
+def in_threads(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+) -> Generator[_Result]:
+    """`map`, with a bounded number of calls running ahead."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="tfrecord_lite")
+    try:
+        yield from in_order(pool, function, items, threads + 1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_order(
+    executor: Any, function: Callable[[_Item], _Result], items: Iterable[_Item], ahead: int
+) -> Generator[_Result]:
+    """`map` on an executor, with at most `ahead` results waiting or under way."""
+    futures: deque[Any] = deque()
+    try:
+        for item in items:
+            futures.append(executor.submit(function, item))
+            if len(futures) >= ahead:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def in_batches(parts: Iterator[Decoded], batch_size: int, drop_last: bool) -> Iterator[Decoded]:
+    """Slice and join the parts into batches. The sound records before an error come out first."""
+    pending: list[Decoded] = []
+    held, failure = 0, None
+    try:
+        for part in parts:
+            start = 0
+            if pending:
+                start = min(batch_size - held, len(part))
+                pending.append(part[:start])
+                held += start
+                if held < batch_size:
+                    continue
+                joined, pending = concatenate(pending), []
+                yield joined
+            end = len(part) - (len(part) - start) % batch_size
+            for first in range(start, end, batch_size):
+                yield part[first : first + batch_size]
+            if held := len(part) - end:
+                pending = [part[end:]]
+    except TFRecordError as error:
+        failure = error
+    if pending and not drop_last:
+        yield concatenate(pending)
+    if failure:
+        raise failure

@@ -1,0 +1,212 @@
+"""From a user's `schema` argument, which may be missing, to a decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from ..codec.columns import Column
+from ..codec.decoder import Decoded, Decoder, columns_of
+from ..codec.spans import Bytes, Spans, to_bytes
+from ..codec.stored import StoredDecoder
+from ..errors import CorruptRecordError, SchemaError, TFRecordError, listing, quoted
+from ..files.handles import SourceFile
+from ..files.pace import Pace
+from ..schema.dtypes import KIND_NAMES
+from ..schema.schema import Schema, to_schema
+from .blocks import Cursor, Event, resized
+from .decoding import decode_around_errors
+from .options import Settings
+from .streams import Streams
+from .survey import Survey, Tally
+
+Names = list[str] | None
+
+
+def is_declared(schema: object) -> bool:
+    return isinstance(schema, Schema | Mapping)
+
+
+def to_names(schema: Any) -> Names:
+    """The keys that a `schema` argument which declares nothing asks for; None for all."""
+    if schema is None:
+        return None
+    if isinstance(schema, Iterable) and not isinstance(schema, str | bytes):
+        names = list(schema)
+        if all(isinstance(name, str) for name in names):
+            return names
+    advice = "For undecoded records, use read_records." if schema is bytes else ""
+    raise SchemaError(
+        f"a schema is a dict of features, a Schema or a list of names, not {schema!r}. {advice}".strip()
+    )
+
+
+def declared_decoder(schema: Any) -> Decoder:
+    decoder = Decoder(columns_of(to_schema(schema)))
+    decoder.require_distinct_names()
+    return decoder
+
+
+class PayloadDecoder(Decoder):
+    """Leaves each payload as `bytes`, whatever it is."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
+        return Decoded(len(payloads), [to_bytes(buffer, payloads)])
+
+    def to_batch(self, decoded: Decoded) -> Any:
+        return decoded.columns[0]
+
+    def to_records(self, decoded: Decoded) -> Iterator[Any]:
+        return iter(decoded.columns[0])
+
+
+class InferredDecoder(Decoder):
+    """Keeps the shapes of a survey, and where a record does not fit says what would."""
+
+    def __init__(self, survey: Survey, names: Names, extra: Sequence[Column[Any]] = ()) -> None:
+        self._survey, self._names = survey, names
+        self.schema = survey.schema()
+        super().__init__(
+            [*columns_of(self.schema), *extra], is_inferred=True, is_complete=names is None
+        )
+        survey.require_proportion(min(self.block_records, survey.records))
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
+        try:
+            return super().decode(buffer, payloads)
+        except SchemaError as error:
+            if error.record is None or error.key is None:
+                raise
+            try:
+                stored = StoredDecoder(self._names).decode(
+                    buffer, payloads[error.record : error.record + 1]
+                )
+            except TFRecordError as damage:
+                damage.record = error.record
+                raise
+            raise self._misfit(error.key, Survey.of(stored), error.record) from None
+
+    def _misfit(self, key: str, record: Survey, row: int) -> SchemaError:
+        if mixed := self._survey.mixes_kinds(record):
+            return _mixed_kinds(mixed, self._survey, record, row)
+        wider = self._survey.copy()
+        wider.add(record)
+        old, new = self.schema, wider.schema()
+        known = set(old)
+        changed = [name for name in new if name not in known or new[name] != old[name]]
+        changes = ", ".join(f"{quoted(name)}: {new[name]!r}" for name in changed[:5])
+        was = f"was {old[key]!r}" if key in known else "never appeared"
+        return SchemaError(
+            f"the record does not fit the schema inferred from the first {self._survey.records:,}, "
+            f"where {quoted(key)} {was}. A schema with {{{changes}}} would. Pass one, or look at "
+            "all records with sample=None or infer_schema(source, sample=None).",
+            record=row,
+            key=key,
+        )
+
+
+def _mixed_kinds(key: str, earlier: Survey, record: Survey, row: int) -> SchemaError:
+    tallies = [
+        group[key]
+        for each in (earlier, record)
+        for group in (each.context, each.feature_lists)
+        if key in group
+    ]
+    kinds = [KIND_NAMES[kind] for kind in sum(tallies, Tally()).found_kinds()]
+    return SchemaError(
+        f"{quoted(key)} has held both {listing(kinds)} values by now, and a column has one dtype. "
+        "Leave it out by naming the other keys, or use read, which gives each record as stored.",
+        record=row,
+        key=key,
+    )
+
+
+class Surveyor:
+    """A block decoder that adds what it sees to `survey`. Give it blocks in order, on one thread."""
+
+    block_records = StoredDecoder.block_records
+
+    def __init__(self, names: Names, allows_mixed: bool = False) -> None:
+        self.survey, self.names = Survey(), names
+        self._decoder, self._allows_mixed = StoredDecoder(names), allows_mixed
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> None:
+        found = self._survey(buffer, payloads)
+        if not self._allows_mixed and self.survey.mixes_kinds(found):
+            raise self._first_mixing(buffer, payloads)
+        self.survey.add(found)
+
+    def _survey(self, buffer: Bytes, payloads: Spans) -> Survey:
+        return Survey.of(self._decoder.decode(buffer, payloads), int(payloads.lengths.sum()))
+
+    def _first_mixing(self, buffer: Bytes, payloads: Spans) -> SchemaError:
+        from bisect import bisect_left
+
+        def mixes(count: int) -> bool:
+            return self.survey.mixes_kinds(self._survey(buffer, payloads[:count])) is not None
+
+        row = bisect_left(range(1, len(payloads) + 1), True, key=mixes)
+        found = self._survey(buffer, payloads[: row + 1])
+        return _mixed_kinds(str(self.survey.mixes_kinds(found)), self.survey, found, row)
+
+    def look_at(self, events: Iterable[Event], skips: bool) -> CorruptRecordError | None:
+        """Survey the events. Gives the damage that stopped it, which reading will come upon too."""
+        for event in resized(events, self.block_records):
+            for result in decode_around_errors(self, event, skips):
+                if isinstance(result, SchemaError):
+                    raise result
+                if isinstance(result, CorruptRecordError) and not skips:
+                    return result
+        return None
+
+
+@contextmanager
+def from_the_start(files: Sequence[SourceFile], settings: Settings) -> Iterator[Generator[Event]]:
+    """The records in file order, for a look that leaves even a pipe as it was."""
+    with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(file.rewindable())
+        pace = Pace(block_records=Surveyor.block_records)
+        yield stack.enter_context(closing(Streams(files, settings.framing).in_order(pace)))
+
+
+def survey_sample(
+    files: Sequence[SourceFile],
+    settings: Settings,
+    sample: int | None,
+    names: Names,
+    allows_mixed: bool = False,
+) -> tuple[Survey, CorruptRecordError | None]:
+    """Look at the first records, and further if it takes that to find every name."""
+    surveyor = Surveyor(names, allows_mixed)
+    with from_the_start(files, settings) as events:
+        cursor, count = Cursor(events), 1 << 62 if sample is None else sample
+        while not (damage := surveyor.look_at(cursor.take(count), settings.skips)):
+            is_done = surveyor.survey.records and not surveyor.survey.unseen(names or ())
+            if is_done or cursor.is_spent:
+                break
+            count = min(4 * count, 1 << 16)
+    if names and surveyor.survey.records and (unseen := surveyor.survey.unseen(names)):
+        if damage:
+            raise damage
+        raise no_such_key(files, settings, unseen[0])
+    return surveyor.survey, damage
+
+
+def no_such_key(files: Sequence[SourceFile], settings: Settings, name: str) -> SchemaError:
+    error = survey_sample(files, settings, 100, None, allows_mixed=True)[0].no_such_key(name)
+    error.path = files[0].name if len(files) == 1 else None
+    return error
+
+
+def decoder_for(
+    files: Sequence[SourceFile], schema: Any, settings: Settings, sample: int | None
+) -> Decoder:
+    if is_declared(schema):
+        return declared_decoder(schema)
+    names = to_names(schema)
+    return InferredDecoder(survey_sample(files, settings, sample, names)[0], names)

@@ -1,0 +1,183 @@
+"""The public functions that read files from start to end."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..codec.decoder import Decoder, concatenate
+from ..codec.parsing import name_filter
+from ..codec.spans import pack
+from ..codec.stored import StoredDecoder
+from ..errors import CorruptRecordError
+from ..files.handles import SourceFile
+from ..files.pace import Pace
+from ..files.sources import Source
+from ..schema.schema import Schema, SchemaLike
+from .blocks import Cursor, Event
+from .damage import Reporter
+from .decoding import decode_events, decode_files, in_batches
+from .epochs import read_epochs, require_repeatable
+from .inference import (
+    InferredDecoder,
+    Names,
+    PayloadDecoder,
+    Surveyor,
+    declared_decoder,
+    decoder_for,
+    is_declared,
+    survey_sample,
+    to_names,
+)
+from .options import CheckOptions, ReadOptions, Settings, optional_number, to_settings, whole_number
+from .progress import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Row = dict[str, Any]
+
+
+def read(
+    source: Source, schema: SchemaLike | None = None, **options: Unpack[ReadOptions]
+) -> Iterator[Row]:
+    """Iterate over the records, one dict each.
+
+    With no schema, or a list of names, a value is what is stored: a 1-D int64 or float32 array, a
+    list of bytes, `[]` if it has no kind, and for a feature list a list of such steps. Under a
+    schema, a record is its row of a batch, without padding.
+    """
+    settings, files = _prepare(source, options)
+    if is_declared(schema):
+        return _records(files, declared_decoder(schema), settings)
+    return _stored_records(files, to_names(schema), settings)
+
+
+def read_batches(
+    source: Source,
+    schema: SchemaLike | None = None,
+    *,
+    batch_size: int,
+    drop_last: bool = False,
+    sample: int | None = 1000,
+    **options: Unpack[ReadOptions],
+) -> Iterator[Row]:
+    """Iterate over dicts of stacked arrays. Batches run across files and across epochs.
+
+    With no schema, or a list of names, shapes are inferred from the first `sample` records.
+    """
+    settings, files = _prepare(source, options)
+    batch_size = whole_number("batch_size", batch_size, least=1)
+    sample = optional_number("sample", sample, least=1)
+    declared = declared_decoder(schema) if is_declared(schema) else None
+    names = None if declared else to_names(schema)
+
+    def batches() -> Iterator[Row]:
+        decoder = declared or decoder_for(files, names, settings, sample)
+        with closing(decode_files(files, decoder, settings, batch_size)) as parts:
+            yield from map(decoder.to_batch, in_batches(parts, batch_size, drop_last))
+
+    return batches()
+
+
+def load(source: Source, schema: SchemaLike | None = None, **options: Unpack[ReadOptions]) -> Row:
+    """Read everything into one batch. With no schema, shapes are fitted to all the data."""
+    settings, files = _prepare(source, options)
+    if settings.epochs is None:
+        raise ValueError("load cannot take epochs=None: the data would never end")
+    if is_declared(schema):
+        decoder = declared_decoder(schema)
+        parts = list(decode_files(files, decoder, settings))
+    else:
+        decoder, events = _survey_all(files, to_names(schema), settings)
+        parts = list(decode_events(events, decoder, settings))
+    return decoder.to_batch(concatenate(parts or [decoder.decode(*pack([]))]))
+
+
+def read_records(source: Source, **options: Unpack[ReadOptions]) -> Iterator[bytes]:
+    """Iterate over the payloads as bytes, whatever they hold."""
+    settings, files = _prepare(source, options)
+    return _records(files, PayloadDecoder(), settings)
+
+
+def count_records(
+    source: Source, stop_at: int | None = None, **options: Unpack[ReadOptions]
+) -> int:
+    """Count the sound records, giving up at `stop_at`. Their checksums are checked on the way."""
+    settings, files = _prepare(source, options)
+    stop_at = optional_number("stop_at", stop_at)
+    if settings.epochs is None and stop_at is None:
+        raise ValueError("count_records cannot take epochs=None: the data would never end")
+    events = read_epochs(files, settings, Pace(block_bytes=1 << 20))
+    total = 0
+    with (
+        closing(events),
+        Reporter(settings.on_error) as report,
+        Progress(settings.progress, "counted") as progress,
+    ):
+        for block in report.sound(events if stop_at is None else Cursor(events).take(stop_at)):
+            total += len(block)
+            progress.add(len(block))
+    return total
+
+
+def infer_schema(
+    source: Source, *, sample: int | None = 1000, **options: Unpack[CheckOptions]
+) -> Schema:
+    """The schema that fits the first `sample` records, or with None all of them."""
+    settings = to_settings(options, CheckOptions)
+    sample = optional_number("sample", sample, least=1)
+    surveyor = Surveyor(None)
+    deque(decode_files(settings.files(source), surveyor, replace(settings, limit=sample)), 0)
+    return surveyor.survey.schema()
+
+
+def tf_record_iterator(filename: Source, names: Iterable[str] | None = ()) -> Iterator[Row]:
+    """Iterate over Examples as dicts of 1-D arrays and lists of bytes, leaving out empty features.
+
+    `names` keeps only those keys; empty or None keeps all.
+    """
+    settings, files = _prepare(filename, {})
+    records = _records(files, StoredDecoder(name_filter(names), wants_lists=False), settings)
+    return ({key: value for key, value in record.items() if len(value)} for record in records)
+
+
+def _prepare(source: Source, options: Any) -> tuple[Settings, list[SourceFile]]:
+    settings = to_settings(options)
+    files = settings.files(source)
+    if settings.epochs not in (0, 1):
+        require_repeatable(files, "a second epoch")
+    return settings, files
+
+
+def _records(files: Sequence[SourceFile], decoder: Any, settings: Settings) -> Iterator[Any]:
+    with closing(decode_files(files, decoder, settings)) as parts:
+        for part in parts:
+            yield from decoder.to_records(part)
+
+
+def _stored_records(files: Sequence[SourceFile], names: Names, settings: Settings) -> Iterator[Row]:
+    if names:  # A misspelt name is found now, not after an epoch of dicts without it.
+        survey_sample(files, settings, 16, names, allows_mixed=True)
+    yield from _records(files, StoredDecoder(names), settings)
+
+
+def _survey_all(
+    files: Sequence[SourceFile], names: Names, settings: Settings
+) -> tuple[Decoder, Generator[Event]]:
+    """Read once, keeping the blocks, and let go of each as it is decoded."""
+    if names:
+        survey_sample(files, settings, 16, names, allows_mixed=True)
+    kept: deque[Event] = deque()
+    for event in read_epochs(files, settings, Pace()):
+        if isinstance(event, CorruptRecordError) and not settings.skips:
+            raise event
+        kept.append(event)
+    surveyor = Surveyor(names)
+    if damage := surveyor.look_at(kept, settings.skips):
+        raise damage
+    surveyor.survey.require_proportion(surveyor.survey.records)
+    return InferredDecoder(surveyor.survey, names), (kept.popleft() for _ in range(len(kept)))

@@ -1,0 +1,224 @@
+"""Where every record of some plain files lies, and reading any of them by its number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codec import frames
+from ..codec.frames import FRAMING_BYTES, HEADER_BYTES
+from ..codec.spans import Spans, new_buffer, windows
+from ..errors import CorruptRecordError
+from ..files.frame_reader import Frames, Framing, read_frames
+from ..files.handles import SourceFile
+from ..files.index import indexes_beside, records_promised_past, sound_bounds
+from ..files.pace import Pace
+from ..schema.dtypes import Array
+from ..schema.splits import lengths_of, row_holding, splits_of
+from .blocks import Block, Event
+
+# Past this frame size, reading only the headers beats reading the file through.
+_LARGE_FRAME = 1 << 15
+
+
+class FileMap(NamedTuple):
+    """One file's frames. `numbers` is None unless damage has left gaps in their numbering."""
+
+    offsets: Array
+    sizes: Array
+    numbers: Array | None = None
+
+
+def map_file(
+    file: SourceFile,
+    framing: Framing,
+    report: Callable[[CorruptRecordError], None],
+    index: SourceFile | None = None,
+) -> FileMap:
+    """From a sound index if there is one, or else from one pass over the file.
+
+    Payloads are read only if `framing` asks for them to be checked.
+    """
+    if not framing.checks_payloads:
+        found = (
+            sound_bounds(file, each, "") for each in ([index] if index else indexes_beside(file))
+        )
+        bounds = next((each for each in found if each is not None), None)
+        if bounds is None and file.is_near:
+            bounds = _hop_large_frames(file)
+        if bounds is not None and len(bounds) > (file.records or 0):
+            sizes = np.empty(len(bounds) - 1, np.uint32)
+            np.subtract(bounds[1:], bounds[:-1], out=sizes, casting="unsafe")
+            if int(sizes.max(initial=0)) <= framing.max_record_bytes + FRAMING_BYTES:
+                return FileMap(bounds[:-1], sizes)
+    return scan_file(file, framing, report)
+
+
+def scan_file(
+    file: SourceFile,
+    framing: Framing,
+    report: Callable[[CorruptRecordError], None],
+    keep: Callable[[Frames], None] | None = None,
+) -> FileMap:
+    offsets, sizes, gaps = [np.empty(0, np.int64)], [np.empty(0, np.uint32)], []
+    for item in read_frames(
+        file, replace(framing, max_record_bytes=min(framing.max_record_bytes, 2**32 - 17)), Pace()
+    ):
+        if isinstance(item, Frames):
+            offsets.append(item.offsets)
+            sizes.append((item.payloads.lengths + FRAMING_BYTES).astype(np.uint32))
+            if keep:
+                keep(item)
+        else:
+            report(item)
+            gaps.append(item.record)
+    count = sum(map(len, sizes))
+    numbers = np.delete(np.arange(count + len(gaps), dtype=np.uint32), gaps) if gaps else None  # type: ignore[arg-type]
+    return FileMap(_joined(offsets), _joined(sizes), numbers)
+
+
+def _joined(parts: list[Array]) -> Array:
+    """Empties the list, so that only one array at a time is held twice."""
+    joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    parts.clear()
+    return joined
+
+
+def _hop_large_frames(file: SourceFile) -> Array | None:
+    """The frames' bounds by reading headers alone; None if they are small or anything is amiss."""
+    bounds, size = [0], file.size or 0
+    while bounds[-1] < size:
+        (header,) = file.read_ranges([bounds[-1]], [HEADER_BYTES])
+        if not frames.is_sound_header(header) or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
+            return None
+        bounds.append(bounds[-1] + frames.claimed_length(header) + FRAMING_BYTES)
+    if (
+        bounds[-1] != size
+        or len(bounds) < 2
+        or records_promised_past(file, len(bounds) - 1, bounds[-2], size)
+    ):
+        return None
+    return np.array(bounds, np.int64)
+
+
+class RecordMap:
+    """Twelve bytes a record. Files are open only during a read, so it forks and pickles freely."""
+
+    def __init__(
+        self,
+        files: Sequence[SourceFile],
+        names: Sequence[str],
+        maps: list[FileMap],
+        checksums: bool,
+    ) -> None:
+        self.files, self._names, self._checksums = list(files), names, checksums
+        self.file_splits = splits_of(np.array([len(each.sizes) for each in maps]))
+        self._numbers = {
+            file: each.numbers for file, each in enumerate(maps) if each.numbers is not None
+        }
+        offsets, sizes = [each.offsets for each in maps], [each.sizes for each in maps]
+        maps.clear()
+        self._offsets, self._sizes = _joined(offsets), _joined(sizes)
+        self.mean_size = float(self._sizes.sum(dtype=np.int64)) / max(1, len(self))
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def size_of(self, indices: Array) -> Array:
+        return self._sizes[indices].astype(np.int64)
+
+    def read(self, indices: Array) -> Iterator[Event]:
+        """The records in the order asked for: one block, unless damage comes between them."""
+        order = np.argsort(indices)
+        block = self._read_ascending(indices[order].astype(np.int64))
+        rows = np.empty_like(order)
+        rows[order] = np.arange(len(order))
+        damaged = self._damaged(block)
+        if not damaged:
+            yield block[rows]
+            return
+        start = 0
+        for place in np.sort(order[damaged]).tolist():
+            if place > start:
+                yield block[rows[start:place]]
+            yield self._describe(block, rows[place])
+            start = place + 1
+        if start < len(rows):
+            yield block[rows[start:]]
+
+    def _read_ascending(self, indices: Array) -> Block:
+        files = row_holding(self.file_splits, indices)
+        offsets, sizes = self._offsets[indices], self.size_of(indices)
+        numbers, splits = indices - self.file_splits[files], splits_of(sizes)
+        buffer = new_buffer(int(splits[-1]))
+        # Neighbouring frames are read in one call.
+        is_new_file = np.diff(files, prepend=-1) != 0
+        is_first = is_new_file.copy()
+        is_first[1:] |= offsets[1:] != offsets[:-1] + sizes[:-1]
+        firsts = is_first.nonzero()[0]
+        run_splits = np.append(splits[firsts], splits[-1])
+        starts, lengths = offsets[firsts].tolist(), lengths_of(run_splits).tolist()
+        file_runs = np.append(is_new_file[firsts].nonzero()[0], len(firsts))
+        view, places = buffer.data, pairwise(run_splits[file_runs].tolist())
+        for file, (first, end), (low, high) in zip(
+            files[is_new_file].tolist(), pairwise(file_runs.tolist()), places, strict=True
+        ):
+            self.files[file].read_into(view[low:high], starts[first:end], lengths[first:end])
+            if file in self._numbers:
+                numbers[files == file] = self._numbers[file][numbers[files == file]]
+        payloads = Spans(splits[:-1] + HEADER_BYTES, sizes - FRAMING_BYTES)
+        return Block(buffer, payloads, self._names, files, numbers, offsets)
+
+    def _damaged(self, block: Block) -> list[int]:
+        if not self._checksums:
+            claimed = windows(block.buffer, "<i8")[block.payloads.starts - HEADER_BYTES]
+            return (claimed != block.payloads.lengths).nonzero()[0].tolist()
+        damaged: list[int] = []
+        row = frames.count_sound(block.buffer, block.payloads)
+        while row < len(block):
+            damaged.append(row)
+            row += 1 + frames.count_sound(block.buffer, block.payloads[row + 1 :])
+        return damaged
+
+    def _describe(self, block: Block, row: int) -> CorruptRecordError:
+        view, header = block.buffer.data, int(block.payloads.starts[row]) - HEADER_BYTES
+        length = int(block.payloads.lengths[row])
+        kind, problem = "payload", "the checksum of the payload is wrong, so it is damaged."
+        if (
+            not frames.is_sound_header(view, header)
+            or frames.claimed_length(view, header) != length
+        ):
+            kind = "header"
+            problem = (
+                "the header is damaged, or the file has changed since it was opened or indexed."
+            )
+        error = block.locate(CorruptRecordError(problem), row)
+        error.kind, error.size = kind, length + FRAMING_BYTES
+        return error
+
+    def read_in_blocks(self, indices: Array, pace: Pace) -> Iterator[Event]:
+        # The more records a read takes, the fewer times each file is opened.
+        records = max(1, min(int(pace.block_bytes / max(1, self.mean_size)), 1 << 16))
+        start = 0
+        while start < len(indices):
+            count = pace.whole_batches(records) or pace.rest_of_batch()
+            chosen = indices[start : start + count]
+            chosen = chosen[
+                : int(self.size_of(chosen).cumsum().searchsorted(8 * pace.block_bytes)) + 1
+            ]
+            pace.records_given += len(chosen)
+            start += len(chosen)
+            yield from self.read(chosen)
+
+
+def map_plain_files(
+    files: Sequence[SourceFile], framing: Framing, report: Callable[[CorruptRecordError], None]
+) -> RecordMap:
+    """Payloads are left to be checked when they are read."""
+    headers_only = replace(framing, compression="", checks_payloads=False)
+    maps = [map_file(file, headers_only, report) for file in files]
+    return RecordMap(files, [file.name for file in files], maps, framing.checks_payloads)

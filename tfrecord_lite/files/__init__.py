@@ -1,0 +1,1 @@
+"""Finding, opening, inflating and replacing files. Nothing here looks inside a payload."""

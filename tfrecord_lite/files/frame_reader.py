@@ -1,0 +1,258 @@
+"""Reading one file's frames from start to end, with the damage between them."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codec import frames
+from ..codec.frames import FRAMING_BYTES, HEADER_BYTES
+from ..codec.spans import Bytes, Offsets, Spans
+from ..errors import CorruptRecordError, plural
+from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
+from . import lookalikes
+from .compression import Inflater, open_stream
+from .handles import SourceFile
+from .index import records_promised_past
+from .pace import Pace
+from .resync import skip_to_next_frame
+from .window import Window
+
+# After damage, frames are taken a few at a time at first, in case more follows.
+_CAUTIOUS_BYTES = 1 << 11
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How files are opened and how far their frames are trusted."""
+
+    compression: str = "auto"
+    max_record_bytes: int = MAX_RECORD_BYTES
+    max_inflated_bytes: int = MAX_INFLATED_BYTES
+    checks_headers: bool = True
+    checks_payloads: bool = True
+    # Whether to look for more frames after damage.
+    recovers: bool = False
+
+
+class Stretch(NamedTuple):
+    """A part of a plain file that begins and ends between frames, and its first record's number."""
+
+    start: int = 0
+    end: int | None = None
+    first_number: int = 0
+
+
+WHOLE_FILE = Stretch()
+
+
+class Frames(NamedTuple):
+    """Sound frames that lie end to end. `offsets` says where each begins in the stream."""
+
+    buffer: Bytes
+    payloads: Spans
+    first_number: int
+    offsets: Offsets
+
+
+def read_frames(
+    file: SourceFile, framing: Framing, pace: Pace, stretch: Stretch = WHOLE_FILE
+) -> Generator[Frames | CorruptRecordError]:
+    """Every sound frame and every damaged place, in order. Each place counts as one record."""
+    compression = "" if stretch.start else framing.compression
+    with open_stream(file, compression, stretch.start) as (stream, compression):
+        window = Window(stream, stretch.start, None if compression else file.size)
+        reader = _Reader(file, framing, compression, window, stretch)
+        while True:
+            yield from reader.until_stream_ends(pace)
+            has_failed = window.failure is not None
+            if not (
+                has_failed
+                and framing.recovers
+                and isinstance(stream, Inflater)
+                and stream.recover()
+            ):
+                break
+            window.resume()
+        if stretch.end is None and not reader.has_damage:
+            yield from reader.shortfall()
+
+
+class _Reader:
+    def __init__(
+        self, file: SourceFile, framing: Framing, compression: str, window: Window, stretch: Stretch
+    ) -> None:
+        self._file, self._framing, self._compression = file, framing, compression
+        self._window, self._end, self._number = window, stretch.end, stretch.first_number
+        self._limit, self._limit_name = framing.max_record_bytes, "max_record_bytes"
+        if compression and framing.max_inflated_bytes < self._limit:
+            self._limit, self._limit_name = framing.max_inflated_bytes, "max_inflated_bytes"
+        self._last_offset = 0
+        self.has_damage = self._has_told_failure = False
+
+    def until_stream_ends(self, pace: Pace) -> Iterator[Frames | CorruptRecordError]:
+        window, caution, wanted = self._window, 0, pace.read_bytes()
+        self._has_told_failure = False
+        while self._end is None or window.offset < self._end:
+            if not caution:
+                window.fill(wanted)
+            payloads, is_last = self._find(caution or max(wanted, len(window) // 8))
+            if len(payloads):
+                pace.observe(payloads.lengths)
+                if not (caution or is_last):
+                    payloads = payloads[: pace.cut(len(payloads), len(window))]
+                    if not len(payloads):
+                        wanted = max(pace.read_bytes(), wanted + wanted // 4)
+                        continue
+                if sound := self._count_sound(payloads):
+                    pace.records_given += sound
+                    yield self._take(payloads[:sound])
+                if sound == len(payloads):
+                    caution = 2 * caution if caution < pace.block_bytes else 0
+                    wanted = pace.read_bytes()
+                    continue
+            if not window.fill(1):
+                break
+            if error := self._examine(has_failed=len(payloads) > 0):
+                yield error
+                if not self._framing.recovers:
+                    return
+                caution = _CAUTIOUS_BYTES
+        if window.failure and not self._has_told_failure:
+            yield self._damage(f"{window.failure}.", "compression", window.offset)
+
+    def _find(self, reach: int) -> tuple[Spans, bool]:
+        """The whole frames that start within `reach` bytes, and whether no more can follow."""
+        window = self._window
+        is_last = window.is_drained and reach >= len(window)
+        if self._end is not None and self._end - window.offset <= min(reach, len(window)):
+            reach, is_last = self._end - window.offset, True
+        stop = window.start + reach
+        return frames.find_payloads(window.buffer, window.start, window.end, stop), is_last
+
+    def _count_sound(self, payloads: Spans) -> int:
+        if len(self._window) > self._limit and np.count_nonzero(payloads.lengths > self._limit):
+            payloads = payloads[: (payloads.lengths > self._limit).argmax()]
+        if self._framing.checks_payloads:
+            return frames.count_sound(self._window.buffer, payloads)
+        if self._framing.checks_headers:
+            return frames.count_sound_headers(self._window.buffer, payloads)
+        return len(payloads)
+
+    def _take(self, payloads: Spans) -> Frames:
+        window = self._window
+        offsets = payloads.starts + (window.offset - window.start - HEADER_BYTES)
+        taken = Frames(window.buffer, payloads, self._number, offsets)
+        self._last_offset = int(offsets[-1])
+        self._number += len(payloads)
+        window.advance(
+            self._last_offset + int(payloads.lengths[-1]) + FRAMING_BYTES - window.offset
+        )
+        return taken
+
+    def _examine(self, has_failed: bool) -> CorruptRecordError | None:
+        """Read the next frame whole, or else say what is wrong with it and move past."""
+        window, offset = self._window, self._window.offset
+        window.fill(lookalikes.HEAD_BYTES)
+        is_sound = frames.is_sound_header(window.view)
+        lookalike = None
+        if not offset and not is_sound:
+            lookalike = lookalikes.describe(
+                bytes(window.view[: lookalikes.HEAD_BYTES]), self._compression
+            )
+        if len(window) < HEADER_BYTES:
+            return self._cut(f"{plural(len(window), 'byte')} into a header of 12", lookalike)
+        length = frames.claimed_length(window.view)
+        if not is_sound and (self._framing.checks_headers or (lookalike and length >> 32)):
+            self._search()
+            problem = "the checksum of the record's length is wrong, so the header is damaged."
+            if not offset:
+                problem = "the first header is damaged, or this is not a TFRecord file."
+            return self._damage(lookalike or problem, "format" if lookalike else "header", offset)
+        if length > self._limit:
+            if length > MAX_RECORD_BYTES:  # No message is this long, so the length is made up.
+                self._search()
+            elif self._framing.recovers:
+                window.discard(length + FRAMING_BYTES)
+            problem = (
+                f"the record claims {length:,} bytes, past the limit of {self._limit:,}. If that "
+                f"is its true size, raise {self._limit_name}."
+            )
+            return self._damage(problem, "limit", offset)
+        size = None if self._compression else self._file.size
+        try:
+            is_whole = (size is None or offset + length <= size) and window.fill(
+                length + FRAMING_BYTES
+            )
+        except MemoryError:
+            window.discard(length + FRAMING_BYTES if self._framing.recovers else 0)
+            return self._damage(
+                f"the record claims {length:,} bytes, more than fits in memory.", "limit", offset
+            )
+        if not is_whole:
+            there = len(window) if size is None else max(size - offset, len(window))
+            return self._cut(
+                f"{plural(there, 'byte')} into a frame of {length + FRAMING_BYTES:,}", None
+            )
+        if not has_failed:
+            return None
+        self._pass_bad_payload(length + FRAMING_BYTES)
+        return self._damage(
+            "the checksum of the payload is wrong, so it is damaged.", "payload", offset
+        )
+
+    def _search(self) -> None:
+        if self._framing.recovers:
+            skip_to_next_frame(self._window)
+
+    def _pass_bad_payload(self, size: int) -> None:
+        window = self._window
+        window.fill(size + HEADER_BYTES)
+        if (
+            len(window) == size
+            or frames.is_sound_header(window.view, size)
+            or frames.find_sound_header(window.buffer, window.start + 1, window.start + size)
+            is None
+        ):
+            window.advance(size)
+        else:  # Bytes may be missing from this payload, so that the next frame starts inside it.
+            self._search()
+
+    def _cut(self, where: str, lookalike: str | None) -> CorruptRecordError:
+        window, offset = self._window, self._window.offset
+        window.discard(1 << 62 if self._framing.recovers else len(window))
+        if window.failure:
+            self._has_told_failure = True
+            return self._damage(f"{window.failure}.", "compression", offset)
+        problem = f"the file is cut short: it ends {where}."
+        return self._damage(lookalike or problem, "format" if lookalike else "cut", offset)
+
+    def shortfall(self) -> Iterator[CorruptRecordError]:
+        """A cut between two records shows only against a count that was stored elsewhere."""
+        end, stated = self._window.offset, self._file.records
+        if stated is not None and stated > self._number:
+            witness = "dataset_info.json"
+        elif promise := records_promised_past(self._file, self._number, self._last_offset, end):
+            witness, stated = promise
+        else:
+            return
+        problem = (
+            f"the file is cut short: it has {plural(self._number, 'record')}, but {witness} lists "
+            f"{stated:,}. If it was shortened on purpose, remove or rebuild {witness}."
+        )
+        yield self._damage(problem, "cut", end)
+
+    def _damage(self, problem: str, kind: str, offset: int) -> CorruptRecordError:
+        if kind in ("header", "payload", "cut", "compression") and not self._framing.recovers:
+            problem += " on_error='skip' or `tfrecord-lite repair` saves the sound records."
+        error = CorruptRecordError(
+            problem, path=self._file.name, record=self._number, offset=offset
+        )
+        error.kind = kind
+        error.size = self._window.offset - offset if self._framing.recovers else None
+        self._number += 1
+        self.has_damage = True
+        return error

@@ -1,0 +1,249 @@
+"""One file of a source, whatever it is stored on. It holds no open handle, so that it pickles."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+# Past this, reading straight into place saves more than the extra call to seek costs.
+_LONG_RANGE_BYTES = 1 << 13
+
+
+class Readable(Protocol):
+    def readinto(self, target: memoryview, /) -> int:
+        """Fill some of the target. Only the end of the stream gives 0."""
+
+
+def fill(stream: Readable, target: memoryview) -> int:
+    """Read until the target is full or the stream ends. Gives the number of bytes."""
+    done = 0
+    while done < len(target) and (count := stream.readinto(target[done:])):
+        done += count
+    return done
+
+
+def read_fully(stream: Readable, size: int) -> bytes:
+    """`size` bytes, or all that is left."""
+    view = memoryview(bytearray(size))
+    return view[: fill(stream, view)].tobytes()
+
+
+class SourceFile:
+    """`size` is None where it is not known, and `records` where no dataset_info.json tells it."""
+
+    name: str
+    size: int | None = None
+    records: int | None = None
+    # Whether it can be read more than once, and whether reading at any offset is also cheap.
+    can_reopen = True
+    is_near = False
+
+    def open(self, start: int = 0) -> AbstractContextManager[Readable]:
+        raise NotImplementedError
+
+    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        """The bytes of each range; fewer, where the file ends."""
+        raise NotImplementedError
+
+    def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
+        """Fill the target with the ranges, end to end. Zeros stand in past the file's end."""
+        parts = self.read_ranges(starts, sizes)
+        if len(data := b"".join(parts)) != len(target):
+            data = b"".join(
+                part.ljust(size, b"\0") for part, size in zip(parts, sizes, strict=True)
+            )
+        target[:] = data
+
+    def beside(self, name: str) -> SourceFile | None:
+        """The file of that name in the same folder, if there is one."""
+        return None
+
+    def modified(self) -> float | None:
+        """When it last changed, in seconds."""
+        return None
+
+    def rewindable(self) -> AbstractContextManager[None]:
+        """Let what is read meanwhile be read again, even from a pipe."""
+        return nullcontext()
+
+    @property
+    def base_name(self) -> str:
+        return os.path.basename(self.name)
+
+    def read_all(self) -> bytes:
+        with self.open() as stream:
+            return b"".join(iter(lambda: read_fully(stream, 1 << 18), b""))
+
+
+class LocalFile(SourceFile):
+    is_near = True
+
+    def __init__(self, name: str, size: int) -> None:
+        # The program may change its folder between naming a file and reading it.
+        self.name, self.path, self.size = name, os.path.abspath(name), size
+
+    def open(self, start: int = 0) -> io.FileIO:
+        file = io.FileIO(self.path)
+        if start:
+            file.seek(start)
+        return file
+
+    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        with self.open() as file:
+            if hasattr(os, "pread") and max(sizes, default=0) < 1 << 30:
+                return list(map(os.pread, [file.fileno()] * len(starts), sizes, starts))
+            return _read_by_seeking(file, starts, sizes)
+
+    def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
+        if len(target) < _LONG_RANGE_BYTES * len(starts):
+            return super().read_into(target, starts, sizes)
+        with self.open() as file:
+            for start, size in zip(starts, sizes, strict=True):
+                file.seek(start)
+                done = fill(file, target[:size])
+                target[done:size] = bytes(size - done)
+                target = target[size:]
+
+    def beside(self, name: str) -> SourceFile | None:
+        path = os.path.join(os.path.dirname(self.path), name)
+        return local_file(path) if os.path.isfile(path) else None
+
+    def modified(self) -> float:
+        return os.path.getmtime(self.path)
+
+
+def local_file(path: str) -> SourceFile:
+    status = os.stat(path)
+    return LocalFile(path, status.st_size) if stat.S_ISREG(status.st_mode) else Pipe(path)
+
+
+def _read_by_seeking(file: Any, starts: list[int], sizes: list[int]) -> list[bytes]:
+    parts = []
+    for start, size in zip(starts, sizes, strict=True):
+        file.seek(start)
+        parts.append(read_fully(_Adapter(file), size))
+    return parts
+
+
+class _Adapter:
+    """A user's file object as a `Readable`."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readinto(self, target: memoryview) -> int:
+        try:
+            count = self._file.readinto(target)
+        except (AttributeError, NotImplementedError, io.UnsupportedOperation):
+            data = self._file.read(min(len(target), 1 << 22))
+            if isinstance(data, str):
+                raise TypeError("open the file in binary mode: open(path, 'rb')") from None
+            count = None if data is None else len(data)
+            target[: count or 0] = data or b""
+        if count is None:
+            raise BlockingIOError("the file object has no data yet: put it in blocking mode")
+        return count
+
+
+class SeekableObject(SourceFile):
+    """A user's file object, from where it stood when it was handed over. We never close it."""
+
+    def __init__(self, file: Any, name: str) -> None:
+        self.name, self._file, self._origin = name, file, file.tell()
+        # Others, such as gzip.GzipFile, may seek by reading from the start.
+        self.is_near = isinstance(file, io.BytesIO | io.FileIO) or isinstance(
+            getattr(file, "raw", None), io.FileIO
+        )
+        if self.is_near:
+            self.size = max(0, file.seek(0, os.SEEK_END) - self._origin)
+            file.seek(self._origin)
+
+    @contextmanager
+    def open(self, start: int = 0) -> Iterator[Readable]:
+        yield _Cursor(self._file, self._origin + start)
+
+    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        return _read_by_seeking(self._file, [self._origin + start for start in starts], sizes)
+
+    @property
+    def is_shared_by_fork(self) -> bool:
+        """Whether forked processes would move each other's position in it."""
+        return not isinstance(self._file, io.BytesIO)
+
+
+class _Cursor(_Adapter):
+    """Keeps a position of its own, since one object may be open twice."""
+
+    def __init__(self, file: Any, position: int) -> None:
+        super().__init__(file)
+        self._position = position
+
+    def readinto(self, target: memoryview) -> int:
+        if self._file.tell() != self._position:
+            self._file.seek(self._position)
+        count = super().readinto(target)
+        self._position += count
+        return count
+
+
+class Pipe(SourceFile):
+    """What can be read only once: a file object that cannot seek, or the path of a FIFO."""
+
+    can_reopen = False
+
+    def __init__(self, name: str, file: Any = None) -> None:
+        self.name, self._file, self._owns_file = name, file, file is None
+        self._kept, self._position = bytearray(), 0
+        self._is_keeping = self._is_spent = False
+
+    @contextmanager
+    def rewindable(self) -> Iterator[None]:
+        self._is_keeping = True
+        try:
+            yield
+        finally:
+            self._is_keeping = False
+
+    @contextmanager
+    def open(self, start: int = 0) -> Iterator[Readable]:
+        if self._is_spent or start:
+            raise ValueError(f"{self.name} cannot seek, so it can be read only once")
+        self._is_spent, self._position = not self._is_keeping, 0
+        if self._file is None:
+            self._file = io.FileIO(self.name)
+        try:
+            yield self
+        finally:
+            if self._is_spent and self._owns_file:
+                self._file.close()
+
+    def readinto(self, target: memoryview) -> int:
+        if again := self._kept[self._position : self._position + len(target)]:
+            count = len(again)
+            target[:count] = again
+        else:
+            count = _Adapter(self._file).readinto(target)
+            if self._is_keeping:
+                self._kept += target[:count]
+            else:
+                self._kept.clear()
+        self._position += count
+        return count
+
+
+def object_file(file: Any) -> SourceFile:
+    if isinstance(file, io.TextIOBase):
+        raise TypeError("open the file in binary mode: open(path, 'rb')")
+    name = getattr(file, "name", None)
+    name = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+    name = name or f"<{type(file).__name__}>"
+    try:
+        if file.seekable():
+            return SeekableObject(file, name)
+    except (AttributeError, OSError):
+        pass
+    return Pipe(name, file)

@@ -1,0 +1,191 @@
+"""From what a user calls a source to its files, in order."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import IO, Any, Protocol, TypeAlias
+
+from ..errors import TFRecordError, did_you_mean, listing
+from .compression import holds_records
+from .handles import SourceFile, local_file, object_file
+from .splits import attach_counts, choose_split
+
+Location: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = Location | IO[bytes] | Iterable["Source"]
+
+SHARD = re.compile(
+    r"(?P<stem>.*)-(?P<index>\d{3,})-of-(?P<count>\d{3,})(?P<suffix>\D[^/\\]*)?", re.S
+)
+_SHARDED_NAME = re.compile(r"(?P<stem>.*)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/\\]*)?", re.S)
+_URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_METADATA = re.compile(
+    r"_.*|(README|LICEN[CS]E|NOTICE|CITATION|(MD5|SHA\d*)SUMS|Thumbs\.db|desktop\.ini).*"
+    r"|.*\.(idx|index|tfindex|json|pbtxt|txt|md|ya?ml|[ct]sv|crc|md5|sha\d*|labels|bib|lock)",
+    re.I | re.S,
+)
+
+
+class _System(Protocol):
+    def is_folder(self, name: str, /) -> bool: ...
+    def file(self, name: str, /) -> SourceFile: ...
+    def glob(self, name: str, /) -> Iterable[str]: ...
+    def list(self, name: str, /) -> Iterable[str]: ...
+
+
+class _Local:
+    is_folder = staticmethod(os.path.isdir)
+    file = staticmethod(local_file)
+
+    def glob(self, pattern: str) -> Iterable[str]:
+        return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+
+    def list(self, folder: str) -> Iterable[str]:
+        with os.scandir(folder) as entries:
+            return [entry.path for entry in entries if not entry.is_dir()]
+
+
+def is_url(name: str) -> bool:
+    return bool(_URL.match(name)) and "://" in name and not os.path.exists(name)
+
+
+def system_for(name: str, storage_options: Mapping[str, Any] | None) -> _System:
+    if not is_url(name):
+        return _Local()
+    from .remote import Remote
+
+    return Remote(name, storage_options)
+
+
+def resolve(
+    source: Source, split: str | None = None, storage_options: Mapping[str, Any] | None = None
+) -> list[SourceFile]:
+    """The files of a source. Having none is a FileNotFoundError."""
+    files = _resolve(source, split, storage_options)
+    if not files:
+        raise FileNotFoundError("the source is an empty list: it names no file")
+    if split is not None:
+        files = choose_split(files, split)
+    attach_counts(files)
+    return files
+
+
+def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) -> list[SourceFile]:
+    if isinstance(source, SourceFile):
+        return [source]
+    if hasattr(source, "read") or hasattr(source, "readinto"):
+        return [object_file(source)]
+    if isinstance(source, bytes) and (b"\0" in source or not source):
+        raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
+    if isinstance(source, str | bytes | os.PathLike):
+        name = os.fsdecode(source)
+        name = name if os.path.exists(name) else os.path.expanduser(name)
+        return _resolve_name(system_for(name, options), name, split)
+    if not isinstance(source, Iterable):
+        raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
+    parts = sorted(source) if isinstance(source, set | frozenset) else source
+    return [file for part in parts for file in _resolve(part, split, options)]
+
+
+def _resolve_name(system: _System, name: str, split: str | None) -> list[SourceFile]:
+    if system.is_folder(name):
+        files = _record_files(system, system.list(name))
+        if not files:
+            raise _not_found(name, "The folder holds no record files" + _subfolder_advice(name))
+        files = choose_split(files, split, folder=name)
+        _require_all_shards([file.name for file in files])
+        return files
+    try:
+        return [system.file(name)]
+    except OSError as error:
+        # Windows calls a name with a * in it invalid.
+        if not isinstance(error, FileNotFoundError) and not glob.has_magic(name):
+            raise
+    if sharded := _SHARDED_NAME.fullmatch(name):
+        return _shards(system, name, sharded)
+    if not glob.has_magic(name):
+        raise _not_found(name, "No such file or folder" + _neighbour_advice(name))
+    if files := _record_files(system, system.glob(name)):
+        return files
+    raise _not_found(name, "No record file matches")
+
+
+def _record_files(system: _System, names: Iterable[str]) -> list[SourceFile]:
+    files = []
+    for name in sorted(names):
+        base_name = os.path.basename(name.partition("::")[0])
+        if not base_name.startswith("."):
+            file = system.file(name)
+            # A name is no proof: records called `_train` or `data.txt` must not go missing.
+            if not _METADATA.fullmatch(base_name) or (file.can_reopen and holds_records(file)):
+                files.append(file)
+    return files
+
+
+def _shards(system: _System, name: str, sharded: re.Match[str]) -> list[SourceFile]:
+    stem, count, suffix = sharded["stem"], int(sharded["count"]), sharded["suffix"] or ""
+    by_ending = defaultdict(list)
+    for file in _record_files(system, system.glob(f"{glob.escape(stem)}-*-of-*")):
+        shard = SHARD.fullmatch(file.name)
+        if shard and int(shard["count"]) == count and _same_name(shard["stem"], stem):
+            by_ending[shard["suffix"] or ""].append(file)
+    # `name@8` also finds `name-00000-of-00008.gz`, if that is all there is.
+    ending = next(iter(by_ending)) if len(by_ending) == 1 and not suffix else suffix
+    if ending not in by_ending:
+        raise _not_found(name, f"No shard such as {stem}-00000-of-{count:05}{suffix} exists")
+    _require_all_shards([file.name for file in by_ending[ending]])
+    return by_ending[ending]
+
+
+def _same_name(first: str, second: str) -> bool:
+    return os.path.basename(first) == os.path.basename(second)
+
+
+def _require_all_shards(names: list[str]) -> None:
+    sets = defaultdict(set)
+    for shard in filter(None, map(SHARD.fullmatch, names)):
+        sets[shard["stem"], shard["count"], shard["suffix"] or ""].add(int(shard["index"]))
+    for (stem, count, suffix), present in sets.items():
+        first = int(max(present) == int(count) and 0 not in present)  # Some writers count from 1.
+        wanted = range(first, first + int(count))
+        if absent := len(wanted) - sum(index in wanted for index in present):
+            missing = next(index for index in wanted if index not in present)
+            raise MissingShardError(
+                f"{absent} of {int(count)} shards are missing, starting with "
+                f"{f'{stem}-{missing:0{len(count)}}-of-{count}{suffix}'!r}. To read those that "
+                f"are present, use the glob {f'{glob.escape(stem)}-*-of-{count}{suffix}'!r}."
+            )
+
+
+class MissingShardError(TFRecordError, FileNotFoundError):
+    """Both a missing file and a dataset that is not whole, so either `except` catches it."""
+
+
+def _not_found(name: str, problem: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        errno.ENOENT, problem, name.partition("?")[0] if is_url(name) else name
+    )
+
+
+def _subfolder_advice(folder: str) -> str:
+    if is_url(folder):
+        return ""
+    inner = sorted(name for name in os.listdir(folder) if os.path.isdir(os.path.join(folder, name)))
+    return f" (it has the folders {listing(inner)}: name one, or use a ** glob)" if inner else ""
+
+
+def _neighbour_advice(path: str) -> str:
+    folder, name = os.path.split(path)
+    try:
+        neighbours = [] if is_url(path) else os.listdir(folder or ".")
+    except OSError:
+        return ""
+    for shard in filter(None, map(SHARD.fullmatch, neighbours)):
+        if name in (shard["stem"], shard["stem"] + (shard["suffix"] or "")):
+            return f" (for its shards, use '{shard['stem']}@{int(shard['count'])}')"
+    advice = did_you_mean(name, neighbours[:1000]).strip()
+    return f" ({advice})" if advice else ""
