@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..schema.dtypes import Array
-from .spans import Bytes, Offsets, Spans, pack, windows
+from .spans import PADDING, Bytes, Offsets, Spans, pack, read_rows
 from .varints import LOW_BYTES
 
 _MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
@@ -58,11 +58,13 @@ class KeyIndex:
 
     def _words(self, buffer: Bytes, keys: Spans) -> list[Array]:
         """The keys' first words, with the bytes past each key's end cleared."""
-        view, words = windows(buffer, "<u8"), []
-        for skip in range(0, 8 * self._word_count, 8):
-            positions = np.minimum(keys.starts + skip, len(view) - 1) if skip else keys.starts
-            lengths = keys.lengths - skip if skip else keys.lengths
-            words.append(view[positions] & LOW_BYTES.take(lengths, mode="clip"))
+        words: list[Array] = []
+        for skip in range(0, 8 * self._word_count, PADDING):
+            width = min(PADDING, 8 * self._word_count - skip)
+            starts = np.minimum(keys.starts + skip, len(buffer) - width) if skip else keys.starts
+            for word in read_rows(buffer, starts, width).view("<u8").T:
+                lengths = keys.lengths - 8 * len(words) if words else keys.lengths
+                words.append(word & LOW_BYTES.take(lengths, mode="clip"))
         return words
 
     def _slots(self, words: list[Array], lengths: Offsets) -> Offsets:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from ..schema.dtypes import Kind
+from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
 from .fields import read_sole_field, refuse
 from .repeats import split_items
-from .spans import Bytes, Offsets, Spans, join
-from .varints import decode_runs
-from .wire import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG
+from .spans import Bytes, Offsets, Spans, join, read_rows
+from .varints import LOW_BYTES, decode_runs
+from .wire import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG, LENGTH_DELIMITED
 
+# The lengths in the header of a run up to this long take two bytes at most.
+_PLAIN_RUN_BYTES = 16_000
+_SIZE_SHIFT = np.uint64(56)
+_NO_SUCH_LENGTH = 7
 _NOT_A_LIST = 255
 _KIND_BY_TAG = np.full(256, _NOT_A_LIST, np.uint8)
 _KIND_BY_TAG[[0, BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG]] = (
@@ -52,8 +57,65 @@ def decode_lists(buffer: Bytes, kind: Kind, bodies: Spans) -> tuple[Any, Offsets
         return split_items(buffer, bodies)
     tags, runs = read_sole_field(buffer, bodies)
     refuse((tags != ITEM_TAG) & (tags != 0), bodies)
-    if kind == Kind.INT:
-        return decode_runs(buffer, runs)
+    return decode_runs(buffer, runs) if kind == Kind.INT else _decode_floats(buffer, runs)
+
+
+def decode_if_plain(buffer: Bytes, kind: Kind, features: Spans) -> Lists | None:
+    """The lists, if each Feature is empty or holds one short run or string of this kind.
+
+    All that precedes the run, `kind length 0A length`, then follows from the Feature's own length,
+    so one comparison stands in for parsing two levels.
+    """
+    headers = _plain_headers(kind)
+    longest = int(features.lengths.max(initial=0))
+    if longest >= len(headers):
+        return None
+    expected = headers.take(features.lengths, mode="clip")
+    header_sizes = (expected >> _SIZE_SHIFT).view(np.int64)
+    if header_sizes.max(initial=0) == _NO_SUCH_LENGTH:
+        return None
+    words = read_rows(buffer, features.starts, 16).view("<u8")
+    if np.count_nonzero((words[:, 0] ^ expected) & LOW_BYTES.take(header_sizes)):
+        return None
+    runs = Spans(features.starts + header_sizes, np.maximum(features.lengths - header_sizes, 0))
+    kinds = (header_sizes > 0).view(np.uint8) * np.uint8(kind)
+    if kind == Kind.BYTES:
+        has_value = header_sizes > 2
+        values = runs if np.count_nonzero(has_value) == len(runs) else runs[has_value]
+        return Lists(kinds, has_value.astype(np.int64), values)
+    # The same 16 bytes hold the whole of a single number.
+    firsts = np.ndarray(len(runs), "<u8", words.data, 4, (16,)) if 0 < longest < 16 else None
+    decode = decode_runs if kind == Kind.INT else _decode_floats
+    values, counts = decode(buffer, runs, firsts)
+    return Lists(kinds, counts, values)
+
+
+@cache
+def _plain_headers(kind: Kind) -> Array:
+    """By a Feature's length: its header in the low bytes, and the header's size in the top byte."""
+    tag = kind << 3 | LENGTH_DELIMITED
+    run = np.arange(_PLAIN_RUN_BYTES)
+    run_header, run_size = _field_headers(ITEM_TAG, run)
+    list_header, list_size = _field_headers(tag, run + run_size)
+    headers = np.full(_PLAIN_RUN_BYTES + 6, _NO_SUCH_LENGTH << 56)
+    sizes = list_size + run_size
+    headers[run + sizes] = sizes << 56 | run_header << 8 * list_size | list_header
+    headers[[0, 2]] = 0, 2 << 56 | tag
+    return headers.astype(np.uint64)
+
+
+def _field_headers(tag: int, lengths: Offsets) -> tuple[Offsets, Offsets]:
+    """`tag length` as a little-endian number, and its size, for lengths below 2**14."""
+    is_long = lengths > 127
+    return tag | (lengths & 127 | is_long << 7) << 8 | lengths >> 7 << 16, 2 + is_long
+
+
+def _decode_floats(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple[Array, Offsets]:
     refuse(runs.lengths & 3 != 0, runs)
-    filled = runs if np.count_nonzero(tags) == len(tags) else runs[runs.lengths.nonzero()[0]]
-    return join(buffer, filled).view("<f4").astype(np.float32, copy=False), runs.lengths >> 2
+    counts = runs.lengths >> 2
+    is_whole = np.count_nonzero(counts) == len(counts)
+    if words is not None and counts.max() == 1:
+        bits = words.astype(np.uint32)
+        return (bits if is_whole else bits[counts > 0]).view(np.float32), counts
+    values = join(buffer, runs if is_whole else runs[counts > 0])
+    return values.view("<f4").astype(np.float32, copy=False), counts

@@ -12,17 +12,19 @@ import numpy as np
 
 from ..schema.splits import lengths_of, ranges, splits_of
 from .fields import Irregular, read_bodies, refuse
-from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer
+from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer, windows
+from .varints import LOW_BYTES
 from .wire import ITEM_TAG
 
-# One hop of all cursors costs as much as finding this many items by their tags, or walking 24.
-_FEW_CURSORS = 96
-_FEW_WALKERS = 24
-# Hops that are spent on a few stragglers before they are given another way.
+# Rough costs in nanoseconds. They choose the way, so only their ratios matter.
+_HOP_COST = 10_000  # moving all cursors once, before any cost per cursor
+_HOPPED_ITEM_COST = 20
+_WALKED_ITEM_COST = 350
+_TAG_SEARCH_COST = 150_000
+_TAGGED_ITEM_COST = 45
+_TAGGED_BYTE_COST = 1.5
+# Hops that are spent on a few stragglers before the way is chosen anew.
 _PATIENCE = 6
-# Searching for tags reads every byte, so it pays only for many small items.
-_SMALL_ITEM = 96
-_MANY_BYTES = 4096
 _MAX_PRUNINGS = 8
 
 
@@ -35,69 +37,92 @@ class _Found(NamedTuple):
 
 def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
     """The items of all bodies in order, and the number that each body holds."""
-    positions, counts = _find(buffer, bodies)
-    items = read_bodies(buffer, positions)
+    present = bodies.lengths > 0
+    filled = bodies if np.count_nonzero(present) == len(bodies) else bodies[present.nonzero()[0]]
+    items = read_bodies(buffer, filled.starts)
+    if not np.count_nonzero(items.ends != filled.ends):
+        positions, counts = filled.starts, present.astype(np.int64)
+    else:
+        sizes = items.ends - filled.starts
+        if even := _by_stride(buffer, bodies, filled, items):
+            return even
+        positions, counts = _find(buffer, bodies, float(sizes.sum()) / len(sizes))
+        items = read_bodies(buffer, positions)
     refuse(buffer.take(positions) != ITEM_TAG, items)
     return items, counts
 
 
-def _find(buffer: Bytes, bodies: Spans) -> _Found:
-    return _by_stride(buffer, bodies) or _by_hopping(buffer, bodies)
+def _by_stride(
+    buffer: Bytes, bodies: Spans, filled: Spans, firsts: Spans
+) -> tuple[Spans, Offsets] | None:
+    """Guess that every item has the header of the very first, and check the guess."""
+    if (length := firsts.shared_length()) is None:
+        return None
+    header = int(firsts.starts[0] - filled.starts[0])
+    stride, words = header + length, windows(buffer, "<u8")
+    counts, rest = np.divmod(bodies.lengths, stride)
+    if np.count_nonzero(rest) or buffer[filled.starts[0]] != ITEM_TAG:
+        return None
 
+    def have_the_header(positions: Offsets) -> bool:
+        return not np.count_nonzero(
+            (words[positions] ^ words[filled.starts[0]]) & LOW_BYTES[header]
+        )
 
-def _sizes(buffer: Bytes, positions: Offsets) -> Offsets:
-    return read_bodies(buffer, positions).ends - positions
-
-
-def _by_stride(buffer: Bytes, bodies: Spans) -> _Found | None:
-    """Guess that each body's items are all the size of its first, and check the guess."""
-    sizes = _sizes(buffer, bodies.starts)
-    present = bodies.lengths > 0
-    if not np.count_nonzero((sizes != bodies.lengths) & present):
-        return _Found(bodies.starts.compress(present), present.astype(np.int64))
     # A look at the last items turns most wrong guesses away before they cost anything.
-    if np.count_nonzero((_sizes(buffer, bodies.ends - sizes) != sizes) & present):
+    if not have_the_header(filled.ends - stride):
         return None
-    counts, rest = np.divmod(bodies.lengths, sizes)
-    if np.count_nonzero(rest):
+    splits = splits_of(counts) * stride
+    positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], stride)
+    if not have_the_header(positions):
         return None
-    strides = sizes.repeat(counts)
-    positions = ranges(0, counts) * strides + bodies.starts.repeat(counts)
-    if np.count_nonzero(_sizes(buffer, positions) != strides):
-        return None
-    return _Found(positions, counts)
+    return Spans(positions + header, np.full(len(positions), length)), counts
 
 
-def _by_hopping(buffer: Bytes, bodies: Spans) -> _Found:
+def _find(buffer: Bytes, bodies: Spans, item_size: float) -> _Found:
+    """Take the way that is cheapest if the items are about this size."""
+    size = int(bodies.lengths.sum())
+    items, hops = size / item_size, int(bodies.lengths.max()) / item_size
+    # One long body among many short ones is a straggler, and is dealt with after them.
+    hopping = _HOP_COST * min(hops, 4 * items / len(bodies)) + _HOPPED_ITEM_COST * items
+    walking = _WALKED_ITEM_COST * max(items, 2 * len(bodies))
+    searching = _TAG_SEARCH_COST + _TAGGED_ITEM_COST * items + _TAGGED_BYTE_COST * size
+    if hopping < min(walking, searching):
+        return _by_hopping(buffer, bodies, patience=int(2 * min(walking, searching) / _HOP_COST))
+    return (_by_tags(buffer, bodies) if searching < walking else None) or _by_walking(
+        buffer, bodies
+    )
+
+
+def _by_hopping(buffer: Bytes, bodies: Spans, patience: int) -> _Found:
     """Keep one cursor per body and move them all together, for as long as many are left."""
     cursors, ends, length_bytes = bodies.starts, bodies.ends, buffer[1:]
-    visited, patience, few = [], _PATIENCE, max(_FEW_WALKERS, len(bodies) // 8)
-    while (live_count := np.count_nonzero(live := cursors < ends)) and patience:
+    visited: list[Offsets] = []
+    while (live_count := np.count_nonzero(live := cursors < ends)) and len(visited) <= patience:
         visited.append(cursors)
         byte = length_bytes.take(cursors, mode="clip")
         byte *= live
         if all_below_128(byte):
-            byte += live.view(np.uint8) << 1
+            byte += live.view(np.uint8) * np.uint8(2)
             cursors = cursors + byte
         else:
             cursors = np.where(live, read_bodies(buffer, cursors, live).ends, cursors)
-        # With few bodies, hopping is for those with a few dozen items at most.
-        patience -= live_count < few or (live_count < _FEW_CURSORS and len(visited) > 64)
+        if live_count * 8 <= len(bodies):
+            patience = min(patience, len(visited) + _PATIENCE)
     refuse(cursors > ends, bodies)
 
-    trails = np.array(visited).T.copy()
-    inside = trails < ends[:, None]
-    found = _Found(trails.compress(inside.ravel()), np.count_nonzero(inside, axis=1))
+    trails = np.array(visited)
+    inside = trails < ends
+    if np.count_nonzero(inside) == inside.size:
+        found = _Found(trails.T.ravel(), np.full(len(bodies), len(visited)))
+    else:
+        found = _Found(trails.T.ravel()[inside.T.ravel()], inside.sum(axis=0))
     if not live_count:
         return found
     stragglers = live.nonzero()[0]
     tails = Spans(cursors, ends - cursors)[stragglers]
-    if live_count >= _FEW_CURSORS:
-        return _with_tails(found, stragglers, _find(buffer, tails))
-    item_size = int((tails.starts - bodies.starts[stragglers]).sum()) // (live_count * len(visited))
-    is_dense = item_size < _SMALL_ITEM and tails.lengths.sum() > _MANY_BYTES
-    rest = (_by_tags(buffer, tails) if is_dense else None) or _by_walking(buffer, tails)
-    return _with_tails(found, stragglers, rest)
+    item_size = int((tails.starts - bodies.starts[stragglers]).sum()) / (live_count * len(visited))
+    return _with_tails(found, stragglers, _find(buffer, tails, item_size))
 
 
 def _with_tails(heads: _Found, stragglers: Offsets, tails: _Found) -> _Found:

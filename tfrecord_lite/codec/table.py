@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.splits import row_holding, row_ids, splits_of
 from .keys import KeyIndex
-from .lists import Lists, decode_lists, read_kinds
+from .lists import Lists, decode_if_plain, decode_lists, read_kinds
 from .repeats import split_items
 from .scan import Entries, scan
 from .spans import Bytes, Offsets, Spans
@@ -79,18 +79,21 @@ class Table:
 
     def kinds(self, key: str) -> Bytes:
         """What each record holds under the key, whatever that is."""
-        return self._read_kinds(self._cells[False][self._plan.rows[False][key]])[0]
+        cells = self._cells[False][self._plan.rows[False][key]]
+        return _mark_absent(read_kinds(self.buffer, cells)[0], cells)
 
     def steps(self, request: Request) -> Steps:
         """One list per step."""
         cells = self._cells[True][self._plan.rows[True][request.key]]
-        features, counts = split_items(self.buffer, Spans(cells.starts, cells.lengths.clip(0)))
-        kinds, bodies = read_kinds(self.buffer, features)
-        if (step := self._first_of_other_kind(request.kind, kinds, bodies)) is not None:
-            record = int(row_holding(splits_of(counts), step))
-            raise _wrong_kind(request, kinds[step], record)
-        values, value_counts = decode_lists(self.buffer, request.kind, bodies)
-        return Steps(Lists(kinds, value_counts, values), counts, cells.lengths == _ABSENT_LENGTH)
+        features, counts = split_items(
+            self.buffer, Spans(cells.starts, np.maximum(cells.lengths, 0))
+        )
+        lists = self._decode(
+            request.kind,
+            features,
+            lambda step: (request, int(row_holding(splits_of(counts), step))),
+        )
+        return Steps(lists, counts, cells.lengths == _ABSENT_LENGTH)
 
     def missing(self, request: Request, record: int, advice: str) -> SchemaError:
         """The error for a key that a record must have and does not."""
@@ -135,28 +138,45 @@ class Table:
         record = int(row_holding(splits_of(entries.counts), entry))
         return SchemaError(f"the key {quoted(key)} is new.", record=record, key=key)
 
-    def _read_kinds(self, cells: Spans) -> tuple[Bytes, Spans]:
-        kinds, bodies = read_kinds(self.buffer, cells)
-        kinds += (cells.lengths == _ABSENT_LENGTH).view(np.uint8) * np.uint8(Kind.ABSENT)
-        return kinds, bodies
-
     def _decode_group(self, group: list[Request]) -> None:
-        cells = self._cells[False][[self._plan.rows[False][request.key] for request in group]]
-        kinds, bodies = self._read_kinds(Spans(cells.starts.ravel(), cells.lengths.ravel()))
-        if (cell := self._first_of_other_kind(group[0].kind, kinds, bodies)) is not None:
-            raise _wrong_kind(group[cell // self.size], kinds[cell], cell % self.size)
-        values, counts = decode_lists(self.buffer, group[0].kind, bodies)
-        kinds, counts = (array.reshape(len(group), self.size) for array in (kinds, counts))
+        rows = [self._plan.rows[False][request.key] for request in group]
+        cells = self._cells[False][rows if len(rows) > 1 else rows[0]]
+        cells = Spans(cells.starts.ravel(), cells.lengths.ravel())
+        lists = self._decode(
+            group[0].kind, cells, lambda cell: (group[cell // self.size], cell % self.size)
+        )
+        _mark_absent(lists.kinds, cells)
+        if len(group) == 1:
+            self._decoded[group[0]] = lists
+            return
+        kinds, counts = (
+            array.reshape(len(group), self.size) for array in (lists.kinds, lists.counts)
+        )
         splits = splits_of(counts.sum(axis=1)).tolist()
         for row, request in enumerate(group):
-            own_values = values[splits[row] : splits[row + 1]]
+            own_values = lists.values[splits[row] : splits[row + 1]]
             self._decoded[request] = Lists(kinds[row], counts[row], own_values)
 
-    def _first_of_other_kind(self, kind: Kind, kinds: Bytes, bodies: Spans) -> int | None:
-        is_other = (kinds != np.uint8(kind)) & (kinds & 3 != 0)
+    def _decode(
+        self, kind: Kind, features: Spans, place: Callable[[int], tuple[Request, int]]
+    ) -> Lists:
+        """`place` gives the request and the record of a Feature, for an error."""
+        if plain := decode_if_plain(self.buffer, kind, features):
+            return plain
+        kinds, bodies = read_kinds(self.buffer, features)
+        is_other = (kinds != np.uint8(kind)) & (kinds != 0)
         if self._plan.is_inferred:  # Nobody has declared a kind, and an empty list loses nothing.
             is_other &= bodies.lengths > 0
-        return int(is_other.argmax()) if np.count_nonzero(is_other) else None
+        if np.count_nonzero(is_other):
+            request, record = place(int(is_other.argmax()))
+            raise _wrong_kind(request, kinds[is_other.argmax()], record)
+        values, counts = decode_lists(self.buffer, kind, bodies)
+        return Lists(kinds, counts, values)
+
+
+def _mark_absent(kinds: Bytes, cells: Spans) -> Bytes:
+    kinds += (cells.lengths == _ABSENT_LENGTH).view(np.uint8) * np.uint8(Kind.ABSENT)
+    return kinds
 
 
 def _wrong_kind(request: Request, found: int, record: int) -> SchemaError:

@@ -7,25 +7,35 @@ import numpy as np
 from ..schema.dtypes import Array
 from ..schema.splits import lengths_of, row_holding, splits_of
 from .fields import Irregular, refuse
-from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer, windows
+from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer, read_rows, windows
 
 MAX_VARINT_BYTES = 10
 # Runs are decoded in pieces whose temporaries fit the L2 cache.
-_PIECE_BYTES = 48 << 10
+_PIECE_BYTES = 32 << 10
 
-# By a varint's width: the bytes that it takes of an 8-byte word, and its continuation bits there.
+# By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
 _TOP_BITS = np.uint64(0x8080808080808080)
-_CONTINUATIONS = LOW_BYTES[[0, *range(9)]] & _TOP_BITS
+_UPPER_HALVES = np.array([0xFF00FF00FF00FF00, 0xFFFF0000FFFF0000, 0xFFFFFFFF00000000], np.uint64)
 
 
-def decode_runs(buffer: Bytes, runs: Spans) -> tuple[Array, Offsets]:
-    """The int64 values of all runs, and the number in each."""
-    if len(runs) and runs.lengths.max() <= MAX_VARINT_BYTES:
-        values = _decode_if_single(buffer, runs)
-        if values is not None:
-            return values, np.minimum(runs.lengths, 1)
+def decode_runs(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple[Array, Offsets]:
+    """The int64 values of all runs, and the number in each.
+
+    `words` are the first 8 bytes of each run, if the caller has them at hand.
+    """
+    if len(runs) and (longest := int(runs.lengths.max())) <= MAX_VARINT_BYTES:
+        values, is_single = _decode_each(buffer, runs, longest, words)
+        if is_single:
+            is_filled = runs.lengths > 0
+            if np.count_nonzero(is_filled) < len(runs):
+                values = values[is_filled]
+            return values, is_filled.astype(np.int64)
     refuse((buffer.take(runs.ends - 1) >= 128) & (runs.lengths > 0), runs)
+    if (width := runs.shared_length()) and all_below_128(buffer[runs.starts[0] :][:width]):
+        rows = read_rows(buffer, runs.starts, width).reshape(-1)
+        if all_below_128(rows):
+            return rows.astype(np.int64), runs.lengths
     byte_splits = splits_of(runs.lengths)
     size = int(byte_splits[-1])
     data = new_buffer(size)
@@ -39,43 +49,42 @@ def decode_runs(buffer: Bytes, runs: Spans) -> tuple[Array, Offsets]:
     return values, lengths_of(value_splits)
 
 
-def _decode_if_single(buffer: Bytes, runs: Spans) -> Array | None:
-    """The values, if no run holds more than one varint."""
-    if np.count_nonzero(runs.lengths) < len(runs):
-        runs = runs[runs.lengths.nonzero()[0]]
-    values, is_single = _decode_each(buffer, runs)
-    return values if is_single else None
-
-
-def _decode_each(buffer: Bytes, varints: Spans) -> tuple[Array, bool]:
-    """Read spans of 1 to 10 bytes as one varint each, and say whether all of them were."""
-    values, is_single = _decode_word(buffer, varints)
-    long = (varints.lengths > 8).nonzero()[0]
-    if len(long):
-        high, is_rest_single = _decode_word(
-            buffer, Spans(varints.starts.take(long) + 8, varints.lengths.take(long) - 8)
-        )
-        values[long] |= high << np.uint64(56)
+def _decode_each(
+    buffer: Bytes, varints: Spans, longest: int, words: Array | None = None
+) -> tuple[Array, bool]:
+    """Read spans of up to 10 bytes as one varint each, and say whether all of them were."""
+    if words is None:
+        words = windows(buffer, "<u8")[varints.starts]
+    values, is_single = _close_gaps(words, varints.lengths, longest)
+    if longest > 8:
+        long = (varints.lengths > 8).nonzero()[0]
+        rest = windows(buffer, "<u8")[varints.starts.take(long) + 8]
+        high, is_rest_single = _close_gaps(rest, varints.lengths.take(long) - 8, 2)
+        values[long] |= high << 56
         is_single &= is_rest_single
-    return values.view(np.int64), is_single
+    return values, is_single
 
 
-def _decode_word(buffer: Bytes, varints: Spans) -> tuple[Array, bool]:
-    """Close the gaps in each varint's first 8 bytes: 7 bits join into 14, then 28, then 56."""
-    words = windows(buffer, "<u8")[varints.starts] & LOW_BYTES.take(varints.lengths, mode="clip")
-    top_bits = words & _TOP_BITS
-    is_single = not np.count_nonzero(top_bits != _CONTINUATIONS.take(varints.lengths, mode="clip"))
-    words ^= top_bits
-    for upper_halves, gap in (
-        (0xFF00FF00FF00FF00, 1),
-        (0xFFFF0000FFFF0000, 2),
-        (0xFFFFFFFF << 32, 4),
+def _close_gaps(words: Array, widths: Offsets, longest: int) -> tuple[Array, bool]:
+    """Join the 7-bit groups of each word's first bytes into 14 bits, then 28, then 56."""
+    dtype = np.dtype(np.uint16 if longest <= 2 else np.uint32 if longest <= 4 else np.uint64)
+    own_bytes = LOW_BYTES.astype(dtype).take(widths, mode="clip")
+    words = words.astype(dtype, copy=False) & own_bytes
+    scratch = words & _TOP_BITS.astype(dtype)
+    # Every byte of a varint continues it but the last, which for the longest is in the next word.
+    continuing = (
+        own_bytes >> dtype.type(8) if longest <= 8 else LOW_BYTES.take(widths - 1, mode="clip")
+    )
+    is_single = not np.count_nonzero(scratch != continuing & _TOP_BITS.astype(dtype))
+    words ^= scratch
+    for step, upper_halves in enumerate(
+        _UPPER_HALVES[: dtype.itemsize.bit_length() - 1].astype(dtype)
     ):
-        upper = np.bitwise_and(words, np.uint64(upper_halves), out=top_bits)
-        words ^= upper
-        upper >>= np.uint64(gap)
-        words |= upper
-    return words, is_single
+        np.bitwise_and(words, upper_halves, out=scratch)
+        words ^= scratch
+        scratch >>= dtype.type(1 << step)
+        words |= scratch
+    return words.view(np.int64) if dtype.itemsize == 8 else words.astype(np.int64), is_single
 
 
 def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
@@ -105,18 +114,19 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
 
 def _fold_narrow(piece: Bytes) -> Array | None:
     """The value of the varint that would begin at each byte, if none takes more than 4 bytes."""
-    continues = piece >> 7
+    continues = piece > 127
     continues_twice = continues[:-1] & continues[1:]
-    if np.count_nonzero(continues_twice[:-2] & continues_twice[2:]):
+    needs_quads = np.count_nonzero(continues_twice)
+    if needs_quads and np.count_nonzero(continues_twice[:-2] & continues_twice[2:]):
         return None
-    low_bits = piece & 127
-    pairs = (low_bits[1:] * continues[:-1]).astype(np.uint16)
-    pairs *= 1 << 7
+    low_bits = piece & np.uint8(127)
+    pairs = (low_bits[1:] * continues[:-1].view(np.uint8)).astype(np.uint16)
+    pairs *= np.uint16(1 << 7)
     pairs += low_bits[:-1]
-    if not np.count_nonzero(continues_twice):
+    if not needs_quads:
         return pairs
-    quads = (pairs[2:] * continues_twice[:-2]).astype(np.uint32)
-    quads <<= 14
+    quads = (pairs[2:] * continues_twice[:-2].view(np.uint8)).astype(np.uint32)
+    quads <<= np.uint32(14)
     quads += pairs[:-2]
     return quads
 
@@ -127,9 +137,9 @@ def _decode_wide(piece: Bytes, firsts: Offsets, piece_start: int) -> Array:
     widths = np.empty_like(firsts)
     widths[:-1] = lengths_of(firsts)
     widths[-1] = np.append(piece[firsts[-1] :][:MAX_VARINT_BYTES] < 128, True).argmax() + 1
-    if widths.max() > MAX_VARINT_BYTES:
+    if (longest := int(widths.max())) > MAX_VARINT_BYTES:
         raise Irregular(firsts[widths > MAX_VARINT_BYTES] + piece_start)
-    return _decode_each(piece, Spans(firsts, widths))[0]
+    return _decode_each(piece, Spans(firsts, widths), longest)[0]
 
 
 def encode_varint(number: int) -> bytes:

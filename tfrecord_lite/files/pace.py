@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
 
 from ..codec.frames import FRAMING_BYTES
 from ..codec.spans import Offsets
@@ -12,6 +15,16 @@ BLOCK_BYTES = 3 << 20
 # A block grows past its size, up to this, so as to end where a batch does.
 _MAX_ALIGNED_BYTES = 24 << 20
 _FIRST_READ_BYTES = 1 << 18
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of finished blocks, in place of faulting in new pages for each.
+
+    It returns large allocations to the system until it has seen a larger one freed. The pages of
+    this one are never touched, and other allocators ignore it.
+    """
+    np.empty(_MAX_ALIGNED_BYTES, np.uint8)
 
 
 @dataclass
@@ -27,6 +40,9 @@ class Pace:
     records_given: int = 0
     _mean: float = 0.0
     _deviation: float = 0.0
+
+    def __post_init__(self) -> None:
+        keep_freed_memory()
 
     def observe(self, lengths: Offsets) -> None:
         """Learn the size of the records from some of them."""
