@@ -4,6 +4,7 @@ The names in `__all__` are the public interface, with `tfrecord_lite.torch` and
 `tfrecord_lite.proto`. Every other module is private.
 """
 
+from .codec.encoding import encode_example, encode_sequence_example
 from .codec.parsing import (
     decode_example,
     parse_example,
@@ -11,6 +12,10 @@ from .codec.parsing import (
     parse_single_example,
     parse_single_sequence_example,
 )
+from .codec.tensors import parse_tensor, serialize_tensor
+from .data.dataset import Dataset
+from .data.maintenance import build_index, repair, verify
+from .data.mixing import mix
 from .data.reading import (
     count_records,
     infer_schema,
@@ -20,6 +25,7 @@ from .data.reading import (
     read_records,
     tf_record_iterator,
 )
+from .data.writer import Writer
 from .errors import CorruptRecordError, SchemaError, TFRecordError
 from .schema.features import (
     FixedLenFeature,

@@ -6,6 +6,8 @@ from .errors import SchemaError
 
 MAX_RECORD_BYTES = 2**31 - 1
 MAX_INFLATED_BYTES = 2**30
+# Of a tensor, and of nesting in values to write. NumPy 1 allows no more.
+MAX_DIMENSIONS = 32
 # Padding, defaults and declared shapes make values that the file does not hold. Any result may
 # take the allowance, and a larger one must keep in proportion to its data.
 EXPANSION_ALLOWANCE = 1 << 29

@@ -17,7 +17,7 @@ from ..schema.splits import splits_of
 from . import blobs, columns
 from .columns import LENGTH_SUFFIX, Column, Values, narrow_splits
 from .rewrite import decode_any_form
-from .spans import Bytes, Spans
+from .spans import Bytes, Spans, pack
 from .table import Plan, Table
 
 COLUMN_TYPES: dict[type, type[Column[Any]]] = {
@@ -112,6 +112,10 @@ class Decoder:
             wants_lists=self._wants_lists,
             refuse_foreign=self._refuse_foreign,
         )
+
+    def empty(self) -> Decoded:
+        """Columns of the right types with no records."""
+        return self.decode(*pack([]))
 
     def _decode_usual(self, buffer: Bytes, payloads: Spans) -> Decoded:
         table = Table(self._plan, buffer, payloads)

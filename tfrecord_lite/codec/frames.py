@@ -9,6 +9,7 @@ import struct
 from functools import cache
 
 import numpy as np
+from crc32c import crc32c
 
 from ..schema.dtypes import Array
 from .checksums import all_match, checksum, mask, unmask
@@ -31,6 +32,15 @@ def frame(payload: bytes) -> bytes:
     return b"".join(
         [length, _CHECKSUM.pack(checksum(length)), payload, _CHECKSUM.pack(checksum(payload))]
     )
+
+
+def seal(buffer: Bytes, payloads: Spans) -> None:
+    """Write the header and the checksum around each payload."""
+    view, words = buffer.data, windows(buffer, "<u4")
+    windows(buffer, "<i8")[payloads.starts - HEADER_BYTES] = payloads.lengths
+    words[payloads.starts - CHECKSUM_BYTES] = header_checksums(payloads.lengths)
+    crcs = [crc32c(view[start:end]) for start, end in payloads.bounds()]
+    words[payloads.ends] = mask(np.array(crcs, np.uint32))
 
 
 def claimed_length(data: bytes | memoryview, position: int = 0) -> int:

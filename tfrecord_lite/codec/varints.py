@@ -144,9 +144,33 @@ def _decode_wide(piece: Bytes, firsts: Offsets, piece_start: int) -> Array:
 
 def encode_varint(number: int) -> bytes:
     """One number that is not negative."""
+    if number < 1 << 14:
+        return bytes((number,) if number < 128 else (number & 127 | 128, number >> 7))
     encoded = bytearray()
     while number > 127:
         encoded.append(number & 127 | 128)
         number >>= 7
     encoded.append(number)
     return bytes(encoded)
+
+
+def encode_runs(values: Array, counts: Offsets) -> tuple[Bytes, Offsets]:
+    """int64 values as varints end to end, and the bytes that each run of `counts` values takes."""
+    numbers = values.view(np.uint64)
+    largest = int(numbers.max(initial=0))
+    if largest < 128:
+        return numbers.astype(np.uint8), counts
+    numbers = numbers.astype(np.min_scalar_type(largest))
+    width = -(-largest.bit_length() // 7)
+    groups = np.empty((len(numbers), width), np.uint8)
+    is_used = np.ones((len(numbers), width), bool)
+    widths = np.ones(len(numbers), np.uint8)
+    for place in range(width):
+        # The cast keeps an eighth bit, which is set only if the varint goes on anyway.
+        continues = (numbers > 127).view(np.uint8)
+        groups[:, place] = numbers.astype(np.uint8) | continues * np.uint8(128)
+        if place + 1 < width:
+            is_used[:, place + 1] = continues.view(bool)
+            widths += continues
+            numbers >>= numbers.dtype.type(7)
+    return groups.compress(is_used.ravel()), lengths_of(splits_of(widths)[splits_of(counts)])

@@ -127,6 +127,17 @@ class Cursor:
         self._events = events
         self._rest: Block | None = None
         self.is_spent = False
+        # The number of records taken or passed over.
+        self.position = 0
+
+    def pick(self, positions: Offsets) -> Iterator[Event]:
+        """The records at these rising positions, passing over those between."""
+        for event in self.take(int(positions[-1]) + 1 - self.position):
+            if isinstance(event, Block):
+                first = self.position - len(event)
+                low, high = positions.searchsorted((first, self.position))
+                event = event if high - low == len(event) else event[positions[low:high] - first]
+            yield event
 
     def take(self, count: int, most_bytes: int | None = None) -> Iterator[Event]:
         """The next `count` records, or those up to the one that reaches `most_bytes`."""
@@ -142,6 +153,7 @@ class Cursor:
                     taken = min(taken, int(totals.searchsorted(most_bytes)) + 1)
                     most_bytes -= int(totals[taken - 1])
                 count -= taken
+                self.position += taken
                 event, self._rest = event[:taken], event[taken:]
                 if not taken:
                     continue

@@ -28,20 +28,27 @@ class SourceOptions(TypedDict, total=False):
     max_inflated_bytes: int
 
 
+class ScanOptions(SourceOptions, total=False):
+    progress: bool
+
+
 class CheckOptions(SourceOptions, total=False):
     checksums: bool
     on_error: OnError
 
 
-class ReadOptions(CheckOptions, total=False):
-    shuffle: bool
+class FeedOptions(CheckOptions, total=False):
     shuffle_buffer: int | None
-    seed: int | None
-    epochs: int | None
     limit: int | None
-    shard: tuple[int, int] | None
     threads: int
     progress: bool
+
+
+class ReadOptions(FeedOptions, total=False):
+    shuffle: bool
+    seed: int | None
+    epochs: int | None
+    shard: tuple[int, int] | None
 
 
 @dataclass

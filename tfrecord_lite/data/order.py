@@ -79,6 +79,20 @@ class Deal:
             sizes[-1] = last_sizes[rank]
         return starts, sizes
 
+    def batches_in_group(
+        self, group: list[Lane], lane: Lane, steps: range, workers: int
+    ) -> tuple[Array, Array]:
+        """As `batches`, with positions counted in the stream that a group of lanes shares."""
+        rounds = np.arange(steps.start, steps.stop, steps.step) // workers
+        starts = (rounds * len(group) + group.index(lane)) * self.batch_size
+        sizes = np.full(len(rounds), self.batch_size)
+        if steps and steps[-1] == self.full_steps:
+            last_sizes = self.last_sizes()
+            earlier = [rank for worker, rank in group if worker == lane.worker and rank < lane.rank]
+            starts[-1] -= sum(self.batch_size - last_sizes[rank] for rank in earlier)
+            sizes[-1] = last_sizes[lane.rank]
+        return starts, sizes
+
 
 class Lane(NamedTuple):
     """One worker of one rank. It makes the steps `worker`, `worker + workers`, and so on."""
@@ -97,10 +111,12 @@ def lane_groups(workers: int, ranks: int, files: int) -> list[list[Lane]]:
     ]
 
 
-def group_bounds(deal: Deal, groups: list[list[Lane]], workers: int, available: int) -> list[int]:
+def group_bounds(
+    deal: Deal, groups: list[list[Lane]], workers: int, available: int, is_spread: bool
+) -> list[int]:
     """Where each group's stream starts among `available` records laid end to end.
 
-    Records that no batch needs are spread over the groups, so that a shuffle decides which go.
+    Records that no batch needs go to the last group, or are spread so that a shuffle picks them.
     """
     last_sizes = deal.last_sizes()
     needs = [
@@ -111,10 +127,10 @@ def group_bounds(deal: Deal, groups: list[list[Lane]], workers: int, available: 
         )
         for group in groups
     ]
-    spare = available - sum(needs)
-    return [
-        need + spare * group // len(groups)
-        for group, need in enumerate(accumulate(needs, initial=0))
+    spare = (available - sum(needs)) * is_spread
+    starts = accumulate(needs[:-1], initial=0)
+    return [start + spare * group // len(groups) for group, start in enumerate(starts)] + [
+        available
     ]
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..codec.decoder import Decoder, concatenate
 from ..codec.parsing import name_filter
-from ..codec.spans import pack
 from ..codec.stored import StoredDecoder
 from ..errors import CorruptRecordError
 from ..files.handles import SourceFile
@@ -94,7 +93,7 @@ def load(source: Source, schema: SchemaLike | None = None, **options: Unpack[Rea
     else:
         decoder, events = _survey_all(files, to_names(schema), settings)
         parts = list(decode_events(events, decoder, settings))
-    return decoder.to_batch(concatenate(parts or [decoder.decode(*pack([]))]))
+    return decoder.to_batch(concatenate(parts or [decoder.empty()]))
 
 
 def read_records(source: Source, **options: Unpack[ReadOptions]) -> Iterator[bytes]:

@@ -36,6 +36,8 @@ class Framing:
     checks_payloads: bool = True
     # Whether to look for more frames after damage.
     recovers: bool = False
+    # Whether an index that lists more records shows the file to be cut.
+    consults_index: bool = True
 
 
 class Stretch(NamedTuple):
@@ -235,7 +237,9 @@ class _Reader:
         end, stated = self._window.offset, self._file.records
         if stated is not None and stated > self._number:
             witness = "dataset_info.json"
-        elif promise := records_promised_past(self._file, self._number, self._last_offset, end):
+        elif self._framing.consults_index and (
+            promise := records_promised_past(self._file, self._number, self._last_offset, end)
+        ):
             witness, stated = promise
         else:
             return

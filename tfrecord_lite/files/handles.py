@@ -41,6 +41,8 @@ class SourceFile:
     # Whether it can be read more than once, and whether reading at any offset is also cheap.
     can_reopen = True
     is_near = False
+    # Whether another process can read it by a copy of this object.
+    can_travel = True
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
         raise NotImplementedError
@@ -64,6 +66,10 @@ class SourceFile:
 
     def modified(self) -> float | None:
         """When it last changed, in seconds."""
+        return None
+
+    def identity(self) -> str | None:
+        """Text that changes when the file does, if it has a place of its own."""
         return None
 
     def rewindable(self) -> AbstractContextManager[None]:
@@ -115,6 +121,10 @@ class LocalFile(SourceFile):
     def modified(self) -> float:
         return os.path.getmtime(self.path)
 
+    def identity(self) -> str:
+        status = os.stat(self.path)
+        return f"{self.path} {status.st_size} {status.st_mtime_ns}"
+
 
 def local_file(path: str) -> SourceFile:
     status = os.stat(path)
@@ -158,6 +168,8 @@ class SeekableObject(SourceFile):
         self.is_near = isinstance(file, io.BytesIO | io.FileIO) or isinstance(
             getattr(file, "raw", None), io.FileIO
         )
+        # Forked processes would move each other's position in a real file.
+        self.can_travel = isinstance(file, io.BytesIO)
         if self.is_near:
             self.size = max(0, file.seek(0, os.SEEK_END) - self._origin)
             file.seek(self._origin)
@@ -168,11 +180,6 @@ class SeekableObject(SourceFile):
 
     def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         return _read_by_seeking(self._file, [self._origin + start for start in starts], sizes)
-
-    @property
-    def is_shared_by_fork(self) -> bool:
-        """Whether forked processes would move each other's position in it."""
-        return not isinstance(self._file, io.BytesIO)
 
 
 class _Cursor(_Adapter):
@@ -193,7 +200,7 @@ class _Cursor(_Adapter):
 class Pipe(SourceFile):
     """What can be read only once: a file object that cannot seek, or the path of a FIFO."""
 
-    can_reopen = False
+    can_reopen = can_travel = False
 
     def __init__(self, name: str, file: Any = None) -> None:
         self.name, self._file, self._owns_file = name, file, file is None

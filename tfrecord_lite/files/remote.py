@@ -33,7 +33,7 @@ class RemoteFile(SourceFile):
         # The query of a signed URL is a secret, and names go into messages.
         self.name = url.partition("?")[0] if is_http(url) else url
         self.size, self._url, self._options = info.get("size"), url, options
-        self.version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+        self._version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:
@@ -60,6 +60,9 @@ class RemoteFile(SourceFile):
             return Remote(self._url, self._options).file(f"{self._url.rpartition('/')[0]}/{name}")
         except OSError:
             return None
+
+    def identity(self) -> str:
+        return f"{self.name} {self.size} {self._version}"
 
     def connect(self, start: int) -> Any:
         """An open file that stands at `start`."""

@@ -13,15 +13,12 @@ from typing import IO, Any, Protocol, TypeAlias
 from ..errors import TFRecordError, did_you_mean, listing
 from .compression import holds_records
 from .handles import SourceFile, local_file, object_file
+from .shard_names import SHARD, SHARDED_NAME, split_compression_suffix
 from .splits import attach_counts, choose_split
 
 Location: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = Location | IO[bytes] | Iterable["Source"]
 
-SHARD = re.compile(
-    r"(?P<stem>.*)-(?P<index>\d{3,})-of-(?P<count>\d{3,})(?P<suffix>\D[^/\\]*)?", re.S
-)
-_SHARDED_NAME = re.compile(r"(?P<stem>.*)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/\\]*)?", re.S)
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _METADATA = re.compile(
     r"_.*|(README|LICEN[CS]E|NOTICE|CITATION|(MD5|SHA\d*)SUMS|Thumbs\.db|desktop\.ini).*"
@@ -105,7 +102,7 @@ def _resolve_name(system: _System, name: str, split: str | None) -> list[SourceF
         # Windows calls a name with a * in it invalid.
         if not isinstance(error, FileNotFoundError) and not glob.has_magic(name):
             raise
-    if sharded := _SHARDED_NAME.fullmatch(name):
+    if sharded := SHARDED_NAME.fullmatch(name):
         return _shards(system, name, sharded)
     if not glob.has_magic(name):
         raise _not_found(name, "No such file or folder" + _neighbour_advice(name))
@@ -128,6 +125,8 @@ def _record_files(system: _System, names: Iterable[str]) -> list[SourceFile]:
 
 def _shards(system: _System, name: str, sharded: re.Match[str]) -> list[SourceFile]:
     stem, count, suffix = sharded["stem"], int(sharded["count"]), sharded["suffix"] or ""
+    if not suffix and not any(system.glob(f"{glob.escape(stem)}-*-of-*")):
+        stem, suffix = split_compression_suffix(stem)  # `name.gz@8`, as it was given to a Writer
     by_ending = defaultdict(list)
     for file in _record_files(system, system.glob(f"{glob.escape(stem)}-*-of-*")):
         shard = SHARD.fullmatch(file.name)

@@ -1,0 +1,49 @@
+"""`mix`: drawing from several iterables by weight."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from .options import optional_number
+from .order import Purpose, generator
+
+_Item = TypeVar("_Item")
+_DRAWS_AT_A_TIME = 1024
+
+
+def mix(
+    iterables: Iterable[Iterable[_Item]], weights: Sequence[float], *, seed: int | None = None
+) -> Iterator[_Item]:
+    """Draw each item from one of the iterables, chosen by weight.
+
+    One that ends drops out and the rest go on. One of weight 0 is never drawn from.
+    """
+    sources, shares = list(iterables), np.array(weights, float)
+    if shares.shape != (len(sources),):
+        raise ValueError(
+            f"give one weight for each of the {len(sources)} iterables, not {weights!r}"
+        )
+    if not (np.isfinite(shares).all() and (shares >= 0).all() and (shares.any() or not sources)):
+        raise ValueError(f"weights are finite, not negative and not all zero, unlike {weights!r}")
+    if (seed := optional_number("seed", seed, least=None)) is None:
+        seed = int.from_bytes(os.urandom(8), "little")
+    return _draw(list(map(iter, sources)), shares, generator(seed, Purpose.MIX))
+
+
+def _draw(
+    iterators: list[Iterator[_Item]], shares: np.ndarray, random: np.random.RandomState
+) -> Iterator[_Item]:
+    while shares.any():
+        for choice in random.choice(
+            len(shares), _DRAWS_AT_A_TIME, p=shares / shares.sum()
+        ).tolist():
+            try:
+                item = next(iterators[choice])
+            except StopIteration:
+                shares[choice] = 0
+                break
+            yield item

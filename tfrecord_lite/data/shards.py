@@ -1,0 +1,154 @@
+"""Dealing framed records out to a target's files, and their indexes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..codec.spans import Bytes, Offsets, Spans, join
+from ..files.index import INDEX_SUFFIX, format_lines
+from ..files.shard_names import shard_name
+from ..files.sinks import PartialFile, Sink, send_all
+from ..files.targets import Target
+from ..schema.splits import lengths_of, splits_of
+
+
+class Shard:
+    """One file under way, with its index if it has one."""
+
+    def __init__(self, records: Sink, files: list[PartialFile], index: Sink | None = None) -> None:
+        self.records, self.files, self._index = records, files, index
+
+    @classmethod
+    def at(cls, path: str, compression: str, index_path: str | None = None) -> Shard:
+        files = [PartialFile(each) for each in (path, index_path) if each]
+        return cls(
+            Sink(files[0].append, compression), files, Sink(files[1].append) if index_path else None
+        )
+
+    def add_frame(self, frame: bytes) -> None:
+        if self._index:
+            self._index.write(b"%d %d\n" % (self.records.size, len(frame)))
+        self.records.write(frame)
+
+    def add_frames(self, data: Bytes, sizes: Offsets) -> None:
+        if self._index:
+            self._index.write(format_lines(splits_of(sizes)[:-1] + self.records.size, sizes))
+        self.records.write(data.data)
+
+    def flush(self) -> None:
+        for sink in filter(None, (self.records, self._index)):
+            sink.flush()
+
+    def finish(self, sync: bool = True) -> None:
+        # The index goes last: one that is older than its file is taken to be stale.
+        for sink in filter(None, (self.records, self._index)):
+            sink.finish()
+        for file in self.files if sync else ():
+            file.sync()
+
+
+class Shards:
+    """All the files of one target. With `count` records go round; with `most_bytes` they fill."""
+
+    def __init__(
+        self,
+        target: Target | Any,
+        compression: str,
+        count: int | None,
+        most_bytes: int | None,
+        index: bool,
+    ) -> None:
+        self._target, self._compression, self._index = target, compression, index
+        self._count, self._most_bytes = count, most_bytes
+        self._shards: list[Shard] = []
+        self._records = 0
+        # Whether unfinished files may hold the only copy of their records.
+        self.is_precious = True
+        if not isinstance(target, Target):
+            self._shards.append(Shard(Sink(lambda data: send_all(target, data), compression), []))
+        elif count is None:
+            self._begin(target.name if most_bytes is None else f"{target.name}-00000")
+        for number in range(count or 0):
+            self._begin(shard_name(target.name, number, count or 0))
+
+    def _begin(self, name: str) -> None:
+        index_path = self._target.partial(name + INDEX_SUFFIX) if self._index else None
+        self._shards.append(Shard.at(self._target.partial(name), self._compression, index_path))
+
+    def _with_room_for(self, size: int, most_bytes: int) -> Shard:
+        """A record that is larger than a shard gets one to itself."""
+        if 0 < self._shards[-1].records.size > most_bytes - size:
+            self._shards[-1].finish()
+            self._begin(f"{self._target.name}-{len(self._shards):05}")
+        return self._shards[-1]
+
+    def add_frame(self, frame: bytes) -> None:
+        if self._most_bytes:
+            self._with_room_for(len(frame), self._most_bytes).add_frame(frame)
+        else:
+            self._shards[self._records % len(self._shards)].add_frame(frame)
+        self._records += 1
+
+    def add_frames(self, data: Bytes, bounds: Offsets) -> None:
+        """Frames that lie end to end."""
+        sizes, count = lengths_of(bounds), self._count or 1
+        if self._most_bytes:
+            start = 0
+            while start < len(sizes):
+                shard = self._with_room_for(int(sizes[start]), self._most_bytes)
+                room = self._most_bytes - shard.records.size
+                end = max(
+                    start + 1, int(bounds.searchsorted(bounds[start] + room, side="right")) - 1
+                )
+                shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
+                start = end
+        elif count == 1:
+            self._shards[0].add_frames(data[bounds[0] : bounds[-1]], sizes)
+        else:
+            for first in range(min(count, len(sizes))):
+                own = Spans(bounds[:-1], sizes)[first::count]
+                self._shards[(self._records + first) % count].add_frames(
+                    join(data, own), own.lengths
+                )
+        self._records += len(sizes)
+
+    def names(self) -> list[str]:
+        if not isinstance(self._target, Target):
+            return []
+        if self._count is None and self._most_bytes is None:
+            return [self._target.name]
+        return [
+            shard_name(self._target.name, number, len(self._shards))
+            for number in range(len(self._shards))
+        ]
+
+    def paths(self) -> list[str]:
+        return [self._target.shown(name) for name in self.names()]
+
+    def partial_paths(self) -> list[str]:
+        return [file.path for shard in self._shards for file in shard.files]
+
+    def _open_shards(self) -> list[Shard]:
+        return self._shards[-1:] if self._most_bytes else self._shards
+
+    def flush(self) -> None:
+        for shard in self._open_shards():
+            shard.flush()
+        if hasattr(self._target, "flush"):
+            self._target.flush()
+
+    def finish(self, sync: bool = True) -> None:
+        for shard in self._open_shards():
+            shard.finish(sync)
+        if hasattr(self._target, "flush"):
+            self._target.flush()
+
+    def publish(self) -> None:
+        if names := self.names():
+            self._target.publish(
+                {
+                    name + suffix: file.path
+                    for name, shard in zip(names, self._shards, strict=True)
+                    for suffix, file in zip(("", INDEX_SUFFIX), shard.files, strict=False)
+                }
+            )

@@ -1,0 +1,88 @@
+"""Where a writer's bytes go: buffered, perhaps deflated, and appended to a file."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from .compression import WINDOW_BITS
+from .targets import remove_local
+
+_BUFFER_BYTES = 1 << 17
+
+
+class Sink:
+    """Collects small writes, and compresses on the way out."""
+
+    def __init__(self, send: Callable[[Any], None], compression: str = "") -> None:
+        self._send, self._buffer = send, bytearray()
+        # zlib's gzip header has no name and no time, so equal input gives equal bytes.
+        self._deflater = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
+        self.size = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.size += len(data)
+        if len(data) >= _BUFFER_BYTES:
+            self._drain()
+            self._pass_on(data)
+        else:
+            self._buffer += data
+            if len(self._buffer) >= _BUFFER_BYTES:
+                self._drain()
+
+    def flush(self) -> None:
+        """Send all that was written, in a form that can be read at once."""
+        self._drain()
+        if self._deflater:
+            self._send(self._deflater.flush(zlib.Z_SYNC_FLUSH))
+
+    def finish(self) -> None:
+        self._drain()
+        deflater, self._deflater = self._deflater, None
+        if deflater:
+            self._send(deflater.flush())
+
+    def _drain(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._pass_on(data)
+
+    def _pass_on(self, data: Any) -> None:
+        if data := self._deflater.compress(data) if self._deflater else data:
+            self._send(data)
+
+
+def send_all(file: Any, data: Any) -> None:
+    """Write to a file object that may take less than it is given."""
+    view = memoryview(data)
+    while view:
+        count = file.write(view)
+        view = view[len(view) if count is None else count :]
+
+
+class PartialFile:
+    """A file that is open only while it is appended to, so that any number can be under way."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._size = path, 0
+        remove_local(path)
+        with open(path, "xb") as file:
+            self._identity = os.fstat(file.fileno()).st_ino
+
+    def append(self, data: Any, sync: bool = False) -> None:
+        with open(self.path, "r+b", buffering=0) as file:
+            if (os.fstat(file.fileno()).st_ino, file.seek(0, os.SEEK_END)) != (
+                self._identity,
+                self._size,
+            ):
+                raise OSError(
+                    f"{self.path} was changed by something else: is another writer at work?"
+                )
+            send_all(file, data)
+            self._size += len(data)
+            if sync:
+                os.fsync(file.fileno())
+
+    def sync(self) -> None:
+        self.append(b"", sync=True)

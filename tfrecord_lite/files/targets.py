@@ -1,0 +1,202 @@
+"""Output that appears whole or not at all: written under a hidden name, then put in place."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from .index import INDEX_SUFFIX
+from .shard_names import is_shard_of
+from .sources import Location, is_url
+
+PARTIAL_SUFFIX = ".partial"
+
+
+class Target:
+    """A name in a folder, local or behind a URL. Remote files are staged in a temporary folder."""
+
+    def __init__(
+        self, location: Location, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        given = os.fsdecode(location)
+        self._system: Any = None
+        if is_url(given):
+            from .remote import filesystem
+
+            self._system, path = filesystem(given, storage_options)
+            self._prefix, self.name = _split_last(given.rstrip("/"))
+            self._folder = _split_last(path.rstrip("/"))[0]
+            self._staging: str | None = None
+            return
+        given = os.path.expanduser(given)
+        if os.path.islink(given) or os.path.basename(os.path.normpath(given)) in (
+            "",
+            os.curdir,
+            os.pardir,
+        ):
+            given = os.path.realpath(given)
+        folder, self.name = os.path.split(os.path.normpath(given))
+        self._prefix = os.path.join(folder, "")
+        self._folder = self._staging = os.path.join(os.path.abspath(folder), "")
+
+    @property
+    def is_local(self) -> bool:
+        return self._system is None
+
+    def shown(self, name: str) -> str:
+        """The path or URL of a name in the folder, as the user would write it."""
+        return self._prefix + name
+
+    def partial(self, name: str) -> str:
+        """The local path at which to write what will have this name."""
+        if self._staging is None:
+            self._staging = tempfile.mkdtemp(prefix="tfrecord_lite-")
+        os.makedirs(self._staging, exist_ok=True)
+        return os.path.join(self._staging, f".{name}{PARTIAL_SUFFIX}")
+
+    def is_folder(self) -> bool:
+        return (self._system.isdir if self._system else os.path.isdir)(self._folder + self.name)
+
+    def earlier(self) -> list[str]:
+        """The names that the target already has: itself, its shards, and their indexes."""
+        try:
+            if self.is_local:
+                names = os.listdir(self._folder)
+            else:
+                self._system.invalidate_cache()
+                names = [
+                    _split_last(path.rstrip("/"))[1]
+                    for path in self._system.ls(self._folder, detail=False)
+                ]
+        except FileNotFoundError:
+            return []
+        return sorted(
+            name
+            for name in names
+            if name == self.name
+            or (stem := name.removesuffix(INDEX_SUFFIX)) == self.name
+            or is_shard_of(stem, self.name)
+        )
+
+    def require_new(self) -> None:
+        """Refuse a target that exists, unless it is an empty folder."""
+        for name in self.earlier():
+            is_empty_folder = (
+                self.is_local and self.is_folder() and not os.listdir(self._folder + self.name)
+            )
+            if not name.endswith(INDEX_SUFFIX) and not (name == self.name and is_empty_folder):
+                raise FileExistsError(
+                    errno.EEXIST,
+                    "The target exists; to replace it, use overwrite=True or --overwrite",
+                    self.shown(name),
+                )
+
+    def covers(self, paths: Iterable[str]) -> str | None:
+        """One of these paths that publishing would replace, if any."""
+        earlier = [
+            self._folder + name if self.is_local else self.shown(name) for name in self.earlier()
+        ]
+        real = {os.path.realpath(path) if self.is_local else path for path in earlier}
+        for path in paths:
+            own = os.path.realpath(path) if self.is_local and not is_url(path) else path
+            if own in real or any(
+                own.startswith(each + ("/" if is_url(each) else os.sep)) for each in real
+            ):
+                return path
+        return None
+
+    def publish(self, partials: Mapping[str, str]) -> None:
+        """Put finished files or folders in place by name, and remove what the target was before.
+
+        Earlier shards go first. If the process dies half-way, a shard is missing, which readers
+        notice, and old shards never mix with new.
+        """
+        if not self.is_local:
+            partials = {name: self._upload(path, name) for name, path in partials.items()}
+        for name in self.earlier():
+            if name != self.name or (name not in partials and not self.is_folder()):
+                self._remove(self._folder + name)
+        for name, path in partials.items():
+            self._replace(path, self._folder + name)
+        if self.is_local:
+            _sync_folder(self._folder)
+        elif self._staging:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _upload(self, path: str, name: str) -> str:
+        remote = f"{self._folder}.{name}{PARTIAL_SUFFIX}"
+        uploads = {path: remote}
+        if os.path.isdir(path):
+            if self._system.exists(remote):
+                self._remove(remote)
+            files = [
+                os.path.join(folder, file) for folder, _, files in os.walk(path) for file in files
+            ]
+            uploads = {file: remote + file[len(path) :].replace(os.sep, "/") for file in files}
+        for local, uploaded in uploads.items():
+            with suppress(OSError):  # Object stores have no folders to make.
+                self._system.makedirs(_split_last(uploaded)[0], exist_ok=True)
+            self._system.put_file(local, uploaded)
+        return remote
+
+    def _replace(self, partial: str, final: str) -> None:
+        if not self.is_local:
+            is_folder = self._system.isdir(partial)
+            if is_folder and self._system.exists(final):
+                self._remove(final)
+            self._system.mv(partial, final, recursive=is_folder)
+        elif os.path.isdir(partial) and os.path.lexists(final):
+            # A folder cannot be renamed over anything, so the old one steps aside first.
+            aside = tempfile.mkdtemp(prefix=f".{self.name}.", suffix=".old", dir=self._folder)
+            os.replace(final, os.path.join(aside, self.name))
+            os.replace(partial, final)
+            shutil.rmtree(aside)
+        else:
+            os.replace(partial, final)
+
+    def _remove(self, path: str) -> None:
+        if self.is_local:
+            os.remove(path)
+        else:
+            self._system.rm(path, recursive=True)
+
+    @contextmanager
+    def replacing(self) -> Iterator[str]:
+        """A free local path to write a file or folder at. It becomes the target if all goes well."""
+        partial = self.partial(self.name)
+        remove_local(partial)
+        try:
+            yield partial
+            if os.path.isfile(partial):
+                with open(partial, "ab") as file:
+                    os.fsync(file.fileno())
+            self.publish({self.name: partial})
+        finally:
+            remove_local(partial)
+
+
+def remove_local(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.remove(path)
+
+
+def _split_last(path: str) -> tuple[str, str]:
+    folder, slash, name = path.rpartition("/")
+    return folder + slash, name
+
+
+def _sync_folder(folder: str) -> None:
+    """Make the renames last through a power cut, where the system allows it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

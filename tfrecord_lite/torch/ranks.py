@@ -1,0 +1,43 @@
+"""Where this process stands in `torch.distributed`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as distributed
+
+from ..data.feed import Feed
+from ..data.options import whole_number
+
+
+def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    if world_size is None:
+        world_size = distributed.get_world_size() if is_distributed else 1
+    world_size = whole_number("world_size", world_size, least=1)
+    if rank is None:
+        if world_size > 1 and not is_distributed:
+            raise ValueError("world_size needs a rank, or an initialized torch.distributed")
+        rank = distributed.get_rank() if world_size > 1 else 0
+    if not whole_number("rank", rank) < world_size:
+        raise ValueError(f"rank {rank} is not below the world_size of {world_size}")
+    return int(rank), world_size
+
+
+def count_together(feed: Feed, rank: int, world_size: int) -> None:
+    """Let each rank count its share of the files. An error on one is raised on all, so none hangs."""
+    if all(file.records is not None for file in feed.files):
+        return
+    own: Any
+    try:
+        own = feed.count(range(rank, len(feed.files), world_size))
+    except (OSError, ValueError) as error:
+        own = error
+    shares: list[Any] = [None] * world_size
+    distributed.all_gather_object(shares, own)
+    counts = [0] * len(feed.files)
+    for other, share in enumerate(shares):
+        if isinstance(share, Exception):
+            raise share
+        counts[other::world_size] = share
+    feed.counts = counts

@@ -1,0 +1,135 @@
+"""NumPy batches as tensors, and `Ragged` and `Sparse` that hold tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..schema.ragged import Ragged, Sparse
+
+
+def to_tensors(value: Any) -> Any:
+    """Numeric arrays become tensors that share their memory, and object arrays lists."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "biufc":
+            is_usable = value.flags.writeable and value.flags.c_contiguous and value.dtype.isnative
+            return torch.from_numpy(
+                value if is_usable else np.array(value, value.dtype.newbyteorder("="), order="C")
+            )
+        items = value.tolist()
+        return (
+            list(map(to_tensors, items))
+            if value.size and isinstance(value.flat[0], np.ndarray)
+            else items
+        )
+    if type(value) is Ragged:
+        return TensorRagged(to_tensors(value.values), to_tensors(value.row_splits))
+    if type(value) is Sparse:
+        return TensorSparse(*map(to_tensors, (value.indices, value.values, value.dense_shape)))
+    if isinstance(value, dict):
+        return {key: to_tensors(item) for key, item in value.items()}
+    return type(value)(map(to_tensors, value)) if type(value) in (list, tuple) else value
+
+
+def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_each_tensor(item, change) for item in value]
+    return change(value) if isinstance(value, torch.Tensor | TensorRagged) else value
+
+
+class TensorRagged(Ragged):
+    """A `Ragged` whose parts are tensors. Values that are bytes or text are a list."""
+
+    def __init__(self, values: Any, row_splits: torch.Tensor) -> None:
+        self.values, self.row_splits = values, row_splits
+
+    def to(self, *args: Any, **kwargs: Any) -> TensorRagged:
+        """As `Tensor.to`. A dtype applies to the values alone."""
+        values = _each_tensor(self.values, lambda part: part.to(*args, **kwargs))
+        return TensorRagged(values, _moved(self.row_splits, *args, **kwargs))
+
+    def pin_memory(self) -> TensorRagged:
+        return TensorRagged(
+            _each_tensor(self.values, lambda part: part.pin_memory()), self.row_splits.pin_memory()
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        splits = self.row_splits
+        if not isinstance(index, slice) and np.ndim(index) == 0:
+            row = range(len(self))[operator.index(index)]
+            return self.values[int(splits[row]) : int(splits[row + 1])]
+        rows = np.arange(len(self))[
+            index.cpu().numpy() if isinstance(index, torch.Tensor) else index
+        ]
+        chosen = Ragged(np.arange(len(self.values)), splits.cpu().numpy())[rows]
+        if isinstance(self.values, list):
+            values = [self.values[place] for place in chosen.values.tolist()]
+        else:
+            values = self.values[torch.from_numpy(chosen.values)]
+        return TensorRagged(values, torch.from_numpy(chosen.row_splits).to(splits.device))
+
+    def to_list(self) -> list[Any]:
+        return [
+            row
+            if isinstance(row, list)
+            else row.to_list()
+            if isinstance(row, Ragged)
+            else row.tolist()
+            for row in self
+        ]
+
+    def to_dense(self, fill: Any = None) -> Any:
+        """A tensor padded with `fill` or zeros, on the values' device. For strings, nested lists."""
+        values = self.values.to_dense(fill) if isinstance(self.values, Ragged) else self.values
+        if isinstance(values, list):
+            return Ragged(_objects(values), self.row_splits.cpu().numpy()).to_dense(fill).tolist()
+        lengths = self.lengths.to(values.device)
+        longest = int(lengths.max()) if len(self) else 0
+        dense = values.new_full((len(self), longest, *values.shape[1:]), fill or 0)
+        dense[torch.arange(longest, device=values.device) < lengths[:, None]] = values
+        return dense
+
+
+class TensorSparse(Sparse):
+    """A `Sparse` whose parts are tensors. Values that are bytes or text are a list."""
+
+    def __init__(self, indices: torch.Tensor, values: Any, dense_shape: torch.Tensor) -> None:
+        self.indices, self.values, self.dense_shape = indices, values, dense_shape
+
+    def to(self, *args: Any, **kwargs: Any) -> TensorSparse:
+        """As `Tensor.to`. A dtype applies to the values alone."""
+        values = _each_tensor(self.values, lambda part: part.to(*args, **kwargs))
+        return TensorSparse(
+            _moved(self.indices, *args, **kwargs), values, _moved(self.dense_shape, *args, **kwargs)
+        )
+
+    def pin_memory(self) -> TensorSparse:
+        parts = self.indices, self.values, self.dense_shape
+        return TensorSparse(
+            *(_each_tensor(part, lambda tensor: tensor.pin_memory()) for part in parts)
+        )
+
+    def to_dense(self, fill: Any = None) -> Any:
+        """A tensor with `fill` or zeros in the gaps. For strings, nested lists."""
+        if isinstance(self.values, list):
+            sparse = Sparse(
+                self.indices.cpu().numpy(), _objects(self.values), self.dense_shape.tolist()
+            )
+            return sparse.to_dense(fill).tolist()
+        dense = self.values.new_full(self.dense_shape.tolist(), fill or 0)
+        dense[tuple(self.indices.T)] = self.values
+        return dense
+
+
+def _moved(positions: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The tensor on the device that these arguments of `to` name, with its own dtype."""
+    device = positions.new_empty(0).to(*args, **kwargs).device
+    return positions.to(device, non_blocking=kwargs.get("non_blocking", False))
+
+
+def _objects(values: list[Any]) -> np.ndarray:
+    return np.array(values, object)
