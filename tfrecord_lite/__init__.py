@@ -4,7 +4,9 @@ The names in `__all__` are the public interface, with `tfrecord_lite.torch` and
 `tfrecord_lite.proto`. Every other module is private.
 """
 
-from .codec.encoding import encode_example, encode_sequence_example
+import importlib as _importlib
+import typing as _typing
+
 from .codec.parsing import (
     decode_example,
     parse_example,
@@ -12,10 +14,6 @@ from .codec.parsing import (
     parse_single_example,
     parse_single_sequence_example,
 )
-from .codec.tensors import parse_tensor, serialize_tensor
-from .data.dataset import Dataset
-from .data.maintenance import build_index, repair, verify
-from .data.mixing import mix
 from .data.reading import (
     count_records,
     infer_schema,
@@ -25,7 +23,6 @@ from .data.reading import (
     read_records,
     tf_record_iterator,
 )
-from .data.writer import Writer
 from .errors import CorruptRecordError, SchemaError, TFRecordError
 from .schema.features import (
     FixedLenFeature,
@@ -41,3 +38,76 @@ from .schema.ragged import Ragged, Sparse
 from .schema.schema import Schema
 
 __version__ = "0.1.0"
+__all__ = [
+    "CorruptRecordError",
+    "Dataset",
+    "FixedLenFeature",
+    "FixedLenSequenceFeature",
+    "ImageFeature",
+    "Ragged",
+    "RaggedFeature",
+    "RawFeature",
+    "Schema",
+    "SchemaError",
+    "Sparse",
+    "SparseFeature",
+    "TFRecordError",
+    "TensorFeature",
+    "VarLenFeature",
+    "Writer",
+    "build_index",
+    "count_records",
+    "decode_example",
+    "encode_example",
+    "encode_sequence_example",
+    "infer_schema",
+    "load",
+    "mix",
+    "parse_example",
+    "parse_sequence_example",
+    "parse_single_example",
+    "parse_single_sequence_example",
+    "parse_tensor",
+    "read",
+    "read_batches",
+    "read_records",
+    "repair",
+    "serialize_tensor",
+    "tf_record_iterator",
+    "verify",
+]
+
+# What reading does not need is imported on first use, to reach the first batch sooner.
+_LAZY_MODULES = {
+    "Dataset": "data.dataset",
+    "Writer": "data.writer",
+    "build_index": "data.maintenance",
+    "encode_example": "codec.encoding",
+    "encode_sequence_example": "codec.encoding",
+    "mix": "data.mixing",
+    "parse_tensor": "codec.tensors",
+    "repair": "data.maintenance",
+    "serialize_tensor": "codec.tensors",
+    "verify": "data.maintenance",
+}
+
+if _typing.TYPE_CHECKING:
+    from .codec.encoding import encode_example, encode_sequence_example
+    from .codec.tensors import parse_tensor, serialize_tensor
+    from .data.dataset import Dataset
+    from .data.maintenance import build_index, repair, verify
+    from .data.mixing import mix
+    from .data.writer import Writer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("proto", "torch"):
+            return _importlib.import_module(f".{name}", __name__)
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f".{_LAZY_MODULES[name]}", __name__)
+        globals()[name] = getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

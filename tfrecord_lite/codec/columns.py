@@ -261,7 +261,7 @@ def _require_same_counts(key: str, counts: Offsets, other: str, others: Offsets,
 
 def _in_rows_of(values: Values, length: int, splits_dtype: Any) -> Values:
     if isinstance(values, Ragged):
-        return unchecked_ragged(values, np.arange(0, len(values) + 1, length, splits_dtype))
+        return unchecked_ragged(values, np.arange(0, len(values) + 1, length, dtype=splits_dtype))
     return values.reshape(len(values) // length, length, *values.shape[1:])
 
 

@@ -116,7 +116,7 @@ def encode_record(
     context: Mapping[str, Flat], feature_lists: Mapping[str, FlatColumn] | None
 ) -> bytes:
     """One payload. Each of the feature lists is a column of one record."""
-    entries = []
+    entries: list[bytes] = []
     for key in sorted(context):
         kind, values = context[key]
         if len(values) != 1:

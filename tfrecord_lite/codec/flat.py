@@ -115,7 +115,7 @@ def _flatten(value: Any, dtype: DType | None) -> Flat:
         cls
         for cls in types
         if not issubclass(cls, int | float | np.integer | np.floating | np.bool_)
-        or cls is np.timedelta64
+        or issubclass(cls, np.timedelta64)
     ]
     if strays:
         raise _unstorable(next(item for item in items if type(item) in strays))
@@ -200,7 +200,8 @@ def _as_declared(flat: Flat, dtype: DType) -> Flat:
         except UnicodeDecodeError:
             raise SchemaError("holds bytes that are not UTF-8, but its dtype is str.") from None
     elif kind == _INT and dtype != _INT64:
-        if (place := out_of_range(np.asarray(values), np.dtype(dtype))) is not None:
+        place = out_of_range(np.asarray(values), np.dtype(dtype))
+        if place is not None:
             raise SchemaError(f"holds {values[place]}, which does not fit its dtype, {dtype}.")
     return kind, values
 

@@ -67,7 +67,8 @@ def find_payloads(buffer: Bytes, start: int, end: int, stop: int) -> Spans:
     view, read_length = buffer.data, _LENGTH.unpack_from
     last = min(stop - 1, end - FRAMING_BYTES)
     even = _find_even_frames(buffer, start, end, last)
-    position, positions = int(even[-1]), []
+    position = int(even[-1])
+    positions: list[int] = []
     add = positions.append
     while position <= last:
         add(position)
@@ -87,7 +88,7 @@ def _find_even_frames(buffer: Bytes, start: int, end: int, last: int) -> Offsets
         if count >= _FEW_FRAMES and claimed_length(buffer.data, start + stride) == length:
             differs = np.ndarray((count,), "<u8", buffer.data, start, (stride,)) != length
             count = int(differs.argmax()) or count
-            return np.arange(start, start + (count + 1) * stride, stride, np.int64)
+            return np.arange(start, start + (count + 1) * stride, stride, dtype=np.int64)
     return np.array([start], np.int64)
 
 

@@ -21,7 +21,7 @@ from ..schema.features import IMAGE_CHANNELS, ImageFeature
 from .signatures import image_format
 
 # Opened by class, so that bytes from a file never reach Pillow's more exotic plugins.
-_READERS = {
+_READERS: dict[str, Any] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
     "PNG": PngImagePlugin.PngImageFile,
     "GIF": GifImagePlugin.GifImageFile,
@@ -49,7 +49,7 @@ def decode_images(values: list[bytes], feature: ImageFeature, key: str) -> Array
             pixels = decode_image(value, feature)
         except TFRecordError as error:
             raise type(error)(f"{quoted(key)} {error}", record=place, key=key) from error.__cause__
-        column[place] = pixels if shape else np.require(pixels, requirements="CW")
+        column[place] = pixels if shape else np.require(pixels, requirements=["C", "W"])
     return column
 
 

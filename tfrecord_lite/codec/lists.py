@@ -81,7 +81,7 @@ def decode_if_plain(buffer: Bytes, kind: Kind, features: Spans) -> Lists | None:
     kinds = (header_sizes > 0).view(np.uint8) * np.uint8(kind)
     if kind == Kind.BYTES:
         has_value = header_sizes > 2
-        values = runs if np.count_nonzero(has_value) == len(runs) else runs[has_value]
+        values: Any = runs if np.count_nonzero(has_value) == len(runs) else runs[has_value]
         return Lists(kinds, has_value.astype(np.int64), values)
     # The same 16 bytes hold the whole of a single number.
     firsts = np.ndarray(len(runs), "<u8", words.data, 4, (16,)) if 0 < longest < 16 else None

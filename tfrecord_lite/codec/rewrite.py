@@ -89,7 +89,7 @@ def _discard_unknown_fields(message: Any, refuse_foreign: bool) -> None:
     from google.protobuf.unknown_fields import UnknownFieldSet
 
     maps = [value for _, value in message.ListFields()]
-    strays = [field for owner in maps for field in UnknownFieldSet(owner)]
+    strays = [field for owner in maps for field in UnknownFieldSet(owner)]  # type: ignore[attr-defined]
     is_empty = not (message.context.feature or message.feature_lists.feature_list)
     if refuse_foreign and is_empty and (strays or (not maps and len(UnknownFieldSet(message)))):
         raise SchemaError(

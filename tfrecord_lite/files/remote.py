@@ -144,7 +144,7 @@ class Remote:
         info = self._known.get(url) or self._system.info(self._path(url))
         return RemoteFile(url, self._options, info)
 
-    def list(self, url: str) -> list[str]:
+    def list_folder(self, url: str) -> list[str]:
         return self._files(url, self._system.ls(self._path(url), detail=True))
 
     def glob(self, url: str) -> list[str]:
@@ -153,7 +153,7 @@ class Remote:
     def _path(self, url: str) -> str:
         return filesystem(url, self._options)[1]
 
-    def _files(self, asked: str, infos: Any) -> Any:
+    def _files(self, asked: str, infos: Any) -> list[str]:
         """The URLs of the files among the entries, written with the host that was asked for."""
         link, chained, rest = asked.partition("::")
         path = self._path(asked).strip("/")

@@ -31,7 +31,7 @@ class _System(Protocol):
     def is_folder(self, name: str, /) -> bool: ...
     def file(self, name: str, /) -> SourceFile: ...
     def glob(self, name: str, /) -> Iterable[str]: ...
-    def list(self, name: str, /) -> Iterable[str]: ...
+    def list_folder(self, name: str, /) -> Iterable[str]: ...
 
 
 class _Local:
@@ -41,7 +41,7 @@ class _Local:
     def glob(self, pattern: str) -> Iterable[str]:
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
-    def list(self, folder: str) -> Iterable[str]:
+    def list_folder(self, folder: str) -> Iterable[str]:
         with os.scandir(folder) as entries:
             return [entry.path for entry in entries if not entry.is_dir()]
 
@@ -90,7 +90,7 @@ def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) 
 
 def _resolve_name(system: _System, name: str, split: str | None) -> list[SourceFile]:
     if system.is_folder(name):
-        files = _record_files(system, system.list(name))
+        files = _record_files(system, system.list_folder(name))
         if not files:
             raise _not_found(name, "The folder holds no record files" + _subfolder_advice(name))
         files = choose_split(files, split, folder=name)

@@ -44,9 +44,8 @@ class Packed:
         if size < _SMALL_BYTES:
             self._memory = target = np.zeros(size, np.uint8)
         else:
-            self._memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
-                torch.UntypedStorage._new_shared(size)
-            )  # type: ignore[no-untyped-call]
+            storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+            self._memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
             target = self._memory.numpy()
         for view, (start, end) in zip(views, self._bounds, strict=True):
             target.data[start:end] = view
