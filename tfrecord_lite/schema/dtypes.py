@@ -34,10 +34,9 @@ _TEXT_DTYPES: dict[object, DType] = {
 
 def to_dtype(spec: object) -> DType:
     """The dtype that a user's spelling stands for. TensorFlow's dtypes pass by their names."""
-    if not isinstance(spec, type | str):
-        spec = (
-            spec if isinstance(spec, np.dtype) and spec.kind != "O" else getattr(spec, "name", spec)
-        )
+    is_number_dtype = isinstance(spec, np.dtype) and spec.kind != "O"
+    if not (is_number_dtype or isinstance(spec, type | str)):
+        spec = getattr(spec, "name", spec)
     if isinstance(spec, type | str) and spec in _TEXT_DTYPES:
         return _TEXT_DTYPES[spec]
     try:
@@ -99,21 +98,30 @@ def object_array(items: list[Any]) -> Array:
 
 def to_default(value: object, dtype: DType) -> Array:
     """A user's default or fill value as an array, refusing what the dtype would change."""
-    if not isinstance(dtype, np.dtype):
-        given = np.array(value, object)
-        if all(isinstance(item, bytes | str) for item in given.flat):
-            items = [_as_text_type(item, dtype) for item in given.flat]
-            return object_array(items).reshape(given.shape)
+    array = _as_numbers(value, dtype) if isinstance(dtype, np.dtype) else _as_texts(value, dtype)
+    if array is None:
+        raise SchemaError(f"{value!r} is not a value of dtype {dtype_name(dtype)}.")
+    return array
+
+
+def _as_numbers(value: object, dtype: np.dtype[Any]) -> Array | None:
+    try:
+        given = np.asarray(value)
+    except ValueError:
+        return None
+    if dtype.kind in "fc":
+        fits = given.dtype.kind in "biuf" + dtype.kind
     else:
-        try:
-            given = np.asarray(value)
-        except ValueError:
-            given = np.array(None)
-        if not given.size or (dtype.kind == "f" and given.dtype.kind in "biuf"):
-            return given.astype(dtype)
-        if given.dtype.kind in "biu" and out_of_range(given, dtype) is None:
-            return given.astype(dtype)
-    raise SchemaError(f"{value!r} is not a value of dtype {dtype_name(dtype)}.")
+        fits = given.dtype.kind in "biu" and out_of_range(given, dtype) is None
+    with np.errstate(over="ignore"):  # As for stored floats, one that is too large is infinite.
+        return given.astype(dtype) if fits or not given.size else None
+
+
+def _as_texts(value: object, dtype: type[bytes] | type[str]) -> Array | None:
+    given = np.array(value, object)
+    if not all(isinstance(item, bytes | str) for item in given.flat):
+        return None
+    return object_array([_as_text_type(item, dtype) for item in given.flat]).reshape(given.shape)
 
 
 def _as_text_type(item: bytes | str, dtype: type[bytes] | type[str]) -> bytes | str:

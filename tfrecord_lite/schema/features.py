@@ -5,73 +5,15 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..errors import SchemaError
+from .described import Described, with_fields
 from .dtypes import Array, DType, dtype_name, to_default, to_dtype, to_list_dtype
 
 Shape = tuple[int, ...]
-
-
-@dataclass(init=False, repr=False, eq=False)
-class Described:
-    """Shown, compared and saved by the constructor arguments that would rebuild it."""
-
-    def _arguments(self) -> dict[str, Any]:
-        """Plain values by parameter name. Those left at their defaults are omitted."""
-        plain = {field: _plain(getattr(self, field.name)) for field in fields(self)}
-        return {field.name: value for field, value in plain.items() if value != field.default}
-
-    @cached_property
-    def _source(self) -> str:
-        arguments = self._arguments()
-        parts = [
-            ("" if field.name in _required_names(self) else f"{field.name}=")
-            + _to_source(arguments[field.name])
-            for field in fields(self)
-            if field.name in arguments
-        ]
-        owner = "RaggedFeature." if isinstance(self, Partition) else ""
-        return f"{owner}{type(self).__name__}({', '.join(parts)})"
-
-    def __repr__(self) -> str:
-        return self._source
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in vars(self):
-            raise AttributeError(f"a {type(self).__name__} cannot be changed: make a new one")
-        super().__setattr__(name, value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and repr(other) == repr(self)
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
-
-
-def _required_names(described: Described) -> list[str]:
-    return [field.name for field in fields(described) if not hasattr(type(described), field.name)]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.dtype | type):
-        return dtype_name(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple) and value else value
-
-
-def _to_source(value: Any) -> str:
-    """Python source for a plain value. `repr` would leave a bare `nan`."""
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_to_source, value))}]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float('{value}')"
-    return repr(value)
 
 
 def _dimensions(shape: Any) -> list[Any]:
@@ -96,18 +38,29 @@ def _known_shape(shape: Any) -> Shape:
     return tuple(_size(dimension, shape, 0, advice) for dimension in _dimensions(shape))
 
 
+def _open_shape(shape: Any) -> Shape:
+    return tuple(-1 if size is None else _size(size, shape, -1) for size in _dimensions(shape))
+
+
+def _image_size(size: Any) -> Shape:
+    sizes = tuple(_size(dimension, size, least=1) for dimension in _dimensions(size))
+    if len(sizes) != 2:
+        raise SchemaError(f"an image's size is (height, width), not {size!r}.")
+    return sizes
+
+
 def _key(key: Any) -> str:
     if not isinstance(key, str):
         raise SchemaError(f"a key is a str, not {key!r}.")
     return key
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class Feature(Described):
     """What one column of a batch is made from."""
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class FixedLenFeature(Feature):
     """A list of a known size, as an array `[N, *shape]`.
 
@@ -128,10 +81,11 @@ class FixedLenFeature(Feature):
                     f"a default_value of {default.size} values does not fill the shape "
                     f"{list(self.shape)}."
                 )
-            self.default_value = default.reshape(() if default.size == 1 else self.shape)
+            default_value = default.reshape(() if default.size == 1 else self.shape)
+        self.default_value = default_value
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class VarLenFeature(Feature):
     """A list of any length, as a `Sparse`."""
 
@@ -141,7 +95,7 @@ class VarLenFeature(Feature):
         self.dtype = to_list_dtype(dtype)
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class FixedLenSequenceFeature(Feature):
     """Any number of steps of a known shape, as an array `[N, T, *shape]`.
 
@@ -167,15 +121,18 @@ class FixedLenSequenceFeature(Feature):
             default = to_default(default_value, self.dtype)
             if default.size != 1:
                 raise SchemaError("the default_value that pads a sequence is a single value.")
-            self.default_value = default.reshape(())
+            default_value = default.reshape(())
+        self.default_value = default_value
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class Partition(Described):
     """How a RaggedFeature's values divide into rows."""
 
+    _owner = "RaggedFeature."
 
-@dataclass(init=False, repr=False, eq=False)
+
+@with_fields
 class KeyedPartition(Partition):
     """A division that each record stores as an int list under `key`."""
 
@@ -205,7 +162,7 @@ class ValueRowIds(KeyedPartition):
     """`key` holds the row of each value, in ascending order."""
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class UniformRowLength(Partition):
     """Every row has `length` values."""
 
@@ -215,7 +172,7 @@ class UniformRowLength(Partition):
         self.length = _size(length, [length], least=1)
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class RaggedFeature(Feature):
     """A list of any length, as a `Ragged`. Each of the `partitions` adds a dimension.
 
@@ -257,7 +214,7 @@ class RaggedFeature(Feature):
         self.row_splits_dtype = np.dtype(splits_name)
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class SparseFeature(Feature):
     """A `Sparse` of shape `[N, *size]`, from a list of values and one int list per dimension.
 
@@ -286,7 +243,7 @@ class SparseFeature(Feature):
             raise SchemaError(f"size {size!r} needs one dimension for each of {index_key!r}.")
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class RawFeature(Feature):
     """The bytes of an array in C order, as an array `[N, *shape]` in native byte order.
 
@@ -325,7 +282,7 @@ class RawFeature(Feature):
         self.dtype, self.sequence, self.compression = number_dtype, bool(sequence), compression
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class TensorFeature(Feature):
     """A serialized TensorProto, as `tf.io.serialize_tensor` writes it.
 
@@ -346,18 +303,14 @@ class TensorFeature(Feature):
         sequence: bool = False,
     ) -> None:
         self.dtype = None if dtype is None else to_dtype(dtype)
-        if shape is not None:
-            self.shape = tuple(
-                -1 if dimension is None else _size(dimension, shape, least=-1)
-                for dimension in _dimensions(shape)
-            )
+        self.shape = None if shape is None else _open_shape(shape)
         self.sequence = bool(sequence)
 
 
 IMAGE_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4, "CMYK": 4, "YCbCr": 3, "HSV": 3, "P": 1}
 
 
-@dataclass(init=False, repr=False, eq=False)
+@with_fields
 class ImageFeature(Feature):
     """An encoded image, as an array `[N, H, W, C]`; with no `size`, an object array of arrays.
 
@@ -381,10 +334,7 @@ class ImageFeature(Feature):
     ) -> None:
         if mode is not None and mode not in list(IMAGE_CHANNELS):
             raise SchemaError(f"an image's mode is one of {list(IMAGE_CHANNELS)}, not {mode!r}.")
-        if size is not None:
-            self.size = tuple(_size(dimension, size, least=1) for dimension in _dimensions(size))
-            if len(self.size) != 2:
-                raise SchemaError(f"an image's size is (height, width), not {size!r}.")
+        self.size = None if size is None else _image_size(size)
         name = dtype_name(to_dtype(dtype))
         if name not in ("uint8", "uint16", "float32"):
             raise SchemaError(f"an image's dtype is uint8, uint16 or float32, not {name}.")

@@ -25,9 +25,7 @@ class Ragged:
     """
 
     def __init__(self, values: Any, row_splits: Any) -> None:
-        if not isinstance(values, Ragged | np.ndarray):
-            holds_text = any(isinstance(value, bytes | str) for value in values[:1])
-            values = np.array(values, object if holds_text else None)
+        values = values if isinstance(values, Ragged) else _to_array(values)
         splits = np.asarray(row_splits)
         if (
             splits.dtype.kind not in "iu"
@@ -107,14 +105,12 @@ class Sparse:
     """An array of shape `dense_shape` that holds `values` at `indices`, as TensorFlow's does."""
 
     def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
-        holds_text = isinstance(values, list) and any(
-            isinstance(v, bytes | str) for v in values[:1]
-        )
-        self.values: Any = np.asarray(values, object if holds_text else None)
+        self.values: Any = _to_array(values)
         self.dense_shape: Any = np.asarray(dense_shape, np.int64)
-        self.indices: Any = np.asarray(indices, np.int64).reshape(
-            len(self.values), len(self.dense_shape)
-        )
+        indices, shape = np.asarray(indices, np.int64), (len(self.values), len(self.dense_shape))
+        if indices.size != shape[0] * shape[1]:
+            raise SchemaError(f"indices must have the shape {shape}, not {indices.shape}.")
+        self.indices: Any = indices.reshape(shape)
 
     def __len__(self) -> int:
         return int(self.dense_shape[0])
@@ -135,13 +131,26 @@ class Sparse:
         return dense
 
 
+def _to_array(values: Any) -> Array:
+    """Text goes into an object array, since NumPy's own strings drop trailing zeros."""
+    if isinstance(values, np.ndarray):
+        return values
+    first = values
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return np.asarray(values, object if isinstance(first, bytes | str) else None)
+
+
 def _filled(shape: tuple[int, ...], like: Array, fill: Any) -> Array:
     if like.dtype != object:
         if fill is None:
             return np.zeros(shape, like.dtype)
         return np.full(shape, to_default(fill, like.dtype), like.dtype)
-    dense = np.empty(shape, object)
+    first = like.flat[0] if like.size else None
     if fill is None:
-        fill = "" if like.size and isinstance(like.flat[0], str) else b""
+        fill = "" if isinstance(first, str) else b""
+    elif isinstance(first, bytes | str) and isinstance(fill, bytes | str):
+        fill = to_default(fill, str if isinstance(first, str) else bytes).item()
+    dense = np.empty(shape, object)
     dense.fill(fill)
     return dense

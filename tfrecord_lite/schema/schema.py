@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, get_args
 
-from ..errors import SchemaError, quoted
+from ..errors import SchemaError, did_you_mean, quoted
+from .described import Described
 from .features import (
     BlobFeature,
-    Described,
     Feature,
     FixedLenFeature,
     FixedLenSequenceFeature,
@@ -133,7 +134,7 @@ def _to_json_value(value: Any) -> Any:
         return [_to_json_value(item) for item in value]
     if isinstance(value, bytes):
         return {"type": "bytes", "hex": value.hex()}
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not math.isfinite(value):
         return {"type": "float", "value": str(value)}
     return value
 
@@ -148,4 +149,9 @@ def _from_json_value(value: Any) -> Any:
     if value["type"] == "float":
         return float(value["value"])
     arguments = {name: _from_json_value(item) for name, item in value.items() if name != "type"}
+    if value["type"] not in _TYPES_BY_NAME:
+        raise SchemaError(
+            f"the schema has a feature of type {quoted(str(value['type']))}, which this release of "
+            f"tfrecord_lite does not know.{did_you_mean(str(value['type']), _TYPES_BY_NAME)}"
+        )
     return _TYPES_BY_NAME[value["type"]](**arguments)

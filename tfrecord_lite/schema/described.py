@@ -1,0 +1,68 @@
+"""The base of features: values that are shown, compared and saved by their arguments."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .dtypes import dtype_name
+
+# Records a class's annotations as its constructor's parameters and defaults, and adds no method.
+with_fields = dataclass(init=False, repr=False, eq=False)
+
+
+@dataclass(init=False, repr=False, eq=False)
+class Described:
+    """Each field is set once, by a constructor that takes the fields in order."""
+
+    # What precedes the class's name in code that users write.
+    _owner = ""
+
+    def _arguments(self) -> dict[str, Any]:
+        """Plain values by parameter name. Those left at their defaults are omitted."""
+        plain = {field: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {field.name: value for field, value in plain.items() if value != field.default}
+
+    @cached_property
+    def _source(self) -> str:
+        required = {field.name for field in fields(self) if field.default is MISSING}
+        parts = [
+            _to_source(value) if name in required else f"{name}={_to_source(value)}"
+            for name, value in self._arguments().items()
+        ]
+        return f"{self._owner}{type(self).__name__}({', '.join(parts)})"
+
+    def __repr__(self) -> str:
+        return self._source
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):
+            raise AttributeError(f"a {type(self).__name__} cannot be changed: make a new one")
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.dtype | type):
+        return dtype_name(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) and value else value
+
+
+def _to_source(value: Any) -> str:
+    """Python source for a plain value. `repr` would leave a bare `nan`."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_to_source, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return repr(value)
