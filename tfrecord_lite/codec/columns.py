@@ -29,6 +29,8 @@ Values: TypeAlias = Array | Ragged
 _Feature = TypeVar("_Feature", bound=features.Feature)
 
 LENGTH_SUFFIX = ":length"
+# Set in the three kinds of list, and clear in Kind.NONE and Kind.ABSENT.
+_LIST_BITS = 3
 _DEFAULT_ADVICE = "If it may be absent, give it a default_value."
 
 
@@ -57,7 +59,7 @@ class Column(Generic[_Feature]):
     def to_records(self, values: Any) -> Iterable[Any]:
         """Each record's value. Arrays are copies, so that keeping one does not keep its block."""
         if isinstance(values, Ragged):
-            return map(_copy, values)
+            return map(copy_values, values)
         return iter(values) if values.ndim == 1 else map(np.ndarray.copy, values)
 
     def _per_list(
@@ -85,7 +87,7 @@ class FixedLenColumn(Column[features.FixedLenFeature]):
     def decode(self, table: Table) -> Values:
         (request,) = self.requests()
         lists, shape, default = table.lists(request), self.feature.shape, self.feature.default_value
-        has_kind = lists.kinds & 3 != 0
+        has_kind = lists.kinds & _LIST_BITS != 0
         is_whole = np.count_nonzero(has_kind) == table.size
         if not is_whole and default is None:
             raise table.missing(request, int(has_kind.argmin()), _DEFAULT_ADVICE)
@@ -153,7 +155,7 @@ class VarLenColumn(Column[features.VarLenFeature]):
         return {self.name: _to_sparse(values)}
 
     def to_records(self, values: Ragged) -> Iterable[Sparse]:
-        return (_to_sparse(_copy(row)) for row in values)
+        return (_to_sparse(copy_values(row)) for row in values)
 
 
 class RaggedColumn(Column[features.RaggedFeature]):
@@ -174,7 +176,7 @@ class RaggedColumn(Column[features.RaggedFeature]):
             for partition in reversed(self.feature.partitions):
                 if isinstance(partition, features.KeyedPartition):
                     splits, counts = divide(partition, stored.pop(), counts)
-                    values = unchecked_ragged(values, splits.astype(splits_dtype))
+                    values = unchecked_ragged(values, narrow_splits(splits, splits_dtype))
                 elif isinstance(partition, features.UniformRowLength):
                     counts = divide_evenly(counts, partition.length, key)
                     values = _in_rows_of(values, partition.length, splits_dtype)
@@ -265,9 +267,9 @@ def _in_rows_of(values: Values, length: int, splits_dtype: Any) -> Values:
     return values.reshape(len(values) // length, length, *values.shape[1:])
 
 
-def _copy(values: Any) -> Any:
+def copy_values(values: Any) -> Any:
     if isinstance(values, Ragged):
-        return unchecked_ragged(_copy(values.values), values.row_splits.copy())
+        return unchecked_ragged(copy_values(values.values), values.row_splits.copy())
     return values.copy()
 
 

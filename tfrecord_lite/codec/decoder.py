@@ -15,7 +15,7 @@ from ..schema.ragged import Ragged, unchecked_ragged
 from ..schema.schema import Schema
 from ..schema.splits import splits_of
 from . import blobs, columns
-from .columns import LENGTH_SUFFIX, Column, Values, narrow_splits
+from .columns import LENGTH_SUFFIX, Column, Values, copy_values, narrow_splits
 from .rewrite import decode_any_form
 from .spans import Bytes, Spans, pack
 from .table import Plan, Table
@@ -67,12 +67,30 @@ def concatenate_values(parts: Sequence[Any]) -> Values:
 
 def columns_of(schema: Schema) -> list[Column[Any]]:
     return [
-        next(made for cls, made in COLUMN_TYPES.items() if isinstance(feature, cls))(
-            name, feature, has_steps
-        )
+        _column_type(feature)(name, feature, has_steps)
         for has_steps, group in ((False, schema.features), (True, schema.sequences))
         for name, feature in group.items()
     ]
+
+
+def _column_type(feature: features.Feature) -> type[Column[Any]]:
+    return next(column for cls, column in COLUMN_TYPES.items() if isinstance(feature, cls))
+
+
+def _rereaders(columns: list[Column[Any]]) -> list[int]:
+    """The columns whose values an earlier column has too. Left alone, they would share memory."""
+    seen, places = set(), []
+    for place, column in enumerate(columns):
+        for request in column.requests()[:1]:
+            if request in seen:
+                places.append(place)
+            seen.add(request)
+    return places
+
+
+def _block_records(row_bytes: int, key_count: int) -> int:
+    by_cells = max(256, _BLOCK_CELLS // (key_count + 1))
+    return max(1, min(_BLOCK_OUTPUT_BYTES // (row_bytes + 1), by_cells))
 
 
 class Decoder:
@@ -95,13 +113,8 @@ class Decoder:
         self._plan = Plan(requests, is_inferred=is_inferred, is_complete=is_complete)
         self._wants_lists = is_complete or any(column.has_steps for column in columns)
         row_bytes = sum(column.declared_bytes() for column in columns)
-        self.block_records = max(
-            1,
-            min(
-                _BLOCK_OUTPUT_BYTES // (row_bytes + 1),
-                max(256, _BLOCK_CELLS // (len(requests) + 1)),
-            ),
-        )
+        self.block_records = _block_records(row_bytes, len(requests))
+        self._rereaders = _rereaders(columns)
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
         """Errors number their record from the first of these payloads."""
@@ -119,7 +132,10 @@ class Decoder:
 
     def _decode_usual(self, buffer: Bytes, payloads: Spans) -> Decoded:
         table = Table(self._plan, buffer, payloads)
-        return Decoded(len(payloads), [column.decode(table) for column in self.columns])
+        values = [column.decode(table) for column in self.columns]
+        for place in self._rereaders:
+            values[place] = copy_values(values[place])
+        return Decoded(len(payloads), values)
 
     def to_batch(self, decoded: Decoded) -> dict[str, Any]:
         batch: dict[str, Any] = {}

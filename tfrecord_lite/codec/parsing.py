@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CorruptRecordError
+from ..errors import CorruptRecordError, SchemaError, quoted
 from ..schema.features import Feature
 from ..schema.schema import Schema, to_schema
 from .columns import LENGTH_SUFFIX, Column
@@ -22,7 +22,7 @@ Columns = dict[str, Any]
 
 def parse_example(serialized: Iterable[bytes], features: Features | Schema) -> Columns:
     """Decode serialized Examples into one batch, as `tf.io.parse_example` does."""
-    schema = to_schema(features)
+    schema = _flat_schema(features)
     if isinstance(serialized, bytes):
         return parse_single_example(serialized, schema)
     context, sequences, _ = _parse_batch(serialized, schema)
@@ -31,7 +31,7 @@ def parse_example(serialized: Iterable[bytes], features: Features | Schema) -> C
 
 def parse_single_example(serialized: bytes, features: Features | Schema) -> Columns:
     """Decode one serialized Example, as `tf.io.parse_single_example` does."""
-    context, sequences = _parse_record(serialized, to_schema(features))
+    context, sequences = _parse_record(serialized, _flat_schema(features))
     return context | sequences
 
 
@@ -78,6 +78,17 @@ def name_filter(names: Iterable[str | bytes] | None) -> frozenset[str] | None:
     return frozenset(n.decode() if isinstance(n, bytes) else n for n in listed) or None
 
 
+def _flat_schema(features: Features | Schema) -> Schema:
+    schema = to_schema(features)
+    if shared := sorted(schema.features.keys() & schema.sequences.keys()):
+        raise SchemaError(
+            f"two columns would be named {quoted(shared[0])}. Use parse_sequence_example, which "
+            "keeps the features and the feature lists apart.",
+            key=shared[0],
+        )
+    return schema
+
+
 def _parse_batch(serialized: Iterable[bytes], schema: Schema) -> tuple[Columns, Columns, Columns]:
     if isinstance(serialized, bytes | bytearray | memoryview | str):
         raise TypeError("give a list of serialized records, or use a parse_single function")
@@ -102,8 +113,13 @@ def _decode(serialized: Iterable[bytes], schema: Schema) -> Iterable[tuple[Colum
     if isinstance(serialized, np.ndarray) and serialized.dtype.kind == "S":
         raise TypeError("an array of dtype S has lost its trailing zero bytes: use dtype=object")
     decoder = _decoder(tuple(schema.features.items()), tuple(schema.sequences.items()))
+    payloads = list(serialized)
     try:
-        decoded = decoder.decode(*pack(list(serialized)))
+        packed = pack(payloads)
+    except TypeError as error:
+        raise TypeError(f"a serialized record is bytes: {error}") from None
+    try:
+        decoded = decoder.decode(*packed)
     except UnparsableError as error:
         raise CorruptRecordError(*error.args, record=error.record) from error.__cause__
     return zip(decoder.columns, decoded.columns, strict=True)

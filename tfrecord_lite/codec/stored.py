@@ -106,9 +106,8 @@ class StoredDecoder:
         records, features = row_ids(entries.counts), entries.values
         if self._names is not None:
             suffix = STEPS_SUFFIX if has_steps else ""
-            is_wanted = np.array(
-                [k in self._names or k + suffix in self._names for k in keys], bool
-            )
+            names = self._names
+            is_wanted = np.array([key in names or key + suffix in names for key in keys], bool)
             kept = is_wanted[key_ids].nonzero()[0]
             keys, key_ids = list(compress(keys, is_wanted)), (is_wanted.cumsum() - 1)[key_ids[kept]]
             records, features = records[kept], features[kept]
@@ -121,7 +120,15 @@ class StoredDecoder:
         context = _dicts(stored, stored.context)
         if not stored.feature_lists.keys:
             return context
-        return map(_merge, context, _dicts(stored, stored.feature_lists))
+        return map(self._merge, context, _dicts(stored, stored.feature_lists))
+
+    def _merge(self, context: dict[str, Any], feature_lists: dict[str, Any]) -> dict[str, Any]:
+        if not self._names and context.keys().isdisjoint(feature_lists):
+            return context | feature_lists
+        return context | {
+            steps_name(key, context, feature_lists, self._names or ()): steps
+            for key, steps in feature_lists.items()
+        }
 
 
 def _number_keys(buffer: Bytes, keys: Spans) -> tuple[list[str], Offsets]:
@@ -157,20 +164,15 @@ def _dicts(stored: Stored, entries: StoredMap) -> Iterator[dict[str, Any]]:
     return (dict(islice(pairs, count)) for count in counts)
 
 
-def _merge(context: dict[str, Any], feature_lists: dict[str, Any]) -> dict[str, Any]:
-    if context.keys().isdisjoint(feature_lists):
-        return context | feature_lists
-    return context | {
-        steps_name(key, context, feature_lists): steps for key, steps in feature_lists.items()
-    }
-
-
-def steps_name(key: str, context: Collection[str], feature_lists: Collection[str]) -> str:
-    """The name of a feature list in a flat dict."""
-    if key not in context:
-        return key
+def steps_name(
+    key: str, context: Collection[str], feature_lists: Collection[str], asked: Collection[str] = ()
+) -> str:
+    """The name of a feature list in a flat dict. One that was `asked` for as `k:steps` keeps it."""
     name = key + STEPS_SUFFIX
-    if name in context or name in feature_lists:
+    is_taken = name in context or name in feature_lists
+    if key not in context and (is_taken or name not in asked):
+        return key
+    if is_taken:
         raise SchemaError(
             f"{quoted(key)} is both a feature and a feature list, and {quoted(name)} is taken too. "
             "Give a Schema that names the columns.",

@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.splits import row_holding, row_ids, splits_of
+from .fields import refuse
 from .keys import KeyIndex
 from .lists import Lists, decode_if_plain, decode_lists, read_kinds
 from .repeats import split_items
@@ -168,10 +169,16 @@ class Table:
         if self._plan.is_inferred:  # Nobody has declared a kind, and an empty list loses nothing.
             is_other &= bodies.lengths > 0
         if np.count_nonzero(is_other):
+            if self._plan.is_inferred:
+                self._refuse_empty(Kind(kinds[is_other.argmax()]), bodies[is_other][:1])
             request, record = place(int(is_other.argmax()))
             raise _wrong_kind(request, kinds[is_other.argmax()], record)
         values, counts = decode_lists(self.buffer, kind, bodies)
         return Lists(kinds, counts, values)
+
+    def _refuse_empty(self, kind: Kind, bodies: Spans) -> None:
+        """A list with a body may still hold no value. Protobuf then rewrites it with none."""
+        refuse(decode_lists(self.buffer, kind, bodies)[1] == 0, bodies)
 
 
 def _mark_absent(kinds: Bytes, cells: Spans) -> Bytes:

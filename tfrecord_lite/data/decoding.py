@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any, Protocol, TypeVar
 
 from ..codec.decoder import Decoded, concatenate
-from ..codec.frames import FRAMING_BYTES
+from ..codec.frames import FRAMING_BYTES, is_sound_payload
 from ..codec.rewrite import OTHER_PAYLOAD_ADVICE, UnparsableError
 from ..codec.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError
@@ -49,7 +49,7 @@ def decode_events(
     batch_size: int = 1,
 ) -> Generator[_Result]:
     def decode(event: Event) -> list[tuple[Block, _Result] | TFRecordError]:
-        return decode_around_errors(decoder, event, settings.skips)
+        return decode_around_errors(decoder, event, settings.skips, settings.checksums)
 
     results = in_threads(
         decode, resized(events, decoder.block_records, batch_size), settings.threads
@@ -70,9 +70,12 @@ def decode_events(
 
 
 def decode_around_errors(
-    decoder: BlockDecoder[_Result], event: Event, skips: bool
+    decoder: BlockDecoder[_Result], event: Event, skips: bool, is_checked: bool = True
 ) -> list[tuple[Block, _Result] | TFRecordError]:
-    """The decoded parts of a block and the errors between them, up to one that ends reading."""
+    """The decoded parts of a block and the errors between them, up to one that ends reading.
+
+    `is_checked` says that the payloads have passed their checksums.
+    """
     results: list[tuple[Block, _Result] | TFRecordError] = []
     pending: list[Block | TFRecordError] = [event]
     while pending:
@@ -92,20 +95,22 @@ def decode_around_errors(
                 pending += [
                     item[middle:],
                     item[row + 1 : middle],
-                    _located(error, item, row),
+                    _located(error, item, row, is_checked),
                     item[:row],
                 ]
     return results
 
 
-def _located(error: TFRecordError, block: Block, row: int) -> TFRecordError:
+def _located(error: TFRecordError, block: Block, row: int, is_checked: bool) -> TFRecordError:
     cause = error.__cause__
     if isinstance(error, UnparsableError):
         # Sound checksums on a first record that does not parse suggest another message, not damage.
-        is_first = block.numbers[row] == 0
-        error = (SchemaError if is_first else CorruptRecordError)(
-            f"{error.args[0]} {OTHER_PAYLOAD_ADVICE}"
+        ((start, end),) = block.payloads[row : row + 1].bounds()
+        is_foreign = block.numbers[row] == 0 and (
+            is_checked or is_sound_payload(block.buffer.data, start, end)
         )
+        error_type = SchemaError if is_foreign else CorruptRecordError
+        error = error_type(f"{error.args[0]} {OTHER_PAYLOAD_ADVICE}")
     located = block.locate(error, row)
     located.__cause__ = cause
     if isinstance(located, CorruptRecordError):
@@ -134,16 +139,31 @@ def in_order(
 ) -> Generator[_Result]:
     """`map` on an executor, with at most `ahead` results waiting or under way."""
     futures: deque[Any] = deque()
+    failures: list[Exception] = []
     try:
-        for item in items:
+        for item in _until_failure(items, failures.append):
             futures.append(executor.submit(function, item))
             if len(futures) >= ahead:
                 yield futures.popleft().result()
         while futures:
             yield futures.popleft().result()
+        if failures:  # As with `map`, what came before it has been given.
+            raise failures.pop()
     finally:
         for future in futures:
             future.cancel()
+
+
+def _until_failure(items: Iterable[_Item], keep: Callable[[Exception], None]) -> Iterator[_Item]:
+    iterator = iter(items)
+    while True:
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        except Exception as failure:
+            return keep(failure)
+        yield item
 
 
 def in_batches(parts: Iterator[Decoded], batch_size: int, drop_last: bool) -> Iterator[Decoded]:

@@ -36,9 +36,9 @@ def to_names(schema: Any) -> Names:
         names = list(schema)
         if all(isinstance(name, str) for name in names):
             return names
-    advice = "For undecoded records, use read_records." if schema is bytes else ""
+    advice = " For undecoded records, use read_records." if schema is bytes else ""
     raise SchemaError(
-        f"a schema is a dict of features, a Schema or a list of names, not {schema!r}. {advice}".strip()
+        f"a schema is a dict of features, a Schema or a list of names, not {schema!r}.{advice}"
     )
 
 
@@ -69,7 +69,7 @@ class InferredDecoder(Decoder):
 
     def __init__(self, survey: Survey, names: Names, extra: Sequence[Column[Any]] = ()) -> None:
         self._survey, self._names = survey, names
-        self.schema = survey.schema()
+        self.schema = survey.schema(names)
         super().__init__(
             [*columns_of(self.schema), *extra], is_inferred=True, is_complete=names is None
         )
@@ -95,7 +95,7 @@ class InferredDecoder(Decoder):
             return _mixed_kinds(mixed, self._survey, record, row)
         wider = self._survey.copy()
         wider.add(record)
-        old, new = self.schema, wider.schema()
+        old, new = self.schema, wider.schema(self._names)
         known = set(old)
         changed = [name for name in new if name not in known or new[name] != old[name]]
         changes = ", ".join(f"{quoted(name)}: {new[name]!r}" for name in changed[:5])
@@ -126,7 +126,7 @@ def _mixed_kinds(key: str, earlier: Survey, record: Survey, row: int) -> SchemaE
 
 
 class Surveyor:
-    """A block decoder that adds what it sees to `survey`. Give it blocks in order, on one thread."""
+    """A block decoder that adds what it sees to `survey`. It takes blocks in order, unthreaded."""
 
     block_records = StoredDecoder.block_records
 
@@ -153,10 +153,12 @@ class Surveyor:
         found = self._survey(buffer, payloads[: row + 1])
         return _mixed_kinds(str(self.survey.mixes_kinds(found)), self.survey, found, row)
 
-    def look_at(self, events: Iterable[Event], skips: bool) -> CorruptRecordError | None:
+    def look_at(
+        self, events: Iterable[Event], skips: bool, is_checked: bool = True
+    ) -> CorruptRecordError | None:
         """Survey the events. Gives the damage that stopped it, which reading will come upon too."""
         for event in resized(events, self.block_records):
-            for result in decode_around_errors(self, event, skips):
+            for result in decode_around_errors(self, event, skips, is_checked):
                 if isinstance(result, SchemaError):
                     raise result
                 if isinstance(result, CorruptRecordError) and not skips:
@@ -185,7 +187,9 @@ def survey_sample(
     surveyor = Surveyor(names, allows_mixed)
     with from_the_start(files, settings) as events:
         cursor, count = Cursor(events), 1 << 62 if sample is None else sample
-        while not (damage := surveyor.look_at(cursor.take(count), settings.skips)):
+        while not (
+            damage := surveyor.look_at(cursor.take(count), settings.skips, settings.checksums)
+        ):
             is_done = surveyor.survey.records and not surveyor.survey.unseen(names or ())
             if is_done or cursor.is_spent:
                 break

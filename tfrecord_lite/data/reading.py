@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -12,7 +13,7 @@ from ..codec.decoder import Decoder, concatenate
 from ..codec.parsing import name_filter
 from ..codec.stored import StoredDecoder
 from ..errors import CorruptRecordError
-from ..files.handles import SourceFile
+from ..files.handles import SourceFile, left_in_place
 from ..files.pace import Pace
 from ..files.sources import Source
 from ..schema.schema import Schema, SchemaLike
@@ -33,8 +34,11 @@ from .inference import (
 )
 from .options import CheckOptions, ReadOptions, Settings, optional_number, to_settings, whole_number
 from .progress import Progress
+from .survey import Survey
 
-if TYPE_CHECKING:
+if sys.version_info >= (3, 11):
+    from typing import Unpack
+elif TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Row = dict[str, Any]
@@ -113,6 +117,7 @@ def count_records(
     events = read_epochs(files, settings, Pace(block_bytes=1 << 20))
     total = 0
     with (
+        left_in_place(files),
         closing(events),
         Reporter(settings.on_error) as report,
         Progress(settings.progress, "counted") as progress,
@@ -129,8 +134,9 @@ def infer_schema(
     """The schema that fits the first `sample` records, or with None all of them."""
     settings = to_settings(options, CheckOptions)
     sample = optional_number("sample", sample, least=1)
-    surveyor = Surveyor(None)
-    deque(decode_files(settings.files(source), surveyor, replace(settings, limit=sample)), 0)
+    files, surveyor = settings.files(source), Surveyor(None)
+    with left_in_place(files):
+        deque(decode_files(files, surveyor, replace(settings, limit=sample)), 0)
     return surveyor.survey.schema()
 
 
@@ -158,9 +164,13 @@ def _records(files: Sequence[SourceFile], decoder: Any, settings: Settings) -> I
             yield from decoder.to_records(part)
 
 
+def _find_names(files: Sequence[SourceFile], names: Names, settings: Settings) -> Survey:
+    """Refuse a misspelt name now, and not after an epoch of records without it."""
+    return survey_sample(files, settings, 16, names, allows_mixed=True)[0] if names else Survey()
+
+
 def _stored_records(files: Sequence[SourceFile], names: Names, settings: Settings) -> Iterator[Row]:
-    if names:  # A misspelt name is found now, not after an epoch of dicts without it.
-        survey_sample(files, settings, 16, names, allows_mixed=True)
+    _find_names(files, names, settings)
     yield from _records(files, StoredDecoder(names), settings)
 
 
@@ -168,15 +178,15 @@ def _survey_all(
     files: Sequence[SourceFile], names: Names, settings: Settings
 ) -> tuple[Decoder, Generator[Event]]:
     """Read once, keeping the blocks, and let go of each as it is decoded."""
-    if names:
-        survey_sample(files, settings, 16, names, allows_mixed=True)
+    named = _find_names(files, names, settings)
     kept: deque[Event] = deque()
     for event in read_epochs(files, settings, Pace()):
         if isinstance(event, CorruptRecordError) and not settings.skips:
             raise event
         kept.append(event)
     surveyor = Surveyor(names)
-    if damage := surveyor.look_at(kept, settings.skips):
+    if damage := surveyor.look_at(kept, settings.skips, settings.checksums):
         raise damage
+    surveyor.survey.keep_keys_of(named)  # A limit or a shard may hold none of a rare key.
     surveyor.survey.require_proportion(surveyor.survey.records)
     return InferredDecoder(surveyor.survey, names), (kept.popleft() for _ in range(len(kept)))

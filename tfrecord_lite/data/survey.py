@@ -47,6 +47,9 @@ class Tally:
             max(self.most_steps, other.most_steps),
         )
 
+    def without_records(self) -> Tally:
+        return Tally(kinds=self.kinds_with_values or self.kinds)
+
     def found_kinds(self) -> list[Kind]:
         """Those of its values, or if it never has any, those of its empty lists."""
         return [kind for kind in KIND_NAMES if (self.kinds_with_values or self.kinds) >> kind & 1]
@@ -80,6 +83,11 @@ class Survey:
         for own, new in (self.context, other.context), (self.feature_lists, other.feature_lists):
             own |= {key: own[key] + tally if key in own else tally for key, tally in new.items()}
 
+    def keep_keys_of(self, other: Survey) -> None:
+        """Take on the keys that only the other has seen, as absent from all these records."""
+        for own, new in (self.context, other.context), (self.feature_lists, other.feature_lists):
+            own |= {key: new[key].without_records() for key in new.keys() - own.keys()}
+
     def mixes_kinds(self, other: Survey) -> str | None:
         """A key that would hold values of two kinds if the other were added."""
         for own, new in (self.context, other.context), (self.feature_lists, other.feature_lists):
@@ -101,8 +109,8 @@ class Survey:
     def no_such_key(self, name: str) -> SchemaError:
         keys = sorted({*self.context, *self.feature_lists})
         return SchemaError(
-            f"no record has a feature {quoted(name)}. The first ones have {listing(keys) or 'none'}."
-            + did_you_mean(name, keys),
+            f"no record has a feature {quoted(name)}. The first ones have "
+            f"{listing(keys) or 'none'}.{did_you_mean(name, keys)}",
             key=name,
         )
 
@@ -114,10 +122,10 @@ class Survey:
             return RaggedFeature(dtype, value_key=None if name in (None, key) else key)
         return FixedLenFeature([] if tally.longest == 1 else [tally.longest], dtype)
 
-    def schema(self) -> Schema:
+    def schema(self, asked: Collection[str] | None = None) -> Schema:
         """Keys are sorted, since their order in a file is an accident."""
         names = {
-            key: steps_name(key, self.context, self.feature_lists)
+            key: steps_name(key, self.context, self.feature_lists, asked or ())
             for key in sorted(self.feature_lists)
         }
         return Schema(
@@ -160,9 +168,8 @@ def _tallies(entries: StoredMap) -> dict[str, Tally]:
         return totals.tolist()
 
     # Lists by key, by whether they have values, and by kind.
-    census = np.bincount(list_keys * 8 + (lengths > 0) * 4 + kinds, minlength=8 * size).reshape(
-        size, 2, 4
-    )
+    cells = list_keys * 8 + (lengths > 0) * 4 + kinds
+    census = np.bincount(cells, minlength=8 * size).reshape(size, 2, 4)
     bits = (census > 0) @ np.array([0, 2, 4, 8])
     columns = (
         np.bincount(entry_keys, minlength=size).tolist(),

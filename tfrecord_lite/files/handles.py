@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -178,6 +178,9 @@ class SeekableObject(SourceFile):
     def open(self, start: int = 0) -> Iterator[Readable]:
         yield _Cursor(self._file, self._origin + start)
 
+    def rewind(self) -> None:
+        self._file.seek(self._origin)
+
     def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         return _read_by_seeking(self._file, [self._origin + start for start in starts], sizes)
 
@@ -240,6 +243,17 @@ class Pipe(SourceFile):
                 self._kept.clear()
         self._position += count
         return count
+
+
+@contextmanager
+def left_in_place(files: Iterable[SourceFile]) -> Iterator[None]:
+    """Afterwards, put file objects that can seek back where they stood, ready to be read."""
+    try:
+        yield
+    finally:
+        for file in files:
+            if isinstance(file, SeekableObject):
+                file.rewind()
 
 
 def object_file(file: Any) -> SourceFile:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import IO, Any, Protocol, TypeAlias
 
-from ..errors import TFRecordError, did_you_mean, listing
+from ..errors import TFRecordError, did_you_mean, listing, printable
 from .compression import holds_records
 from .handles import SourceFile, local_file, object_file
 from .shard_names import SHARD, SHARDED_NAME, split_compression_suffix
@@ -39,11 +39,24 @@ class _Local:
     file = staticmethod(local_file)
 
     def glob(self, pattern: str) -> Iterable[str]:
+        pattern = _with_literal_folder(pattern)
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
     def list_folder(self, folder: str) -> Iterable[str]:
         with os.scandir(folder) as entries:
             return [entry.path for entry in entries if not entry.is_dir()]
+
+
+def _with_literal_folder(pattern: str) -> str:
+    """A folder that exists is not a pattern either: `runs[1]/*.tfrecord` looks in `runs[1]`."""
+    folder = os.path.dirname(pattern)
+    while glob.has_magic(folder):
+        if os.path.isdir(folder):
+            return glob.escape(folder) + pattern[len(folder) :]
+        if (parent := os.path.dirname(folder)) == folder:
+            break
+        folder = parent
+    return pattern
 
 
 def is_url(name: str) -> bool:
@@ -74,9 +87,9 @@ def resolve(
 def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) -> list[SourceFile]:
     if isinstance(source, SourceFile):
         return [source]
-    if hasattr(source, "read") or hasattr(source, "readinto"):
+    if _is_file_object(source):
         return [object_file(source)]
-    if isinstance(source, bytes) and (b"\0" in source or not source):
+    if _is_data(source):
         raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
     if isinstance(source, str | bytes | os.PathLike):
         name = os.fsdecode(source)
@@ -86,6 +99,19 @@ def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) 
         raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
     parts = sorted(source) if isinstance(source, set | frozenset) else source
     return [file for part in parts for file in _resolve(part, split, options)]
+
+
+def _is_file_object(source: object) -> bool:
+    # Some classes of path have a `read` too, which gives the whole file as text.
+    is_path = isinstance(source, os.PathLike)
+    return hasattr(source, "readinto") or (hasattr(source, "read") and not is_path)
+
+
+def _is_data(source: object) -> bool:
+    """No path holds a zero byte, and every frame does."""
+    if isinstance(source, bytes):
+        return b"\0" in source or not source
+    return isinstance(source, bytearray | memoryview)
 
 
 def _resolve_name(system: _System, name: str, split: str | None) -> list[SourceFile]:
@@ -153,10 +179,11 @@ def _require_all_shards(names: list[str]) -> None:
         wanted = range(first, first + int(count))
         if absent := len(wanted) - sum(index in wanted for index in present):
             missing = next(index for index in wanted if index not in present)
+            name = f"{stem}-{missing:0{len(count)}}-of-{count}{suffix}"
+            pattern = f"{glob.escape(stem)}-*-of-{count}{glob.escape(suffix)}"
             raise MissingShardError(
-                f"{absent} of {int(count)} shards are missing, starting with "
-                f"{f'{stem}-{missing:0{len(count)}}-of-{count}{suffix}'!r}. To read those that "
-                f"are present, use the glob {f'{glob.escape(stem)}-*-of-{count}{suffix}'!r}."
+                f"missing {absent} of {int(count)} shards, starting with '{printable(name)}'. To "
+                f"read those that are present, use the glob '{printable(pattern)}'."
             )
 
 
@@ -185,6 +212,7 @@ def _neighbour_advice(path: str) -> str:
         return ""
     for shard in filter(None, map(SHARD.fullmatch, neighbours)):
         if name in (shard["stem"], shard["stem"] + (shard["suffix"] or "")):
-            return f" (for its shards, use '{shard['stem']}@{int(shard['count'])}')"
+            sharded = os.path.join(folder, f"{shard['stem']}@{int(shard['count'])}")
+            return f" (for its shards, use '{printable(sharded)}')"
     advice = did_you_mean(name, neighbours[:1000]).strip()
     return f" ({advice})" if advice else ""
