@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from ..files.frame_reader import Frames, read_frames
 from ..files.handles import SourceFile
 from ..files.index import INDEX_SUFFIX, format_lines
 from ..files.pace import Pace
+from ..files.shard_names import is_shard_of
 from ..files.sources import Location, Source
-from ..files.targets import Target
+from ..files.targets import PARTIAL_SUFFIX, Target
 from .options import ScanOptions, Settings, to_settings
 from .progress import Progress
 from .writer import Writer
@@ -50,13 +52,22 @@ def verify(source: Source, **options: Unpack[ScanOptions]) -> Report:
 
 
 def repair(
-    source: Source, target: Location, *, overwrite: bool = False, **options: Unpack[ScanOptions]
+    source: Source,
+    target: Location | IO[bytes],
+    *,
+    overwrite: bool = False,
+    **options: Unpack[ScanOptions],
 ) -> Report:
-    """Copy every sound record to the target, compressed as its suffix says. The source is not touched."""
+    """Copy every sound record to the target, which is compressed as its suffix says.
+
+    The source is never touched, and a target that exists only with `overwrite`.
+    """
     settings = to_settings(options, ScanOptions)
     files = settings.files(source)
-    if not hasattr(target, "write"):
+    if isinstance(target, str | bytes | os.PathLike):
         require_free(Target(target, settings.storage_options), files, overwrite)
+    elif _is_open_source(target, source, files):
+        raise ValueError("the target would write into its own source: choose another")
     writer = Writer(target, storage_options=settings.storage_options)
 
     def keep(frames: Frames) -> None:
@@ -69,20 +80,39 @@ def repair(
 
 
 def require_free(target: Target, sources: Sequence[SourceFile], overwrite: bool) -> None:
-    if path := target.covers(file.name for file in sources):
+    """Refuse a target that is one of the sources, or that exists and may not be replaced."""
+    paths = [file.name for file in sources]
+    if path := target.covers(paths) or _partial_among(paths, target):
         raise ValueError(f"the target would replace its own source, {path!r}: choose another")
     if not overwrite:
         target.require_new()
 
 
+def _partial_among(paths: Sequence[str], target: Target) -> str | None:
+    """A file that an interrupted writer left where the next one for this target will write."""
+    for path in map(os.path.realpath, paths):
+        hidden = os.path.basename(path)
+        name = hidden.removeprefix(".").removesuffix(PARTIAL_SUFFIX)
+        is_own = name == target.name or is_shard_of(name, target.name)
+        if is_own and path == os.path.realpath(target.shown(f".{name}{PARTIAL_SUFFIX}")):
+            return path
+    return None
+
+
+def _is_open_source(target: Any, source: Source, files: Sequence[SourceFile]) -> bool:
+    """Whether a file object is one of the sources, or is open on one."""
+    if any(target is item for item in (source if isinstance(source, list | tuple) else [source])):
+        return True
+    name = getattr(target, "name", None)
+    paths = {os.path.realpath(file.name) for file in files}
+    return isinstance(name, str | os.PathLike) and os.path.realpath(name) in paths
+
+
 def _judge(
     files: Sequence[SourceFile], settings: Settings, keep: Callable[[Frames], None]
 ) -> Report:
-    report, framing, pace = (
-        Report(),
-        replace(settings.framing, recovers=True),
-        Pace(block_bytes=1 << 20),
-    )
+    framing, pace = replace(settings.framing, recovers=True), Pace(block_bytes=1 << 20)
+    report = Report()
     with Progress(settings.progress, "checked") as progress:
         for file in files:
             report.files.setdefault(file.name, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,15 +15,19 @@ from ..codec.spans import Bytes, Offsets, Spans
 from ..errors import CorruptRecordError, plural
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
 from . import lookalikes
-from .compression import Inflater, open_stream
+from .compression import open_stream
 from .handles import SourceFile
 from .index import records_promised_past
+from .inflater import Inflater
 from .pace import Pace
 from .resync import skip_to_next_frame
 from .window import Window
 
 # After damage, frames are taken a few at a time at first, in case more follows.
 _CAUTIOUS_BYTES = 1 << 11
+# Searching inside bad payloads checks their bytes again, but never more often than this on average.
+_MOST_RECHECKS = 4
+_SALVAGE_ADVICE = "on_error='skip' or `tfrecord-lite repair` saves the sound records."
 
 
 @dataclass(frozen=True)
@@ -68,17 +73,15 @@ def read_frames(
     with open_stream(file, compression, stretch.start) as (stream, compression):
         window = Window(stream, stretch.start, None if compression else file.size)
         reader = _Reader(file, framing, compression, window, stretch)
-        while True:
-            yield from reader.until_stream_ends(pace)
-            has_failed = window.failure is not None
-            if not (
-                has_failed
-                and framing.recovers
-                and isinstance(stream, Inflater)
-                and stream.recover()
-            ):
-                break
+        yield from reader.until_stream_ends(pace)
+        while (
+            window.failure
+            and framing.recovers
+            and isinstance(stream, Inflater)
+            and stream.recover()
+        ):
             window.resume()
+            yield from reader.until_stream_ends(pace)
         if stretch.end is None and not reader.has_damage:
             yield from reader.shortfall()
 
@@ -89,13 +92,14 @@ class _Reader:
     ) -> None:
         self._file, self._framing, self._compression = file, framing, compression
         self._window, self._end, self._number = window, stretch.end, stretch.first_number
-        self._limit, self._limit_name = framing.max_record_bytes, "max_record_bytes"
-        if compression and framing.max_inflated_bytes < self._limit:
-            self._limit, self._limit_name = framing.max_inflated_bytes, "max_inflated_bytes"
-        self._last_offset = 0
+        self._limit = framing.max_record_bytes
+        if compression:
+            self._limit = min(self._limit, framing.max_inflated_bytes)
+        self._last_offset = self._rechecked_bytes = 0
         self.has_damage = self._has_told_failure = False
 
     def until_stream_ends(self, pace: Pace) -> Iterator[Frames | CorruptRecordError]:
+        """Take sound frames in bulk, and examine alone each frame at which that stops."""
         window, caution, wanted = self._window, 0, pace.read_bytes()
         self._has_told_failure = False
         while self._end is None or window.offset < self._end:
@@ -118,7 +122,7 @@ class _Reader:
                     continue
             if not window.fill(1):
                 break
-            if error := self._examine(has_failed=len(payloads) > 0):
+            if error := self._examine(is_known_bad=len(payloads) > 0):
                 yield error
                 if not self._framing.recovers:
                     return
@@ -155,82 +159,104 @@ class _Reader:
         )
         return taken
 
-    def _examine(self, has_failed: bool) -> CorruptRecordError | None:
+    def _examine(self, is_known_bad: bool) -> CorruptRecordError | None:
         """Read the next frame whole, or else say what is wrong with it and move past."""
         window, offset = self._window, self._window.offset
         window.fill(lookalikes.HEAD_BYTES)
         is_sound = frames.is_sound_header(window.view)
-        lookalike = None
-        if not offset and not is_sound:
-            lookalike = lookalikes.describe(
-                bytes(window.view[: lookalikes.HEAD_BYTES]), self._compression
-            )
+        if not offset and not is_sound and (error := self._other_format()):
+            return error
         if len(window) < HEADER_BYTES:
-            return self._cut(f"{plural(len(window), 'byte')} into a header of 12", lookalike)
+            return self._cut(f"{plural(len(window), 'byte')} into a header of {HEADER_BYTES}")
+        if not is_sound and self._framing.checks_headers:
+            return self._bad_header()
         length = frames.claimed_length(window.view)
-        if not is_sound and (self._framing.checks_headers or (lookalike and length >> 32)):
-            self._search()
-            problem = "the checksum of the record's length is wrong, so the header is damaged."
-            if not offset:
-                problem = "the first header is damaged, or this is not a TFRecord file."
-            return self._damage(lookalike or problem, "format" if lookalike else "header", offset)
         if length > self._limit:
-            if length > MAX_RECORD_BYTES:  # No message is this long, so the length is made up.
-                self._search()
-            elif self._framing.recovers:
-                window.discard(length + FRAMING_BYTES)
-            problem = (
-                f"the record claims {length:,} bytes, past the limit of {self._limit:,}. If that "
-                f"is its true size, raise {self._limit_name}."
-            )
-            return self._damage(problem, "limit", offset)
-        size = None if self._compression else self._file.size
+            return self._too_long(length)
+        size = length + FRAMING_BYTES
+        if not self._compression and self._file.size is not None:
+            left = max(self._file.size - offset, len(window))
+            if left < size:
+                return self._cut(f"{plural(left, 'byte')} into a frame of {size:,}")
         try:
-            is_whole = (size is None or offset + length <= size) and window.fill(
-                length + FRAMING_BYTES
-            )
+            # Judging a bad payload takes the next header too, and no second buffer.
+            window.fill(size + HEADER_BYTES)
         except MemoryError:
-            window.discard(length + FRAMING_BYTES if self._framing.recovers else 0)
-            return self._damage(
-                f"the record claims {length:,} bytes, more than fits in memory.", "limit", offset
-            )
-        if not is_whole:
-            there = len(window) if size is None else max(size - offset, len(window))
-            return self._cut(
-                f"{plural(there, 'byte')} into a frame of {length + FRAMING_BYTES:,}", None
-            )
-        if not has_failed:
+            self._discard(size)
+            problem = f"the record claims {length:,} bytes, more than fits in memory."
+            return self._damage(problem, "limit", offset)
+        if len(window) < size:
+            return self._cut(f"{plural(len(window), 'byte')} into a frame of {size:,}")
+        return self._bad_payload(size) if is_known_bad else None
+
+    def _other_format(self) -> CorruptRecordError | None:
+        """Say what the file is, if it starts like some other type of file."""
+        head = bytes(self._window.view[: lookalikes.HEAD_BYTES])
+        has_length = len(head) >= HEADER_BYTES and frames.claimed_length(head) < 2**32
+        if has_length and not self._framing.checks_headers:
             return None
-        self._pass_bad_payload(length + FRAMING_BYTES)
-        return self._damage(
-            "the checksum of the payload is wrong, so it is damaged.", "payload", offset
+        if not (problem := lookalikes.describe(head, self._compression)):
+            return None
+        self._search()
+        return self._damage(problem, "format", 0)
+
+    def _bad_header(self) -> CorruptRecordError:
+        offset = self._window.offset
+        self._search()
+        problem = "the checksum of the record's length is wrong, so the header is damaged."
+        if not offset:
+            problem = "the first header is damaged, or this is not a TFRecord file."
+        return self._damage(problem, "header", offset)
+
+    def _too_long(self, length: int) -> CorruptRecordError:
+        offset = self._window.offset
+        if length > MAX_RECORD_BYTES:  # No message is this long, so the length may be made up.
+            self._search()
+        else:
+            self._discard(length + FRAMING_BYTES)
+        limit, option = self._framing.max_record_bytes, "max_record_bytes"
+        if length <= limit:
+            limit, option = self._framing.max_inflated_bytes, "max_inflated_bytes"
+        problem = (
+            f"the record claims {length:,} bytes, past the limit of {limit:,}. If that is its "
+            f"true size, raise {option}."
         )
+        return self._damage(problem, "limit", offset)
+
+    def _bad_payload(self, size: int) -> CorruptRecordError:
+        offset = self._window.offset
+        may_recheck = self._rechecked_bytes <= _MOST_RECHECKS * (offset + size)
+        if self._framing.recovers and may_recheck and self._has_lost_bytes(size):
+            self._rechecked_bytes += size
+            self._search()
+        else:
+            self._discard(size)
+        problem = "the checksum of the payload is wrong, so it is damaged."
+        return self._damage(problem, "payload", offset)
+
+    def _has_lost_bytes(self, size: int) -> bool:
+        """Whether the next frame seems to start inside this one, and not at its end."""
+        window = self._window
+        if len(window) == size or frames.is_sound_header(window.view, size):
+            return False
+        end = min(window.start + size + HEADER_BYTES, window.end)
+        return frames.find_sound_header(window.buffer, window.start + 1, end) is not None
+
+    def _cut(self, where: str) -> CorruptRecordError:
+        window, offset = self._window, self._window.offset
+        self._discard(sys.maxsize)
+        if window.failure:
+            self._has_told_failure = True
+            return self._damage(f"{window.failure}.", "compression", offset)
+        return self._damage(f"the file is cut short: it ends {where}.", "cut", offset)
 
     def _search(self) -> None:
         if self._framing.recovers:
             skip_to_next_frame(self._window)
 
-    def _pass_bad_payload(self, size: int) -> None:
-        window = self._window
-        window.fill(size + HEADER_BYTES)
-        if (
-            len(window) == size
-            or frames.is_sound_header(window.view, size)
-            or frames.find_sound_header(window.buffer, window.start + 1, window.start + size)
-            is None
-        ):
-            window.advance(size)
-        else:  # Bytes may be missing from this payload, so that the next frame starts inside it.
-            self._search()
-
-    def _cut(self, where: str, lookalike: str | None) -> CorruptRecordError:
-        window, offset = self._window, self._window.offset
-        window.discard(1 << 62 if self._framing.recovers else len(window))
-        if window.failure:
-            self._has_told_failure = True
-            return self._damage(f"{window.failure}.", "compression", offset)
-        problem = f"the file is cut short: it ends {where}."
-        return self._damage(lookalike or problem, "format" if lookalike else "cut", offset)
+    def _discard(self, size: int) -> None:
+        if self._framing.recovers:
+            self._window.discard(size)
 
     def shortfall(self) -> Iterator[CorruptRecordError]:
         """A cut between two records shows only against a count that was stored elsewhere."""
@@ -251,7 +277,7 @@ class _Reader:
 
     def _damage(self, problem: str, kind: str, offset: int) -> CorruptRecordError:
         if kind in ("header", "payload", "cut", "compression") and not self._framing.recovers:
-            problem += " on_error='skip' or `tfrecord-lite repair` saves the sound records."
+            problem += f" {_SALVAGE_ADVICE}"
         error = CorruptRecordError(
             problem, path=self._file.name, record=self._number, offset=offset
         )

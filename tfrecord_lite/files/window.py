@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from ..codec.spans import PADDING, new_buffer
-from .compression import InflateError
 from .handles import Readable
+from .inflater import InflateError
 
 _FIRST_GROWTH_BYTES = 1 << 23
+_LEAST_BUFFER_BYTES = 1 << 12
+_DISCARD_BYTES = 1 << 20
 
 
 class Window:
@@ -48,14 +50,13 @@ class Window:
             self.is_drained = not count
         return len(self) >= wanted
 
-    def discard(self, count: int) -> bool:
-        """Pass over bytes without keeping them, and say whether the stream had that many."""
+    def discard(self, count: int) -> None:
+        """Pass over so many bytes, or all that are left, without keeping them."""
         while count > len(self) and not self.is_drained:
             count -= len(self)
             self.advance(len(self))
-            self.fill(min(count, 1 << 20))
-        self.advance(step := min(count, len(self)))
-        return count == step
+            self.fill(min(count, _DISCARD_BYTES))
+        self.advance(min(count, len(self)))
 
     def resume(self) -> None:
         """Read on after a failure that the stream has recovered from."""
@@ -66,6 +67,6 @@ class Window:
         left = -1 if self._size is None else self._size - self.offset
         # One byte more than the file has lets the next read find its end.
         likely = left + 1 if left >= len(self) else max(_FIRST_GROWTH_BYTES, 4 * len(self))
-        buffer = new_buffer(min(max(wanted, 1 << 12), likely))
+        buffer = new_buffer(min(max(wanted, _LEAST_BUFFER_BYTES), likely))
         buffer[: len(self)] = self.buffer[self.start : self.end]
         self.buffer, self.start, self.end = buffer, 0, len(self)

@@ -1,0 +1,98 @@
+"""Compressed files of several members, as `cat` makes them."""
+
+import gzip
+import io
+import random
+
+import pytest
+import wire
+from damaged import COMPRESSORS, Unseekable, salvaged, until_error
+
+each_compression = pytest.mark.parametrize("compression", COMPRESSORS)
+each_kind_of_file = pytest.mark.parametrize("opened", [io.BytesIO, Unseekable])
+
+
+def groups_of(records, size=40):
+    generator = random.Random(records)
+    return [[generator.randbytes(size).hex().encode() for _ in range(records)] for _ in range(4)]
+
+
+def members_of(groups, compression):
+    return [COMPRESSORS[compression](wire.framed(*group)) for group in groups]
+
+
+@each_compression
+@each_kind_of_file
+def test_sound_members_and_padding(compression, opened):
+    a, b, c, _ = groups = groups_of(5)
+    members = members_of([*groups[:3], []], compression)
+    data = members[3] + members[0] + members[1] + bytes(70_000) + members[2] + bytes(3)
+    assert until_error(opened(data)) == (a + b + c, None)
+
+
+@each_compression
+@each_kind_of_file
+def test_any_damaged_byte_of_one_member_spares_the_others(compression, opened):
+    a, b, c, d = groups = groups_of(3, size=8)
+    members = members_of(groups, compression)
+    for position in range(len(members[1])):
+        changed = wire.flipped(members[1], position, position % 8)
+        payloads, errors = salvaged(opened(b"".join([members[0], changed, *members[2:]])))
+        kept = [payload for payload in b if payload in payloads]
+        assert payloads == a + kept + c + d
+        assert errors or kept == b
+
+
+@each_compression
+@pytest.mark.parametrize("records", [20, 3000])
+def test_a_cut_member_gives_its_start_and_then_the_next_member(compression, records):
+    a, b, c, _ = groups = groups_of(records)
+    members = members_of(groups, compression)
+    payloads, errors = salvaged(members[0] + members[1][: len(members[1]) // 2] + members[2])
+    kept = len(payloads) - 2 * records
+    assert errors and kept > records // 3
+    assert payloads == a + b[:kept] + c
+
+
+@each_compression
+def test_two_damaged_members_in_a_row(compression):
+    groups = groups_of(20)
+    members = members_of(groups, compression)
+    members[1:3] = [wire.flipped(member, len(member) - 1) for member in members[1:3]]
+    payloads, errors = salvaged(b"".join(members))
+    assert payloads == [payload for group in groups for payload in group]
+    assert [error.kind for error in errors] == ["compression"] * 2
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_a_damaged_gzip_magic_number_at_the_start(position):
+    groups = groups_of(5)
+    members = members_of(groups, "gzip")
+    payloads, (error,) = salvaged(wire.flipped(members[0], position) + members[1])
+    assert (payloads, error.kind) == (groups[1], "compression")
+
+
+@each_compression
+def test_bytes_after_the_last_member(compression):
+    data = COMPRESSORS[compression](wire.framed(b"a")) + b"trailing bytes"
+    payloads, error = until_error(io.BytesIO(data))
+    assert payloads == [b"a"]
+    assert f"followed by bytes that are not {compression}" in str(error)
+
+
+@pytest.mark.parametrize("is_inner_sound", [True, False])
+@pytest.mark.parametrize("wrap", [bytes, lambda data: wire.example({"file": wire.strings(data)})])
+def test_a_gzip_file_inside_a_payload_is_no_member(wrap, is_inner_sound):
+    inner = gzip.compress(wire.framed(b"inner 1", b"inner 2"), mtime=0)
+    holder = wrap(inner if is_inner_sound else wire.flipped(inner, len(inner) - 1))
+    stored = gzip.compress(wire.framed(holder, b"b"), compresslevel=0, mtime=0)
+    payloads, errors = salvaged(wire.flipped(stored, -1) + gzip.compress(wire.framed(b"c")))
+    assert (payloads, len(errors)) == ([holder, b"b", b"c"], 1)
+
+
+def test_the_next_file_follows_a_damaged_one(tmp_path):
+    data = gzip.compress(wire.framed(b"a"))
+    (tmp_path / "1.tfrecord.gz").write_bytes(data[:-3])
+    (tmp_path / "2.tfrecord.gz").write_bytes(data)
+    payloads, (error,) = salvaged(tmp_path)
+    assert (payloads, error.path) == ([b"a", b"a"], str(tmp_path / "1.tfrecord.gz"))

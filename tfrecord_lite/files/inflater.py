@@ -1,0 +1,175 @@
+"""Inflating a gzip or zlib file as a stream, up to any damage and on from the next member."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any
+
+from ..codec.frames import HEADER_BYTES, is_sound_header
+from .handles import Readable, SourceFile, read_fully
+
+WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_MAGIC = {"gzip": re.compile(b"\x1f\x8b\x08"), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
+# The tag and the length that come before a protobuf value of bytes.
+_VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
+_CHUNK_BYTES = 1 << 16
+_MOST_OUTPUT_BYTES = 1 << 19
+# After damage, the next member is sought from this far back: junk can inflate for a while.
+_HISTORY_BYTES = 1 << 20
+
+
+class InflateError(Exception):
+    """The compressed stream is damaged here. All before it has been delivered."""
+
+
+@cache
+def _fast_zlib() -> Any:
+    try:
+        from isal import isal_zlib
+    except ImportError:
+        return zlib
+    return isal_zlib
+
+
+class Inflater:
+    """Inflates member after member. After an `InflateError`, `recover` seeks the next one.
+
+    A failed call gives no output, so saving what precedes damage takes a copy of the state from
+    before the call. ISA-L cannot make one: at its first failure, zlib reads the file again.
+    """
+
+    def __init__(self, file: SourceFile, raw: Readable, compression: str, stack: ExitStack) -> None:
+        self._file, self._stack, self._compression = file, stack, compression
+        self._start(raw, _fast_zlib() if file.can_reopen else zlib)
+
+    def _start(self, raw: Readable, library: Any) -> None:
+        self._raw, self._library = raw, library
+        self._member: Any = None
+        self._input = self._output = b""
+        self._history = bytearray()  # What the current member has consumed lately.
+        self._failure: InflateError | None = None
+        self._delivered, self._is_first_member = 0, True
+
+    def readinto(self, target: memoryview) -> int:
+        while not self._output:
+            if self._failure:
+                raise self._failure
+            if not self._inflate(min(len(target), _MOST_OUTPUT_BYTES)):
+                return 0
+        count = min(len(target), len(self._output))
+        target[:count], self._output = self._output[:count], self._output[count:]
+        self._delivered += count
+        return count
+
+    def _inflate(self, most: int) -> bool:
+        """Make some output or a failure, or say that the stream has ended well."""
+        self._input = self._input or read_fully(self._raw, _CHUNK_BYTES)
+        if self._member is None and not self._begin_member():
+            return False
+        data, member = self._input, self._member
+        before = member.copy() if self._library is zlib else None
+        try:
+            self._output = member.decompress(data, most)
+        except self._library.error as error:
+            self._output = b"" if before is None else _inflate_up_to_damage(before, data)
+            self._fail(self._describe(error))
+            return True
+        self._input = member.unused_data if member.eof else member.unconsumed_tail
+        if self._library is zlib:
+            self._history += data[: len(data) - len(self._input)]
+            del self._history[:-_HISTORY_BYTES]
+        if member.eof:
+            self._member, self._is_first_member = None, False
+        elif not data and not self._output:
+            self._fail(f"the {self._compression} stream is cut short")
+        return True
+
+    def _begin_member(self) -> bool:
+        """False at the end of the file, which tapes and block devices pad with zeros."""
+        while not self._is_first_member and self._input.startswith(b"\0"):
+            self._input = self._input.lstrip(b"\0") or read_fully(self._raw, _CHUNK_BYTES)
+        if not self._input:
+            return False
+        self._member = self._library.decompressobj(WINDOW_BITS[self._compression])
+        self._history.clear()
+        return True
+
+    def _fail(self, problem: str) -> None:
+        if self._library is zlib:
+            self._failure = InflateError(problem)
+        else:
+            self._start_again_with_zlib()
+
+    def _describe(self, error: Exception) -> str:
+        name, reason = self._compression, str(error).rpartition(": ")[2]
+        if reason != "incorrect header check":
+            return f"the {name} stream is damaged ({reason})"
+        if not self._is_first_member:
+            return f"the {name} stream is followed by bytes that are not {name}"
+        return (
+            f"this is not {name} data, or its first bytes are damaged; with compression='auto', "
+            "the content decides"
+        )
+
+    def _start_again_with_zlib(self) -> None:
+        delivered, scratch = self._delivered, memoryview(bytearray(_MOST_OUTPUT_BYTES))
+        self._stack.close()
+        self._start(self._stack.enter_context(self._file.open()), zlib)
+        while self._delivered < delivered and self.readinto(scratch[: delivered - self._delivered]):
+            pass
+
+    def recover(self) -> bool:
+        """Move on to the next member, if there is one."""
+        data, position = bytes(self._history) + self._input, 1
+        self._member = self._failure = None
+        self._input, self._is_first_member = b"", False
+        while True:
+            more = read_fully(self._raw, _CHUNK_BYTES) if len(data) < 2 * _CHUNK_BYTES else None
+            data += more or b""
+            # A candidate is judged by what follows it, so the last chunk waits for the next round.
+            end = len(data) if more == b"" else max(position, len(data) - _CHUNK_BYTES)
+            for magic in _MAGIC[self._compression].finditer(data, position, end + 2):
+                if _starts_member(data, magic.start(), self._compression):
+                    self._input = data[magic.start() :]
+                    return True
+            if more == b"":
+                return False
+            position = min(end, HEADER_BYTES)
+            data = data[end - position :]
+
+
+def _starts_member(data: bytes, start: int, compression: str) -> bool:
+    """Tell a member of the file from chance, and from a stream that is stored inside a payload."""
+    before, sample = data[max(0, start - HEADER_BYTES) : start], data[start : start + _CHUNK_BYTES]
+    trial = zlib.decompressobj(WINDOW_BITS[compression])
+    try:
+        output = trial.decompress(sample, _MOST_OUTPUT_BYTES)
+    except zlib.error:  # It may be a member that is damaged too.
+        output = _inflate_up_to_damage(zlib.decompressobj(WINDOW_BITS[compression]), sample)
+        is_inner = is_sound_header(before) or _VALUE_PREFIX.search(before)
+        return is_sound_header(output) and not is_inner
+    # A stream inside a payload is followed by more of the payload, not by a member.
+    rest = trial.unused_data.lstrip(b"\0")
+    return len(output) > HEADER_BYTES and (len(rest) < 3 or bool(_MAGIC[compression].match(rest)))
+
+
+def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
+    """Feed ever smaller pieces until one byte fails."""
+    parts, size = [], len(data)
+    while size and data:
+        trial = member.copy()
+        try:
+            parts.append(trial.decompress(data[:size]))
+            member, data = trial, data[size:]
+        except zlib.error:
+            size //= 2
+    # That byte may still complete some output before the damage in it.
+    rest = data[:1]
+    with suppress(zlib.error):
+        while byte := member.decompress(rest, 1):
+            parts.append(byte)
+            rest = member.unconsumed_tail
+    return b"".join(parts)
