@@ -1,0 +1,140 @@
+"""Frames and compression, with skipping and without, against a reader that goes byte by byte.
+
+An input is a byte that picks the compression and the kind of file, and a recipe for the file.
+"""
+
+import io
+import struct
+import zlib
+
+import wire
+from fuzz_recipes import CUT, FLIP, FRAME, GZIP, HEADER, ZLIB, cook, group, repeat
+
+import tfrecord_lite as tfr
+
+COMPRESSIONS = [None, "gzip", "zlib", "auto"]
+
+
+class Pipe(io.RawIOBase):
+    """Cannot seek, and gives short reads."""
+
+    def __init__(self, data, most):
+        self._data, self._most = io.BytesIO(data), most
+
+    def readinto(self, target):
+        return self._data.readinto(memoryview(target)[: self._most])
+
+
+def check(data):
+    if not data:
+        return
+    compression, is_pipe, content = COMPRESSIONS[data[0] % 4], data[0] & 4, cook(data[1:])
+
+    def read(**options):
+        file = Pipe(content, 1 + len(content) // 7) if is_pipe else io.BytesIO(content)
+        return tfr.read_records(file, compression=compression, **options)
+
+    strict, failure = [], None
+    try:
+        strict.extend(read())
+    except tfr.CorruptRecordError as error:
+        failure = error
+        assert error.path and error.record == len(strict)
+        assert error.offset == len(wire.framed(*strict))
+
+    events = []
+    for payload in read(on_error=events.append):
+        events.append(payload)
+    assert events[: len(strict)] == strict
+    if failure:
+        first = events[len(strict)]
+        assert (first.record, first.offset) == (failure.record, failure.offset)
+    else:
+        assert len(events) == len(strict)
+
+    if compression != "auto":
+        stream, is_whole = inflated(content, compression) if compression else (content, True)
+        sound = sound_start(stream)
+        assert strict == sound
+        assert (failure is None) == (is_whole and len(wire.framed(*sound)) == len(stream))
+    if compression is None:
+        check_every_byte_is_accounted_for(content, events)
+
+
+def check_every_byte_is_accounted_for(content, events):
+    position = 0
+    for number, event in enumerate(events):
+        if isinstance(event, bytes):
+            assert content.startswith(wire.framed(event), position)
+            position += len(event) + 16
+        else:
+            assert (event.record, event.offset) == (number, position)
+            assert event.size > 0
+            position += event.size
+    assert position == len(content)
+
+
+def sound_start(stream):
+    """The payloads before the first damage."""
+    payloads, position = [], 0
+    while position + 16 <= len(stream):
+        (length,) = struct.unpack_from("<Q", stream, position)
+        payload = stream[position + 12 : position + 12 + length]
+        if not stream.startswith(wire.framed(payload), position):
+            break
+        payloads.append(payload)
+        position += length + 16
+    return payloads
+
+
+def inflated(content, compression):
+    """All that inflates before the first damage, and whether there is none."""
+    output = bytearray()
+    while content:
+        bits = 31 if compression == "gzip" else 15
+        member = zlib.decompressobj(bits)
+        try:
+            output += member.decompress(content)
+        except zlib.error:
+            return bytes(output) + inflated_slowly(content, bits), False
+        if not member.eof:
+            return bytes(output), False
+        content = member.unused_data.lstrip(b"\0")
+    return bytes(output), True
+
+
+def inflated_slowly(content, bits):
+    member, output = zlib.decompressobj(bits), bytearray()
+    try:
+        for position in range(len(content)):
+            rest = content[position : position + 1]
+            while byte := member.decompress(rest, 1):
+                output += byte
+                rest = member.unconsumed_tail
+    except zlib.error:
+        pass
+    return bytes(output)
+
+
+def seeds():
+    def frames(*payloads):
+        return b"".join(group(FRAME, payload) for payload in payloads)
+
+    few, even = frames(b"first", b"", b"third one"), repeat(40, frames(b"same"))
+    nested = frames(b"\x0a\x00" + few + b"tail")
+    files = [
+        few,
+        even + bytes([FLIP, 90, 1]) + repeat(20, few),
+        few + nested + bytes([FLIP, 84, 0]) + few,
+        frames(few) + bytes([FLIP, 77, 0]) + even + bytes([CUT, 3]),
+        few + group(HEADER, b"\0\0\0\0\0\x01") + few + group(HEADER, b"\x20") + even,
+    ]
+    inputs = [(mode, file) for file in files for mode in (0, 3)]
+    for mode, wrapper in ((1, GZIP), (2, ZLIB)):
+        members = [group(wrapper, file) for file in files]
+        inputs += [(mode, member) for member in members]
+        inputs += [
+            (mode, members[0] + bytes([FLIP, 20, 2]) + members[1]),
+            (3, members[0] + bytes([CUT, 12]) + members[0] + b"\0\0"),
+        ]
+    return [bytes([mode + pipe]) + recipe for mode, recipe in inputs for pipe in (0, 4)]
