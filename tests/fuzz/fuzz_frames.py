@@ -13,6 +13,8 @@ from fuzz_recipes import CUT, FLIP, FRAME, GZIP, HEADER, ZLIB, cook, group, repe
 import tfrecord_lite as tfr
 
 COMPRESSIONS = [None, "gzip", "zlib", "auto"]
+# Longer files mostly repeat their damage, and are slow.
+MOST_BYTES = 2500
 
 
 class Pipe(io.RawIOBase):
@@ -28,7 +30,8 @@ class Pipe(io.RawIOBase):
 def check(data):
     if not data:
         return
-    compression, is_pipe, content = COMPRESSIONS[data[0] % 4], data[0] & 4, cook(data[1:])
+    compression, is_pipe = COMPRESSIONS[data[0] % 4], data[0] & 4
+    content = cook(data[1:], MOST_BYTES)
 
     def read(**options):
         file = Pipe(content, 1 + len(content) // 7) if is_pipe else io.BytesIO(content)

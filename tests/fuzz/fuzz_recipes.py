@@ -21,13 +21,13 @@ _WRAPPERS = {
 }
 
 
-def cook(recipe):
+def cook(recipe, most_bytes=MOST_BYTES):
     """The bytes that a recipe stands for. Groups that are left open close at its end."""
     groups, operands = [(None, bytearray())], iter(recipe)
 
     def close():
         opener, body = groups.pop()
-        groups[-1][1].extend(_WRAPPERS[opener](bytes(body[:MOST_BYTES])))
+        groups[-1][1].extend(_WRAPPERS[opener](bytes(body[:most_bytes])))
 
     for byte in operands:
         body = groups[-1][1]
@@ -44,7 +44,7 @@ def cook(recipe):
             body.append(next(operands, 0) if byte == LITERAL else byte)
     while len(groups) > 1:
         close()
-    return bytes(groups[0][1][:MOST_BYTES])
+    return bytes(groups[0][1][:most_bytes])
 
 
 def group(opener, *parts):
