@@ -83,11 +83,9 @@ def _extent(block: Block) -> tuple[int | None, int]:
 
 def resized(events: Iterable[Event], most_records: int, batch_size: int = 1) -> Iterator[Event]:
     """Join small blocks and split large ones, at the ends of batches where that is possible."""
-    step = (
-        max(1, most_records // batch_size) * batch_size
-        if batch_size <= 8 * most_records
-        else most_records
-    )
+    step = most_records
+    if batch_size <= 8 * most_records:
+        step = max(1, most_records // batch_size) * batch_size
     pending: list[Block] = []
     given = records = size = held = 0
 
@@ -121,7 +119,7 @@ def resized(events: Iterable[Event], most_records: int, batch_size: int = 1) -> 
 
 
 class Cursor:
-    """Takes exact numbers of records from a stream of blocks. Damage met on the way is passed on."""
+    """Takes exact numbers of records from a stream of blocks, passing on the damage it meets."""
 
     def __init__(self, events: Iterator[Event]) -> None:
         self._events = events

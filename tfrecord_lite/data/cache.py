@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from ..codec.frames import CHECKSUM_BYTES, HEADER_BYTES
@@ -19,7 +20,7 @@ from ..files.handles import LocalFile, SourceFile
 from ..files.index import indexes_beside, sound_bounds
 from ..files.pace import Pace
 from ..files.sources import Location
-from .record_map import FileMap, map_file, scan_file
+from .record_map import FileMap, Report, for_mapping, map_file, scan_file
 
 # Part of every name in the cache, so that a release never misreads another's files.
 _FORMAT = "v1"
@@ -36,68 +37,42 @@ class Cache:
         return {"_folder": self._folder, "_temporary": None}
 
     def plain_copy(
-        self, file: SourceFile, framing: Framing, report: Callable[[CorruptRecordError], None]
+        self, file: SourceFile, framing: Framing, report: Report
     ) -> tuple[LocalFile, FileMap]:
         """The file's sound frames at their own offsets, in a local file that can seek."""
         lasting = self._path(file, "tfrecord")
-        if lasting and os.path.exists(lasting):
-            copy = LocalFile(lasting, os.path.getsize(lasting))
-            with suppress(CorruptRecordError):  # A damaged copy is made again.
-                plain = replace(
-                    framing, compression="", recovers=False, checks_payloads=framing.recovers
-                )
-                return copy, map_file(copy, plain, _raise)
+        if lasting and (found := _map_earlier_copy(lasting, framing)):
+            return _Copy(lasting, file, framing, self), found
         damage: list[CorruptRecordError] = []
-        with self._new_file(self._folder if lasting else None) as path, open(path, "wb") as output:
-
-            def keep(frames: Frames) -> None:
-                payloads = frames.payloads
-                output.seek(frames.offsets[0])
-                output.write(
-                    frames.buffer[
-                        payloads.starts[0] - HEADER_BYTES : payloads.ends[-1] + CHECKSUM_BYTES
-                    ].data
-                )
-
-            found = scan_file(file, framing, damage.append if framing.recovers else _raise, keep)
-        if lasting and not damage:
-            os.replace(path, lasting)
-            path = lasting
-        elif lasting:  # A later run would not hear of the damage.
-            path = shutil.move(path, self._temporary_folder())
+        with self._new_file(self._folder if lasting else None) as path:
+            found = _copy_frames(file, path, framing, damage.append if framing.recovers else _raise)
+            if lasting and damage:  # A later run that found this copy would not hear of the damage.
+                path = shutil.move(path, self._temporary_folder())
+            elif lasting:
+                os.replace(path, lasting)
+                path = lasting
         for error in damage:
             report(error)
-        return LocalFile(path, os.path.getsize(path)), found
+        return _Copy(path, file, framing, self), found
 
     def count(self, file: SourceFile, framing: Framing) -> int:
         """The number of records, with each damaged place as one."""
         if file.records is not None:
             return file.records
-        path = self._path(file, "count")
-        with suppress(OSError, ValueError), open(path or "", encoding="ascii") as stored:
-            return int(stored.read())
+        if path := self._path(file, "count"):
+            with suppress(OSError, ValueError), open(path, encoding="ascii") as stored:
+                return int(stored.read())
         for index in indexes_beside(file):
             bounds = sound_bounds(file, index, compression_of(file, framing.compression))
             if bounds is not None:
                 return len(bounds) - 1
-        count, is_sound = 0, True
-        for item in read_frames(
-            file,
-            replace(framing, checks_payloads=framing.recovers and framing.checks_payloads),
-            Pace(),
-        ):
-            if not isinstance(item, Frames) and not framing.recovers:
-                raise item
-            count += len(item.offsets) if isinstance(item, Frames) else 1
-            is_sound &= isinstance(item, Frames)
-        if path and is_sound:
-            with (
-                self._new_file(self._folder) as partial,
-                open(partial, "w", encoding="ascii") as output,
-            ):
-                output.write(f"{count}\n")
-            os.replace(partial, path)
-        return count
+        sound, damaged = _count_frames(file, framing)
+        if path and not damaged:
+            with self._new_file(self._folder) as partial:
+                with open(partial, "w", encoding="ascii") as output:
+                    output.write(f"{sound}\n")
+                os.replace(partial, path)
+        return sound + damaged
 
     def _path(self, file: SourceFile, suffix: str) -> str | None:
         """A name that changes when the file does; None if there is no telling, or no folder."""
@@ -125,6 +100,60 @@ class Cache:
             self._temporary = tempfile.mkdtemp(prefix="tfrecord_lite-")
             weakref.finalize(self, _remove, self._temporary, os.getpid())
         return self._temporary
+
+
+class _Copy(LocalFile):
+    """Is made again if it has gone, as a temporary one has when a pickle outlives its maker."""
+
+    def __init__(self, path: str, original: SourceFile, framing: Framing, cache: Cache) -> None:
+        super().__init__(path, os.path.getsize(path))
+        self._original = original if original.can_travel else None
+        self._framing, self._cache = framing, cache
+
+    def open(self, start: int = 0) -> io.FileIO:
+        try:
+            return super().open(start)
+        except FileNotFoundError:
+            if self._original is None:
+                raise
+        # Any damage was reported when the first copy was made.
+        self.path = self._cache.plain_copy(self._original, self._framing, lambda _: None)[0].path
+        return super().open(start)
+
+
+def _map_earlier_copy(path: str, framing: Framing) -> FileMap | None:
+    """None if there is no copy, or it is damaged."""
+    plain = replace(for_mapping(framing), compression="", recovers=False)
+    try:
+        return map_file(LocalFile(path, os.path.getsize(path)), plain, _raise)
+    except (FileNotFoundError, CorruptRecordError):
+        return None
+
+
+def _copy_frames(file: SourceFile, path: str, framing: Framing, report: Report) -> FileMap:
+    with open(path, "wb") as output:
+
+        def keep(frames: Frames) -> None:
+            start = frames.payloads.starts[0] - HEADER_BYTES
+            end = frames.payloads.ends[-1] + CHECKSUM_BYTES
+            output.seek(frames.offsets[0])
+            output.write(frames.buffer[start:end].data)
+
+        return scan_file(file, framing, report, keep)
+
+
+def _count_frames(file: SourceFile, framing: Framing) -> tuple[int, int]:
+    """The numbers of sound frames and of damaged places."""
+    sound = damaged = 0
+    with closing(read_frames(file, for_mapping(framing), Pace())) as items:
+        for item in items:
+            if isinstance(item, Frames):
+                sound += len(item.offsets)
+            elif framing.recovers:
+                damaged += 1
+            else:
+                raise item
+    return sound, damaged
 
 
 def _remove(folder: str, owner: int) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..codec.columns import ragged
+from ..codec.columns import Column, PaddedColumn, ragged
 from ..codec.decoder import Decoded, Decoder, concatenate_values
 from ..errors import SchemaError, listing
 from ..schema.dtypes import object_array
@@ -21,7 +21,8 @@ Transform = Callable[[Any], Any]
 class Record(dict[str, Any]):
     """A dict that knows which of its values a transform made, and what stacks it."""
 
-    changed: frozenset[str] = frozenset()
+    __slots__ = ("changed", "collator")
+    changed: set[str]
     collator: Collator
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,59 +30,82 @@ class Record(dict[str, Any]):
 
 
 class Collator:
-    """Values keep the column type of their schema. What a transform makes is stacked by its looks."""
+    """Values keep their schema's column type. What a transform makes is stacked by its looks."""
 
     def __init__(self, decoder: Decoder, transform: Transform | None) -> None:
-        self._decoder, self._transform = decoder, transform
-        self.has_transform = transform is not None
+        if not (transform is None or callable(transform)):
+            raise TypeError(f"transform must be callable, not {transform!r}")
+        self._decoder, self.transform = decoder, transform
 
-    def records(self, decoded: Decoded) -> list[Any]:
+    def records(self, decoded: Decoded) -> Iterator[Any]:
         records = self._decoder.to_records(decoded)
-        return list(records if self._transform is None else map(self._transformed, records))
+        return records if self.transform is None else map(self._transformed, records)
 
     def batch(self, decoded: Decoded) -> Any:
-        if self._transform is None or not len(decoded):
+        if self.transform is None:
             return self._decoder.to_batch(decoded)
-        return self(self.records(decoded))
+        return self(list(self.records(decoded)))
+
+    def marked(self, record: Any) -> Any:
+        """A plain dict as a `Record`, and anything else as it is."""
+        if type(record) is dict:
+            record = Record(record)
+            record.changed, record.collator = set(), self
+        return record
 
     def _transformed(self, record: Any) -> Any:
-        assert self._transform is not None
+        assert self.transform is not None
         before = dict(record) if isinstance(record, dict) else {}
-        after = self._transform(record)
+        try:
+            after = self.marked(self.transform(record))
+        except StopIteration as error:  # It would pass for the end of the records.
+            raise RuntimeError("the transform raised StopIteration") from error
         if after is None:
             raise TypeError("the transform returned None: it should return the record")
-        if type(after) is dict:
-            after = Record(after)
-            after.changed = frozenset(
-                key for key, value in after.items() if before.get(key) is not value
-            )
+        if isinstance(after, Record):
+            after.changed = {key for key, value in after.items() if before.get(key) is not value}
         return after
 
     @cached_property
-    def _empty(self) -> Decoded:
-        return self._decoder.empty()
+    def _columns(self) -> dict[str, tuple[Column[Any], Any]]:
+        """Each column of the schema, and its values for no records."""
+        pairs = zip(self._decoder.columns, self._decoder.empty().columns, strict=False)
+        return {column.name: (column, empty) for column, empty in pairs}
 
     def __call__(self, records: Sequence[Any]) -> Any:
         records = list(records)
         if not records:
-            return self._decoder.to_batch(self._empty)
+            return self._decoder.to_batch(self._decoder.empty())
         if isinstance(records[0], tuple):
             return tuple(stack(items) for items in zip(*records, strict=True))
         if not isinstance(records[0], Mapping):
             return stack(records)
-        columns = {
-            column.name: (column, empty)
-            for column, empty in zip(self._decoder.columns, self._empty.columns, strict=False)
-        }
         changed = set().union(*(getattr(record, "changed", ()) for record in records))
         batch: dict[str, Any] = {}
         for key, items in _by_key(records).items():
-            if key in columns and key not in changed and not isinstance(items[0], Sparse):
-                column, empty = columns[key]
-                batch |= column.to_batch(_like(empty, items))
-            else:
-                batch[key] = stack(items)
+            # What the records hold themselves goes before a "k:length" that padding brings.
+            for name, values in self._stacked(key, items, key in changed).items():
+                if name == key or name not in records[0]:
+                    batch[name] = values
         return batch
+
+    def _stacked(self, key: str, items: list[Any], is_changed: bool) -> dict[str, Any]:
+        if key in self._columns and not isinstance(items[0], Sparse):
+            column, empty = self._columns[key]
+            if not is_changed or (isinstance(column, PaddedColumn) and _are_steps(items, empty)):
+                return column.to_batch(_like(empty, items))
+        return {key: stack(items)}
+
+
+def _are_steps(items: list[Any], empty: Ragged) -> bool:
+    """Whether these are still sequences that the column can pad."""
+    return all(
+        isinstance(item, np.ndarray)
+        and item.ndim == empty.values.ndim
+        and item.shape[1:] == items[0].shape[1:]
+        and (item.dtype == object) == (empty.dtype == object)
+        for item in items
+    )
 
 
 def _by_key(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -113,13 +137,9 @@ def stack(items: Sequence[Any]) -> Any:
         shape = [len(items), *np.max([item.dense_shape for item in items], axis=0)]
         return Sparse(indices, np.concatenate([item.values for item in items]), shape)
     if isinstance(first, Ragged):
-        return ragged(
-            concatenate_values(items), np.array(list(map(len, items))), first.row_splits.dtype
-        )
-    if (
-        not isinstance(first, int | float | complex | list | tuple)
-        and not hasattr(first, "__array__")
-    ) or isinstance(first, str | bytes):
+        return _like(first, list(items))
+    is_numeric = isinstance(first, int | float | complex | list | tuple)
+    if isinstance(first, str | bytes) or not (is_numeric or hasattr(first, "__array__")):
         return object_array(list(items))
     arrays = list(map(_to_array, items))
     if len({array.shape for array in arrays}) == 1:

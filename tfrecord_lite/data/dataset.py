@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..codec.decoder import Decoded, Decoder, concatenate
-from ..errors import TFRecordError
+from ..errors import TFRecordError, plural
 from ..files.compression import compression_of
-from ..files.handles import LocalFile, SourceFile
+from ..files.frame_reader import Framing
+from ..files.handles import SourceFile
 from ..files.pace import Pace
 from ..files.sources import Location, Source, system_for
 from ..schema.dtypes import Array
@@ -24,25 +25,26 @@ from .collate import Collator, Transform
 from .damage import Reporter
 from .decoding import decode_around_errors
 from .inference import PayloadDecoder, decoder_for
-from .options import CheckOptions, optional_number, to_settings
-from .record_map import RecordMap, map_file
+from .options import CheckOptions, Settings, optional_number, to_settings
+from .record_map import RecordMap, for_mapping, map_file
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_RECORDS_PER_STEP = 256
+_RECORDS_PER_STEP = 1 << 16
+_KINDS_OF_INDEX = "an index is an int, a slice, a list of ints, or a mask with one bool per record"
 
 
 class Dataset:
     """Random access to the records of any number of files.
 
-    `d[i]` is a record; `d[slice]`, `d[indices]` and `d[mask]` are batches. It pickles, holds no open
-    file, and serves as a map-style dataset: `DataLoader(d, collate_fn=d.collate)`.
+    `d[i]` is a record; `d[slice]`, `d[indices]` and `d[mask]` are batches. It pickles, holds no
+    open file, and serves as a map-style dataset: `DataLoader(d, collate_fn=d.collate)`.
 
     `transform` maps each record. `schema=bytes` gives payloads of any type. `index` is the path of
     an index, or one per file; by default a sound one beside the file is used. Compressed files are
-    inflated once into `cache_dir`, by default a temporary folder. With `on_error`, all checksums are
-    checked at the start and damaged records get no number.
+    inflated once into `cache_dir`, by default a temporary folder. With `on_error`, all checksums
+    are checked at the start and damaged records get no number.
     """
 
     def __init__(
@@ -58,48 +60,16 @@ class Dataset:
     ) -> None:
         settings = to_settings(options, CheckOptions)
         sample = optional_number("sample", sample, least=1)
-        self._files, self._framing = settings.files(source), settings.framing
-        self._indexes = _index_files(index, self._files, settings.storage_options)
-        self._decoder: Decoder = (
-            PayloadDecoder()
-            if schema is bytes
-            else decoder_for(self._files, schema, settings, sample)
-        )
-        self._collator, self._cache = Collator(self._decoder, transform), Cache(cache_dir)
+        files = settings.files(source)
+        indexes = _index_files(index, files, settings.storage_options)
+        self._decoder = decoder_or_payloads(files, schema, settings, sample)
+        self._collator = Collator(self._decoder, transform)
         with Reporter(settings.on_error) as report:
-            self._records = self._map(report)
-
-    def _map(self, report: Reporter) -> RecordMap:
-        framing, readable, maps = self._framing, [], []
-        in_place = replace(
-            framing, compression="", checks_payloads=framing.recovers and framing.checks_payloads
-        )
-        for file, index in zip(self._files, self._indexes, strict=True):
-            if file.can_travel and not compression_of(file, framing.compression):
-                found = map_file(file, in_place, report, index)
-            else:
-                file, found = self._cache.plain_copy(file, framing, report)
-            readable.append(file)
-            maps.append(found)
-        return RecordMap(
-            readable, [file.name for file in self._files], maps, framing.checks_payloads
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        pairs = zip(self._files, self._records.files, strict=True)
-        return {**vars(self), "_files": [file if file.can_travel else copy for file, copy in pairs]}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        # A temporary copy goes with the Dataset that made it.
-        for number, (file, copy) in enumerate(zip(self._files, self._records.files, strict=True)):
-            if file is not copy and isinstance(copy, LocalFile) and not os.path.exists(copy.path):
-                self._records.files[number] = self._cache.plain_copy(
-                    file, self._framing, lambda error: None
-                )[0]
+            self._records = _map_files(files, indexes, settings.framing, Cache(cache_dir), report)
 
     def __repr__(self) -> str:
-        return f"<Dataset of {len(self):,} records in {len(self._files):,} file(s)>"
+        files = plural(len(self._records.files), "file")
+        return f"<Dataset of {plural(len(self), 'record')} in {files}>"
 
     def __len__(self) -> int:
         return len(self._records)
@@ -113,12 +83,12 @@ class Dataset:
         if isinstance(index, slice):
             return self._collator.batch(self._decode(np.arange(*index.indices(len(self)))))
         if np.ndim(index) == 0:
-            return self.__getitems__([operator.index(index)])[0]  # type: ignore[arg-type]
+            return self.__getitems__([_to_integer(index)])[0]
         return self._collator.batch(self._decode(self._checked(index)))
 
     def __getitems__(self, indices: Sequence[int] | Array) -> list[Any]:
         """A list of records, read and decoded together. A DataLoader calls this."""
-        return self._collator.records(self._decode(self._checked(indices)))
+        return list(self._collator.records(self._decode(self._checked(indices))))
 
     def collate(self, records: Sequence[Any]) -> Any:
         """Stack records into a batch."""
@@ -131,9 +101,7 @@ class Dataset:
         if array.dtype == object and all(isinstance(item, int) for item in array.flat):
             raise IndexError(f"an index is out of range for {len(self):,} records")
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise IndexError(
-                "an index is an int, a slice, a list of ints, or a mask with one bool per record"
-            )
+            raise IndexError(_KINDS_OF_INDEX)
         for extreme in (int(array.min()), int(array.max())) if array.size else ():
             if not -len(self) <= extreme < len(self):
                 raise IndexError(f"index {extreme} is out of range for {len(self):,} records")
@@ -146,14 +114,47 @@ class Dataset:
         if len(indices) == 1:
             events = self._records.read(indices)
         else:
-            events = resized(
-                self._records.read_in_blocks(indices, Pace()), self._decoder.block_records
-            )
+            blocks = self._records.read_in_blocks(indices, Pace())
+            events = resized(blocks, self._decoder.block_records)
         for event in events:
             for result in decode_around_errors(self._decoder, event, skips=False):
                 if isinstance(result, TFRecordError):
                     raise result
                 yield result[1]
+
+
+def decoder_or_payloads(
+    files: list[SourceFile], schema: Any, settings: Settings, sample: int | None
+) -> Decoder:
+    """The decoder for a `schema` argument that may also be `bytes`."""
+    return PayloadDecoder() if schema is bytes else decoder_for(files, schema, settings, sample)
+
+
+def _to_integer(index: Any) -> int:
+    try:
+        return operator.index(index)
+    except TypeError:
+        raise TypeError(f"{_KINDS_OF_INDEX}, not {index!r}") from None
+
+
+def _map_files(
+    files: list[SourceFile],
+    indexes: list[SourceFile | None],
+    framing: Framing,
+    cache: Cache,
+    report: Reporter,
+) -> RecordMap:
+    """Map each file where it lies, or else a plain copy of it."""
+    in_place = replace(for_mapping(framing), compression="")
+    readable, maps = [], []
+    for file, index in zip(files, indexes, strict=True):
+        if file.can_travel and not compression_of(file, framing.compression):
+            found = map_file(file, in_place, report, index)
+        else:
+            file, found = cache.plain_copy(file, framing, report)
+        readable.append(file)
+        maps.append(found)
+    return RecordMap(readable, [file.name for file in files], maps, framing.checks_payloads)
 
 
 def _index_files(

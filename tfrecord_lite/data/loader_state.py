@@ -6,11 +6,11 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..files.handles import SourceFile, read_fully
+from ..files.handles import SourceFile
 from .feed import Feed
 
 VERSION = 1
-_HEAD_BYTES = 1024
+_SAMPLED_BYTES = 1024
 
 
 def describe(feed: Feed, workers: int) -> dict[str, Any]:
@@ -40,13 +40,11 @@ def _fingerprint(files: Sequence[SourceFile]) -> str:
     digest = hashlib.sha256()
     for file in files:
         digest.update(f"{file.base_name}\0{file.size}\0".encode(errors="surrogatepass"))
-        if file.is_near:
-            with file.open() as stream:
-                digest.update(read_fully(stream, _HEAD_BYTES))
-    size = sum(file.size or 0 for file in files)
-    return (
-        f"{len(files)} from {files[0].base_name} on, {size} bytes, digest {digest.hexdigest()[:16]}"
-    )
+        if file.is_near and file.size:
+            sampled = min(file.size, _SAMPLED_BYTES)
+            digest.update(b"".join(file.read_ranges([0, file.size - sampled], [sampled] * 2)))
+    size, short_digest = sum(file.size or 0 for file in files), digest.hexdigest()[:16]
+    return f"{len(files)} from {files[0].base_name} on, {size} bytes, digest {short_digest}"
 
 
 def restore(state: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[int, int]:
@@ -73,5 +71,6 @@ def _require_same(own: Mapping[str, Any], saved: Mapping[str, Any], reason: str)
     for name, value in own.items():
         if saved.get(name) != value:
             raise ValueError(
-                f"the state was saved with {name}={saved.get(name)!r}, but this loader has {name}={value!r}.{reason}"
+                f"the state was saved with {name}={saved.get(name)!r}, but this loader has "
+                f"{name}={value!r}.{reason}"
             )

@@ -12,6 +12,7 @@ import numpy as np
 from ..schema.dtypes import Array
 
 # Readers of streamed files share a stream until each stream has this many files to mix.
+# Saved states depend on it.
 FILES_PER_STREAM = 4
 
 
@@ -52,12 +53,16 @@ class Deal:
     equal_steps: bool
 
     @property
+    def step_size(self) -> int:
+        return self.ranks * self.batch_size
+
+    @property
     def full_steps(self) -> int:
-        return max(0, self.total - self.start) // (self.ranks * self.batch_size)
+        return max(0, self.total - self.start) // self.step_size
 
     def last_sizes(self) -> list[int]:
         """Each rank's batch size in the short step; 0 where it has none."""
-        rest = max(0, self.total - self.start) % (self.ranks * self.batch_size)
+        rest = max(0, self.total - self.start) % self.step_size
         if self.drop_last:
             whole = 0 if self.equal_steps else rest // self.batch_size
             return [self.batch_size * (rank < whole) for rank in range(self.ranks)]
@@ -93,6 +98,13 @@ class Deal:
             sizes[-1] = last_sizes[lane.rank]
         return starts, sizes
 
+    def needs(self, group: list[Lane], workers: int) -> int:
+        """The number of records in all batches of these lanes."""
+        last_sizes, last_worker = self.last_sizes(), self.full_steps % workers
+        full = sum(len(range(lane.worker, self.full_steps, workers)) for lane in group)
+        last = sum(last_sizes[lane.rank] for lane in group if lane.worker == last_worker)
+        return full * self.batch_size + last
+
 
 class Lane(NamedTuple):
     """One worker of one rank. It makes the steps `worker`, `worker + workers`, and so on."""
@@ -111,27 +123,14 @@ def lane_groups(workers: int, ranks: int, files: int) -> list[list[Lane]]:
     ]
 
 
-def group_bounds(
-    deal: Deal, groups: list[list[Lane]], workers: int, available: int, is_spread: bool
-) -> list[int]:
+def group_bounds(needs: list[int], available: int, is_spread: bool) -> list[int]:
     """Where each group's stream starts among `available` records laid end to end.
 
     Records that no batch needs go to the last group, or are spread so that a shuffle picks them.
     """
-    last_sizes = deal.last_sizes()
-    needs = [
-        sum(
-            len(range(worker, deal.full_steps, workers)) * deal.batch_size
-            + last_sizes[rank] * (deal.full_steps % workers == worker)
-            for worker, rank in group
-        )
-        for group in groups
-    ]
-    spare = (available - sum(needs)) * is_spread
-    starts = accumulate(needs[:-1], initial=0)
-    return [start + spare * group // len(groups) for group, start in enumerate(starts)] + [
-        available
-    ]
+    spare = available - sum(needs) if is_spread else 0
+    starts = enumerate(accumulate(needs[:-1], initial=0))
+    return [*(start + spare * group // len(needs) for group, start in starts), available]
 
 
 class Segment(NamedTuple):
@@ -147,11 +146,13 @@ def segments(order: list[int], counts: list[int], start: int, end: int) -> list[
     found, position, total = [], 0, sum(counts)
     for file in order:
         after = position + counts[file]
-        if max(start, position) < min(end, after) or (
-            position == after and start <= position < end + (end == total)
-        ):
-            found.append(
-                Segment(file, max(0, start - position), None if after <= end else end - position)
-            )
+        overlaps = max(start, position) < min(end, after)
+        # An empty file is read too, so that it is noticed if it should not be empty.
+        is_empty_inside = position == after and (
+            start <= position < end or position == end == total
+        )
+        if overlaps or is_empty_inside:
+            stop = None if after <= end else end - position
+            found.append(Segment(file, max(0, start - position), stop))
         position = after
     return found

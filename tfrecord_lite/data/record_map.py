@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,6 +24,10 @@ from .blocks import Block, Event
 
 # Past this frame size, reading only the headers beats reading the file through.
 _LARGE_FRAME = 1 << 15
+# A map keeps each frame's size in 32 bits.
+_LONGEST_PAYLOAD = 2**32 - 1 - FRAMING_BYTES
+
+Report = Callable[[CorruptRecordError], None]
 
 
 class FileMap(NamedTuple):
@@ -33,51 +38,60 @@ class FileMap(NamedTuple):
     numbers: Array | None = None
 
 
+def for_mapping(framing: Framing) -> Framing:
+    """Payloads are checked ahead of reading only where the damaged ones are to be left out."""
+    return replace(framing, checks_payloads=framing.recovers and framing.checks_payloads)
+
+
 def map_file(
     file: SourceFile,
     framing: Framing,
-    report: Callable[[CorruptRecordError], None],
+    report: Report,
     index: SourceFile | None = None,
 ) -> FileMap:
     """From a sound index if there is one, or else from one pass over the file.
 
     Payloads are read only if `framing` asks for them to be checked.
     """
-    if not framing.checks_payloads:
-        found = (
-            sound_bounds(file, each, "") for each in ([index] if index else indexes_beside(file))
-        )
-        bounds = next((each for each in found if each is not None), None)
-        if bounds is None and file.is_near:
-            bounds = _hop_large_frames(file)
-        if bounds is not None and len(bounds) > (file.records or 0):
-            sizes = np.empty(len(bounds) - 1, np.uint32)
-            np.subtract(bounds[1:], bounds[:-1], out=sizes, casting="unsafe")
-            if int(sizes.max(initial=0)) <= framing.max_record_bytes + FRAMING_BYTES:
-                return FileMap(bounds[:-1], sizes)
+    bounds = None if framing.checks_payloads else _bounds_without_reading(file, index)
+    # Where anything is amiss, the full pass says what.
+    if bounds is not None and len(bounds) - 1 >= (file.records or 0):
+        sizes = np.empty(len(bounds) - 1, np.uint32)
+        np.subtract(bounds[1:], bounds[:-1], out=sizes, casting="unsafe")
+        if int(sizes.max(initial=0)) <= framing.max_record_bytes + FRAMING_BYTES:
+            return FileMap(bounds[:-1], sizes)
     return scan_file(file, framing, report)
+
+
+def _bounds_without_reading(file: SourceFile, index: SourceFile | None) -> Array | None:
+    for candidate in [index] if index else indexes_beside(file):
+        if (bounds := sound_bounds(file, candidate, "")) is not None:
+            return bounds
+    return _hop_large_frames(file) if file.is_near else None
 
 
 def scan_file(
     file: SourceFile,
     framing: Framing,
-    report: Callable[[CorruptRecordError], None],
+    report: Report,
     keep: Callable[[Frames], None] | None = None,
 ) -> FileMap:
-    offsets, sizes, gaps = [np.empty(0, np.int64)], [np.empty(0, np.uint32)], []
-    for item in read_frames(
-        file, replace(framing, max_record_bytes=min(framing.max_record_bytes, 2**32 - 17)), Pace()
-    ):
-        if isinstance(item, Frames):
-            offsets.append(item.offsets)
-            sizes.append((item.payloads.lengths + FRAMING_BYTES).astype(np.uint32))
-            if keep:
-                keep(item)
-        else:
-            report(item)
-            gaps.append(item.record)
+    """Map a file by reading it through. `keep` is given its sound frames on the way."""
+    offsets, sizes = [np.empty(0, np.int64)], [np.empty(0, np.uint32)]
+    gaps: list[int] = []
+    framing = replace(framing, max_record_bytes=min(framing.max_record_bytes, _LONGEST_PAYLOAD))
+    with closing(read_frames(file, framing, Pace())) as items:
+        for item in items:
+            if isinstance(item, Frames):
+                offsets.append(item.offsets)
+                sizes.append((item.payloads.lengths + FRAMING_BYTES).astype(np.uint32))
+                if keep:
+                    keep(item)
+            else:
+                report(item)
+                gaps.append(item.record or 0)
     count = sum(map(len, sizes))
-    numbers = np.delete(np.arange(count + len(gaps), dtype=np.uint32), gaps) if gaps else None  # type: ignore[arg-type]
+    numbers = np.delete(np.arange(count + len(gaps), dtype=np.uint32), gaps) if gaps else None
     return FileMap(_joined(offsets), _joined(sizes), numbers)
 
 
@@ -96,11 +110,8 @@ def _hop_large_frames(file: SourceFile) -> Array | None:
         if not frames.is_sound_header(header) or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
             return None
         bounds.append(bounds[-1] + frames.claimed_length(header) + FRAMING_BYTES)
-    if (
-        bounds[-1] != size
-        or len(bounds) < 2
-        or records_promised_past(file, len(bounds) - 1, bounds[-2], size)
-    ):
+    count = len(bounds) - 1
+    if not count or bounds[-1] != size or records_promised_past(file, count, bounds[-2], size):
         return None
     return np.array(bounds, np.int64)
 
@@ -194,7 +205,8 @@ class RecordMap:
         ):
             kind = "header"
             problem = (
-                "the header is damaged, or the file has changed since it was opened or indexed."
+                "the header is damaged, or the file has changed since it was opened or indexed. "
+                "If it has an index, remove or rebuild that."
             )
         error = block.locate(CorruptRecordError(problem), row)
         error.kind, error.size = kind, length + FRAMING_BYTES
@@ -207,17 +219,15 @@ class RecordMap:
         while start < len(indices):
             count = pace.whole_batches(records) or pace.rest_of_batch()
             chosen = indices[start : start + count]
-            chosen = chosen[
-                : int(self.size_of(chosen).cumsum().searchsorted(8 * pace.block_bytes)) + 1
-            ]
+            # Some records may be far larger than the mean.
+            fitting = int(self.size_of(chosen).cumsum().searchsorted(8 * pace.block_bytes))
+            chosen = chosen[: fitting + 1]
             pace.records_given += len(chosen)
             start += len(chosen)
             yield from self.read(chosen)
 
 
-def map_plain_files(
-    files: Sequence[SourceFile], framing: Framing, report: Callable[[CorruptRecordError], None]
-) -> RecordMap:
+def map_plain_files(files: Sequence[SourceFile], framing: Framing, report: Report) -> RecordMap:
     """Payloads are left to be checked when they are read."""
     headers_only = replace(framing, compression="", checks_payloads=False)
     maps = [map_file(file, headers_only, report) for file in files]

@@ -29,31 +29,22 @@ class Streams:
         self.files, self.framing = files, framing
         self.names = [file.name for file in files]
 
-    def whole_files(self) -> list[Segment]:
-        return list(map(Segment, range(len(self.files))))
-
     def in_order(self, pace: Pace, segments: Iterable[Segment] | None = None) -> Generator[Event]:
-        for segment in self.whole_files() if segments is None else segments:
+        """The given parts of files, or else all files whole."""
+        for segment in map(Segment, range(len(self.files))) if segments is None else segments:
             yield from self.read(segment, pace)
 
     def read(self, segment: Segment, pace: Pace, stretch: Stretch = WHOLE_FILE) -> Generator[Event]:
+        """The records of a segment. Damage before it is passed on only if it ends reading."""
         file, first, end = segment
         with closing(read_frames(self.files[file], self.framing, pace, stretch)) as found:
             for item in found:
                 if isinstance(item, Frames):
                     number, count = item.first_number, len(item.offsets)
-                    block = Block(
-                        item.buffer,
-                        item.payloads,
-                        self.names,
-                        np.full(count, file),
-                        np.arange(number, number + count),
-                        item.offsets,
-                    )
+                    block = self._to_block(item, file)
                     if first > number or end is not None:
-                        block = block[
-                            max(0, first - number) : None if end is None else end - number
-                        ]
+                        stop = None if end is None else end - number
+                        block = block[max(0, first - number) : stop]
                     if len(block):
                         yield block
                 else:
@@ -62,6 +53,11 @@ class Streams:
                         yield item
                 if end is not None and number + count >= end:
                     return
+
+    def _to_block(self, frames: Frames, file: int) -> Block:
+        numbers = np.arange(frames.first_number, frames.first_number + len(frames.offsets))
+        files = np.full(len(numbers), file)
+        return Block(frames.buffer, frames.payloads, self.names, files, numbers, frames.offsets)
 
     def shuffled(
         self,
@@ -127,21 +123,3 @@ def _in_pieces(window: Block, pace: Pace) -> Iterator[Block]:
     step = max(1, len(window) * pace.block_bytes // (window.payload_bytes + 1))
     step = step - step % pace.batch_size or step
     return (window[start : start + step] for start in range(0, len(window), step))
-
-
-def share(
-    events: Iterator[Event], limit: int | None, shard: tuple[int, int] | None
-) -> Iterator[Event]:
-    """The first `limit` records, and of those every `count`-th from `index`."""
-    if limit is not None:
-        events = Cursor(events).take(limit)
-    if shard is None:
-        yield from events
-        return
-    (index, count), position = shard, 0
-    for event in events:
-        if isinstance(event, Block):
-            yield event[(index - position) % count :: count]
-            position += len(event)
-        else:
-            yield event

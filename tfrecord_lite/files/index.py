@@ -14,6 +14,7 @@ from .handles import SourceFile, read_fully
 
 INDEX_SUFFIX = ".idx"
 _CHUNK_BYTES = 1 << 20
+_LONGEST_LINE = 64
 _SPOT_CHECKS = 64
 
 
@@ -42,23 +43,22 @@ def read_bounds(index: SourceFile) -> Offsets | None:
             text = rest + chunk
             cut = text.rfind(b"\n") + 1 if chunk else len(text)
             text, rest = text[:cut], text[cut:]
-            if text.translate(None, b"0123456789 \t\r\n") or len(rest) > 64:
+            if text.translate(None, b"0123456789 \t\r\n") or len(rest) > _LONGEST_LINE:
                 return None
             if not text.strip():
                 continue
             numbers = np.fromstring(text, np.int64, sep=" ")
             starts, sizes = numbers[::2], numbers[1::2]
-            if (
-                len(numbers) % 2
-                or starts[0] != end
-                or not FRAMING_BYTES <= sizes.min() <= sizes.max() < 2**32
-            ):
-                return None
-            if np.count_nonzero(starts[1:] != starts[:-1] + sizes[:-1]):
+            if len(starts) != len(sizes) or starts[0] != end or not _lie_end_to_end(starts, sizes):
                 return None
             parts.append(starts.copy())
             end = int(starts[-1] + sizes[-1])
     return np.concatenate([*parts, np.array([end], np.int64)])
+
+
+def _lie_end_to_end(starts: Offsets, sizes: Offsets) -> bool:
+    are_frames = FRAMING_BYTES <= sizes.min() <= sizes.max() < 2**32
+    return bool(are_frames) and np.array_equal(starts[1:], starts[:-1] + sizes[:-1])
 
 
 def sound_bounds(file: SourceFile, index: SourceFile, compression: str) -> Offsets | None:
@@ -69,24 +69,25 @@ def sound_bounds(file: SourceFile, index: SourceFile, compression: str) -> Offse
     bounds = read_bounds(index)
     if bounds is None or file.size is None:
         return None
-    if compression:
-        # A gzip member ends with its inflated size. A zlib stream has nothing to compare.
-        if compression != "gzip" or file.size < 4:
-            return None
-        (trailer,) = file.read_ranges([file.size - 4], [4])
-        return bounds if int.from_bytes(trailer, "little") == bounds[-1] % 2**32 else None
-    if bounds[-1] != file.size:
+    if not compression:
+        return bounds if bounds[-1] == file.size and _headers_agree(file, bounds) else None
+    # A gzip member ends with its inflated size. A zlib stream has nothing to compare.
+    if compression != "gzip" or file.size < 4:
         return None
-    spots = np.unique(
-        np.linspace(0, len(bounds) - 2, min(len(bounds) - 1, _SPOT_CHECKS), dtype=int)
-    )
+    (trailer,) = file.read_ranges([file.size - 4], [4])
+    return bounds if int.from_bytes(trailer, "little") == bounds[-1] % 2**32 else None
+
+
+def _headers_agree(file: SourceFile, bounds: Offsets) -> bool:
+    """Look at a few headers. Reading checks every other, so a wrong line gives no wrong record."""
+    count = len(bounds) - 1
+    spots = np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64)
     headers = file.read_ranges(bounds[spots].tolist(), [HEADER_BYTES] * len(spots))
     sizes = (bounds[spots + 1] - bounds[spots]).tolist()
-    holds = all(
+    return all(
         is_sound_header(header) and claimed_length(header) + FRAMING_BYTES == size
         for header, size in zip(headers, sizes, strict=True)
     )
-    return bounds if holds else None
 
 
 def records_promised_past(
@@ -95,15 +96,12 @@ def records_promised_past(
     """The name and the count of an index that agrees with the whole file and then goes on."""
     for index in indexes_beside(file):
         # Another tool's name may belong to `train.tfrecord` as well as to `train.old`.
-        if (count or index.base_name == file.base_name + INDEX_SUFFIX) and _last_offset(
-            index
-        ) >= end:
-            bounds = read_bounds(index)
-            if bounds is not None and bounds[max(0, count - 1) : count + 1].tolist() in (
-                [last_offset, end],
-                [end],
-            ):
-                return printable(index.base_name), len(bounds) - 1
+        may_be_its_own = count or index.base_name == file.base_name + INDEX_SUFFIX
+        if not may_be_its_own or _last_offset(index) < end:
+            continue
+        bounds, last_frame = read_bounds(index), [last_offset, end] if count else [end]
+        if bounds is not None and bounds[max(0, count - 1) : count + 1].tolist() == last_frame:
+            return printable(index.base_name), len(bounds) - 1
     return None
 
 
@@ -111,6 +109,6 @@ def _last_offset(index: SourceFile) -> int:
     """Read from the last line alone, since nearly every index ends where its file does."""
     if not index.size:
         return -1
-    start = max(0, index.size - 64)
+    start = max(0, index.size - _LONGEST_LINE)
     words = index.read_ranges([start], [index.size - start])[0].split()
     return int(words[-2]) if len(words) > 1 and words[-2].isdigit() else -1

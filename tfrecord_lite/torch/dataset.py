@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import pairwise
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,16 +12,18 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..data.cache import Cache
+from ..data.chunks import Chunk
 from ..data.collate import Collator, Record, Transform
 from ..data.damage import Reporter
-from ..data.feed import Chunk, Feed
-from ..data.inference import PayloadDecoder, decoder_for
+from ..data.dataset import decoder_or_payloads
+from ..data.feed import Feed
 from ..data.options import FeedOptions, optional_number, to_settings, whole_number
 from ..data.order import Deal
 from ..data.progress import Progress
 from ..files.sources import Location, Source
 from ..schema.schema import SchemaLike
-from .ranks import count_together, place_in_world
+from .ranks import count_together, place_in_world, present_world_size
+from .supply import Supply
 from .tensors import to_tensors
 
 if TYPE_CHECKING:
@@ -60,89 +62,77 @@ class TFRecordDataset(IterableDataset[Any]):
         **options: Unpack[FeedOptions],
     ) -> None:
         _refuse_what_breaks_order(seed, options)
-        settings = to_settings({**options, "shuffle": shuffle, "seed": seed})
+        settings = replace(to_settings(options, FeedOptions), shuffle=shuffle, seed=seed)
         self._batch_size = optional_number("batch_size", batch_size, least=1)
-        if batch_transform and batch_size is None:
+        if batch_transform is not None and batch_size is None:
             raise ValueError("a batch_transform needs a batch_size")
-        is_whole_world = rank is None and world_size is None
+        if not (batch_transform is None or callable(batch_transform)):
+            raise TypeError(f"batch_transform must be callable, not {batch_transform!r}")
+        num_workers = whole_number("num_workers", num_workers)
+        self._follows_distributed = rank is None and world_size is None
         rank, world_size = place_in_world(rank, world_size)
         files, sample = settings.files(source), optional_number("sample", sample, least=1)
-        decoder = (
-            PayloadDecoder() if schema is bytes else decoder_for(files, schema, settings, sample)
-        )
-        deal = Deal(0, 0, self._batch_size or 1, world_size, bool(drop_last), bool(equal_steps))
-        self._feed = Feed(files, decoder, settings, deal, rank, Cache(cache_dir))
-        self._collator, self._batch_transform = Collator(decoder, transform), batch_transform
+        decoder = decoder_or_payloads(files, schema, settings, sample)
+        rules = Deal(0, 0, self._batch_size or 1, world_size, bool(drop_last), bool(equal_steps))
+        feed = Feed(files, decoder, settings, rules, rank, Cache(cache_dir))
+        self._supply = Supply(feed, Collator(decoder, transform), batch_transform)
         self._on_error = settings.on_error
+        if num_workers:
+            self._supply.require_shareable()
         # Counted here, once, and not by each worker in each epoch.
-        if self._feed.needs_counts(max(1, whole_number("num_workers", num_workers))):
-            if is_whole_world and world_size > 1:
-                count_together(self._feed, rank, world_size)
-            self._feed.ensure_counts()
-        # The epoch and the position in it. Persistent workers would not see an attribute change.
-        self._place = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+        if feed.needs_counts(max(1, num_workers)):
+            if self._follows_distributed and world_size > 1:
+                count_together(feed, rank, world_size)
+            feed.ensure_counts()
+        # Persistent workers would not see an attribute change.
+        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._place.share_memory_()
+        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. It reaches persistent workers too."""
-        self._place[0] = whole_number("epoch", epoch)
+        self._epoch.fill_(whole_number("epoch", epoch))
 
     def __len__(self) -> int:
         """The number of records, or of batches, that this rank gets."""
-        self._feed.ensure_counts()
-        return self._feed.deal().steps(self._feed.rank)
+        feed = self._supply.feed
+        feed.ensure_counts()
+        return feed.deal().steps(feed.rank)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._items(self._chunks())
+        self._require_known_world()
+        return self._items(int(self._epoch))
 
-    def _chunks(self) -> Generator[Chunk]:
-        worker, (epoch, position) = get_worker_info(), self._place.tolist()
-        if worker is None:
-            return self._feed.run(epoch, position, 0, 1)
-        for file in self._feed.files:
-            if not file.can_travel:
-                raise ValueError(f"workers cannot share the file object {file.name}: give its path")
-        return self._feed.run(epoch, position, worker.id, worker.num_workers)
+    def _require_known_world(self) -> None:
+        if self._follows_distributed and self._supply.feed.deal().ranks < present_world_size():
+            raise RuntimeError(
+                "this was made before torch.distributed was initialized, so every rank would get "
+                "every record. Make it afterwards, or pass rank and world_size."
+            )
 
-    def _items(self, chunks: Generator[Chunk]) -> Iterator[Any]:
-        worker = get_worker_info()
+    def _items(self, epoch: int) -> Iterator[Any]:
+        feed, worker = self._supply.feed, get_worker_info()
         with (
-            closing(chunks),
+            closing(self._supply.chunks(epoch, 0)) as chunks,
             Reporter(self._on_error) as report,
-            Progress(self._feed.settings.progress) as progress,
+            Progress(feed.settings.progress) as progress,
         ):
-            for error in self._feed.damage if worker is None or worker.id == 0 else ():
+            for error in feed.damage if worker is None or worker.id == 0 else ():
                 report(error)
             for chunk in chunks:
                 for error in chunk.skipped:
                     report(error)
                 progress.add(chunk.splits[-1])
-                if self._batch_size is None:
-                    yield from map(
-                        self._stackable, self._collator.records(chunk.decoded[: chunk.splits[-1]])
-                    )
-                else:
-                    yield from (to_tensors(batch) for size, batch in self._batches(chunk) if size)
+                yield from self._items_of(chunk)
 
-    def _stackable(self, record: Any) -> Any:
-        if not isinstance(record, dict):
-            return record
-        marked = record if isinstance(record, Record) else Record(record)
-        marked.collator = self._collator
-        return marked
-
-    def _batches(self, chunk: Chunk) -> Iterator[tuple[int, Any]]:
-        """Each step's size and NumPy batch. A step whose records were all skipped has size 0."""
-        for start, end in pairwise(chunk.splits):
-            batch = self._collator.batch(chunk.decoded[start:end]) if end > start else None
-            if self._batch_transform and end > start:
-                batch = self._batch_transform(batch)
-                if batch is None:
-                    raise TypeError("the batch_transform returned None: it should return the batch")
-            yield end - start, batch
+    def _items_of(self, chunk: Chunk) -> Iterator[Any]:
+        if self._batch_size is not None:
+            return (to_tensors(step.batch) for step in self._supply.steps(chunk) if step.size)
+        collator = self._supply.collator
+        return map(collator.marked, collator.records(chunk.decoded[: chunk.splits[-1]]))
 
 
 def _refuse_what_breaks_order(seed: int | None, options: Any) -> None:

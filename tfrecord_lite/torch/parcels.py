@@ -1,59 +1,97 @@
-"""Carrying batches from a worker to the training process.
+"""What a loader's workers send: several steps at a time, with the errors met on the way.
 
-Torch gives every tensor a shared-memory file of its own, which costs more than decoding a small
-batch. So several batches travel together, with all their arrays in one file.
+Errors travel as data, since one that is raised in a worker arrives as text alone.
 """
 
 from __future__ import annotations
 
-import pickle
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch.utils.data import IterableDataset, get_worker_info
 
-from ..errors import TFRecordError
+from ..data.chunks import Chunk
+from ..errors import CorruptRecordError, TFRecordError
+from .packing import Packed
+from .supply import Step, Supply
 from .tensors import to_tensors
-
-_ALIGNMENT = 64
-# Below this, the pipe is quicker than shared memory.
-_SMALL_BYTES = 1 << 17
 
 
 class Parcel(NamedTuple):
-    """Consecutive steps of one worker, as sizes and batches, and the errors met on the way."""
+    """Consecutive steps of one worker, as sizes and batches."""
 
     worker: int
     sizes: list[int]
     batches: Any
-    skipped: list[TFRecordError]
+    skipped: list[CorruptRecordError]
     failure: TFRecordError | None = None
 
 
-class Packed:
-    """NumPy batches that come out of the worker's queue as tensor batches."""
+class Parcels(IterableDataset[Parcel]):
+    """The parcels of one pass, from the epoch and the position in `place`."""
 
-    def __init__(self, batches: list[Any]) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        self._skeleton = pickle.dumps(batches, protocol=5, buffer_callback=buffers.append)
-        views, self._bounds, size = [buffer.raw() for buffer in buffers], [], 0
-        for view in views:
-            self._bounds.append((size, size + len(view)))
-            size += -(-len(view) // _ALIGNMENT) * _ALIGNMENT
-        self._memory: Any
-        if size < _SMALL_BYTES:
-            self._memory = target = np.zeros(size, np.uint8)
-        else:
-            storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-            self._memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            target = self._memory.numpy()
-        for view, (start, end) in zip(views, self._bounds, strict=True):
-            target.data[start:end] = view
+    def __init__(self, supply: Supply, collate_fn: Callable[[Any], Any] | None) -> None:
+        self._supply, self._collate_fn = supply, collate_fn
+        self.place = torch.zeros(2, dtype=torch.int64, device="cpu")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self._skeleton, self._memory, self._bounds)
+    def __iter__(self) -> Iterator[Parcel]:
+        return self._parcels(*self.place.tolist())
+
+    def _parcels(self, epoch: int, position: int) -> Iterator[Parcel]:
+        info = get_worker_info()
+        worker = 0 if info is None else info.id
+        try:
+            with closing(self._supply.chunks(epoch, position)) as chunks:
+                for chunk in chunks:
+                    skipped = chunk.skipped
+                    for steps in self._in_parcels(chunk):
+                        batches = self._batches(steps, travels=info is not None)
+                        yield Parcel(worker, [step.size for step in steps], batches, skipped)
+                        skipped = []
+        except TFRecordError as error:
+            # A subclass that a transform raises might not pickle.
+            if info is None or type(error).__module__ != TFRecordError.__module__:
+                raise
+            yield Parcel(worker, [], [], [], error)
+
+    def _in_parcels(self, chunk: Chunk) -> Iterator[list[Step]]:
+        """The user's functions may be slow or make large arrays, so their batches go one by one."""
+        steps, has_steps = self._supply.steps(chunk), len(chunk.splits) > 1
+        if has_steps and (self._supply.has_transform or self._collate_fn):
+            return ([step] for step in steps)
+        return iter([list(steps)])
+
+    def _batches(self, steps: list[Step], travels: bool) -> Any:
+        if self._collate_fn:
+            return [self._collate_fn(to_tensors(batch)) if size else None for size, batch in steps]
+        batches = [step.batch for step in steps]
+        return Packed(batches) if travels else to_tensors(batches)
 
 
-def _unpack(skeleton: bytes, memory: Any, bounds: list[tuple[int, int]]) -> Any:
-    data = memory.numpy() if isinstance(memory, torch.Tensor) else np.array(memory)
-    return to_tensors(pickle.loads(skeleton, buffers=[data[start:end] for start, end in bounds]))
+def unchanged(parcel: Any) -> Any:
+    """The `collate_fn` for parcels."""
+    return parcel
+
+
+def in_step_order(
+    parcels: Iterator[Parcel], workers: int, report: Callable[[CorruptRecordError], None]
+) -> Generator[Step]:
+    """One step from each worker in turn, however many a parcel brings."""
+    waiting: list[deque[Step | TFRecordError]] = [deque() for _ in range(workers)]
+    while True:
+        for own in waiting:
+            while not own and (parcel := next(parcels, None)):
+                waiting[parcel.worker] += map(Step, parcel.sizes, parcel.batches)
+                if parcel.failure:
+                    waiting[parcel.worker].append(parcel.failure)
+                for error in parcel.skipped:
+                    report(error)
+            if not any(waiting):
+                return
+            if own:
+                if isinstance(step := own.popleft(), TFRecordError):
+                    raise step
+                yield step

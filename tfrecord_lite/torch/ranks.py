@@ -10,13 +10,16 @@ from ..data.feed import Feed
 from ..data.options import whole_number
 
 
-def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def present_world_size() -> int:
     is_distributed = distributed.is_available() and distributed.is_initialized()
-    if world_size is None:
-        world_size = distributed.get_world_size() if is_distributed else 1
+    return distributed.get_world_size() if is_distributed else 1
+
+
+def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    world_size = present_world_size() if world_size is None else world_size
     world_size = whole_number("world_size", world_size, least=1)
     if rank is None:
-        if world_size > 1 and not is_distributed:
+        if world_size > 1 and present_world_size() == 1:
             raise ValueError("world_size needs a rank, or an initialized torch.distributed")
         rank = distributed.get_rank() if world_size > 1 else 0
     if not whole_number("rank", rank) < world_size:
@@ -25,10 +28,10 @@ def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def count_together(feed: Feed, rank: int, world_size: int) -> None:
-    """Let each rank count its share of the files. An error on one is raised on all, so none hangs."""
+    """Let each rank count its share of the files. An error is raised on all, so that none hangs."""
     if all(file.records is not None for file in feed.files):
         return
-    own: Any
+    own: list[int] | Exception
     try:
         own = feed.count(range(rank, len(feed.files), world_size))
     except (OSError, ValueError) as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,24 +16,25 @@ from ..schema.ragged import Ragged, Sparse
 def to_tensors(value: Any) -> Any:
     """Numeric arrays become tensors that share their memory, and object arrays lists."""
     if isinstance(value, np.ndarray):
-        if value.dtype.kind in "biufc":
-            is_usable = value.flags.writeable and value.flags.c_contiguous and value.dtype.isnative
-            return torch.from_numpy(
-                value if is_usable else np.array(value, value.dtype.newbyteorder("="), order="C")
-            )
-        items = value.tolist()
-        return (
-            list(map(to_tensors, items))
-            if value.size and isinstance(value.flat[0], np.ndarray)
-            else items
-        )
+        return _from_array(value)
     if type(value) is Ragged:
         return TensorRagged(to_tensors(value.values), to_tensors(value.row_splits))
     if type(value) is Sparse:
         return TensorSparse(*map(to_tensors, (value.indices, value.values, value.dense_shape)))
     if isinstance(value, dict):
         return {key: to_tensors(item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(to_tensors, value))
     return type(value)(map(to_tensors, value)) if type(value) in (list, tuple) else value
+
+
+def _from_array(array: np.ndarray) -> Any:
+    if array.dtype.kind not in "biufc":
+        holds_arrays = array.size and isinstance(array.flat[0], np.ndarray)
+        return to_tensors(array.tolist()) if holds_arrays else array.tolist()
+    if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
 
 
 def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -57,14 +59,17 @@ class TensorRagged(Ragged):
             _each_tensor(self.values, lambda part: part.pin_memory()), self.row_splits.pin_memory()
         )
 
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the innermost values, or `object` if they are a list."""
+        return object if isinstance(self.values, list) else self.values.dtype
+
     def __getitem__(self, index: Any) -> Any:
         splits = self.row_splits
         if not isinstance(index, slice) and np.ndim(index) == 0:
             row = range(len(self))[operator.index(index)]
             return self.values[int(splits[row]) : int(splits[row + 1])]
-        rows = np.arange(len(self))[
-            index.cpu().numpy() if isinstance(index, torch.Tensor) else index
-        ]
+        rows = index.cpu().numpy() if isinstance(index, torch.Tensor) else index
         chosen = Ragged(np.arange(len(self.values)), splits.cpu().numpy())[rows]
         if isinstance(self.values, list):
             values = [self.values[place] for place in chosen.values.tolist()]
@@ -73,17 +78,11 @@ class TensorRagged(Ragged):
         return TensorRagged(values, torch.from_numpy(chosen.row_splits).to(splits.device))
 
     def to_list(self) -> list[Any]:
-        return [
-            row
-            if isinstance(row, list)
-            else row.to_list()
-            if isinstance(row, Ragged)
-            else row.tolist()
-            for row in self
-        ]
+        values = _to_lists(self.values)
+        return [values[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
 
     def to_dense(self, fill: Any = None) -> Any:
-        """A tensor padded with `fill` or zeros, on the values' device. For strings, nested lists."""
+        """A tensor padded with `fill` or zeros, on the values' device. For strings, lists."""
         values = self.values.to_dense(fill) if isinstance(self.values, Ragged) else self.values
         if isinstance(values, list):
             return Ragged(_objects(values), self.row_splits.cpu().numpy()).to_dense(fill).tolist()
@@ -123,6 +122,14 @@ class TensorSparse(Sparse):
         dense = self.values.new_full(self.dense_shape.tolist(), fill or 0)
         dense[tuple(self.indices.T)] = self.values
         return dense
+
+
+def _to_lists(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_to_lists, value))
+    if isinstance(value, Ragged):
+        return value.to_list()
+    return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
 def _moved(positions: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
