@@ -19,12 +19,15 @@ from ..schema.ragged import Ragged
 from ..schema.splits import splits_of
 from .spans import Offsets
 
-# One list: its kind and its values, which are a Python list or a 1-D int64 or float32 array.
+# One list: its kind and its values, which are a list of bytes or a 1-D int64 or float32 array.
 Flat: TypeAlias = tuple[Kind, Any]
 
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
-_INT64 = np.dtype(np.int64)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+BYTES_TYPES = (bytes, bytearray, memoryview)
+_STRING_TYPES = (str, *BYTES_TYPES)
+_NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
+SCALAR_TYPES = (*_STRING_TYPES, *_NUMBER_TYPES)
 
 
 @dataclass
@@ -62,6 +65,14 @@ class FlatColumn:
                 None if self.step_counts is None else self.step_counts[rows],
             )
 
+    def holds_the_same_as(self, other: FlatColumn) -> bool:
+        layouts = [(each.counts, each.rows, each.step_counts) for each in (self, other)]
+        if self.kind != other.kind or not all(map(np.array_equal, *layouts)):
+            return False
+        if isinstance(self.values, list) or isinstance(other.values, list):
+            return list(map(bytes, self.values)) == list(map(bytes, other.values))
+        return self.values.tobytes() == other.values.tobytes()
+
     def rough_bytes(self) -> int:
         values = sum(map(len, self.values)) if isinstance(self.values, list) else self.values.nbytes
         return values + 8 * (len(self.values) + len(self.counts))
@@ -75,68 +86,71 @@ def named(error: SchemaError, key: str, record: int | None = None) -> SchemaErro
     return SchemaError(f"{quoted(key)} {error.args[0]}", key=key, record=record)
 
 
+def is_listed(value: Any) -> bool:
+    """Whether the value has rows. Strings do not count."""
+    if isinstance(value, list | tuple | range | Ragged):
+        return True
+    return getattr(value, "ndim", 0) > 0 and not isinstance(value, memoryview)
+
+
+def is_masked(value: Any) -> bool:
+    # `np.ma` is imported on first use, which plain arrays need not pay for.
+    is_subclass = type(value) is not np.ndarray and isinstance(value, np.ndarray)
+    return is_subclass and bool(np.ma.is_masked(value))
+
+
 def to_flat(value: Any, dtype: DType | None = None) -> Flat:
     """A value typed by itself, or by a schema's dtype."""
-    cls = type(value)
-    if cls is list and len(value) == 1 and type(value[0]) in (int, float, bytes):
-        value, cls = value[0], type(value[0])
-    if cls is int and -(2**63) <= value < 2**63:
-        flat: Flat = _INT, [value]
-    elif cls is float and -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
-        flat = _FLOAT, [value]
-    elif cls is bytes:
-        flat = _BYTES, [value]
-    elif cls is np.int64 or cls is np.float32:
-        flat = _INT if cls is np.int64 else _FLOAT, [value.item()]
-    else:
-        flat = _flatten(value, dtype)
+    if type(value) is np.ndarray and (dtype is None or value.dtype == dtype):
+        if value.dtype == _INT64:
+            return _INT, value.ravel()
+        if value.dtype == _FLOAT32:
+            return _FLOAT, value.ravel()
+    flat = _flatten(value, dtype)
     return flat if dtype is None else _as_declared(flat, dtype)
 
 
 def _flatten(value: Any, dtype: DType | None) -> Flat:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        if type(value) is not np.ndarray and np.ma.is_masked(value):
-            raise SchemaError("has masked values inside a list, which cannot hold a null.")
+    is_array = isinstance(value, np.ndarray)
+    if is_array and value.dtype.kind in "biuf" and not is_masked(value):
         return _from_numbers(np.asarray(value).reshape(-1), dtype)
     items = _leaves(value, 0)
     types = set(map(type, items))
     if not types:
-        return _NONE, []
+        return _BYTES if is_array and value.dtype.kind in "OSUT" else _NONE, []
     if types == {bytes}:
         return _BYTES, items
-    if all(issubclass(cls, str | bytes | bytearray | memoryview) for cls in types):
-        try:
-            return _BYTES, [
-                item.encode() if isinstance(item, str) else bytes(item) for item in items
-            ]
-        except UnicodeEncodeError as error:
-            raise SchemaError(f"holds text that is not valid Unicode ({error.reason}).") from None
-    strays = [
-        cls
-        for cls in types
-        if not issubclass(cls, int | float | np.integer | np.floating | np.bool_)
-        or issubclass(cls, np.timedelta64)
-    ]
+    if all(issubclass(cls, _STRING_TYPES) for cls in types):
+        return _BYTES, _to_bytes(items)
+    # NumPy files its time spans under the integers.
+    strays = types & {np.timedelta64} | {cls for cls in types if not issubclass(cls, _NUMBER_TYPES)}
     if strays:
-        raise _unstorable(next(item for item in items if type(item) in strays))
+        first = next(item for item in items if type(item) in strays)
+        others = (item for item in items if not isinstance(item, SCALAR_TYPES))
+        raise _unstorable(next(others, first))
     is_float = any(issubclass(cls, float | np.floating) for cls in types)
     try:
         if is_float or (dtype is not None and kind_of(dtype) == _FLOAT):
             return _from_numbers(np.array(items, np.float64), dtype)
         return _INT, np.array(items if types == {int} else list(map(int, items)), np.int64)
     except OverflowError:
-        raise _too_large(
-            max(
-                (item for item in items if isinstance(item, int | np.integer)),
-                key=lambda item: abs(int(item)),
-            )
-        ) from None
+        integers = (int(item) for item in items if isinstance(item, int | np.integer))
+        raise _too_large(next(n for n in integers if not -(2**63) <= n < 2**63)) from None
+
+
+def _to_bytes(strings: list[Any]) -> list[bytes]:
+    try:
+        return [item.encode() if isinstance(item, str) else bytes(item) for item in strings]
+    except UnicodeEncodeError as error:
+        raise SchemaError(f"holds text that is not valid Unicode ({error.reason}).") from None
 
 
 def _leaves(value: Any, depth: int) -> list[Any]:
     """The scalars of nested lists and arrays, in C order."""
-    if isinstance(value, str | bytes | bytearray | memoryview | int | float | np.generic | Mapping):
+    if isinstance(value, (*SCALAR_TYPES, np.generic)):
         return [value]
+    if is_masked(value):
+        raise SchemaError("has masked values inside a list, which cannot hold a null.")
     if depth > MAX_DIMENSIONS:
         raise SchemaError(f"is nested past the limit of {MAX_DIMENSIONS} levels.")
     if isinstance(value, Ragged):
@@ -144,55 +158,60 @@ def _leaves(value: Any, depth: int) -> list[Any]:
     if isinstance(value, list | tuple | range):
         items = list(value)
     elif hasattr(value, "__array__") and not hasattr(value, "getbands"):
-        array = np.asarray(value)
+        array = to_array(value)
         if array.dtype.kind in "mMV":
             return list(array.flat)  # `tolist` would turn some times into plain integers.
         items = array.reshape(-1).tolist()
     else:
         return [value]
-    if set(map(type, items)) <= {int, float, bytes, str, bool}:
+    if all(issubclass(cls, SCALAR_TYPES) for cls in set(map(type, items))):
         return items
     return [leaf for item in items for leaf in _leaves(item, depth + 1)]
 
 
+def to_array(value: Any) -> Array:
+    """The array behind another library's tensor."""
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SchemaError(f"cannot be made a NumPy array ({error}).") from None
+
+
 def _from_numbers(array: Array, dtype: DType | None) -> Flat:
-    wanted = None if dtype is None else kind_of(dtype)
-    if array.dtype.kind == "f" and wanted == _INT:
-        # Pandas turns integers into floats to hold a null.
-        is_whole = (np.abs(array.astype(np.float64)) <= 2**53) & (array == np.trunc(array))
+    wanted, is_float = None if dtype is None else kind_of(dtype), array.dtype.kind == "f"
+    if wanted == _FLOAT or (is_float and wanted != _INT):
+        # Ints go by way of float64, so that they round as they do in a list among floats.
+        return _FLOAT, _to_float32(array if is_float else array.astype(np.float64))
+    if is_float:
+        # Pandas turns integers into floats to hold a null. From 2**53 on, they may have changed.
+        is_whole = (np.abs(array.astype(np.float64)) < 2**53) & (array == np.trunc(array))
         if not is_whole.all():
             raise SchemaError(f"holds {array[is_whole.argmin()]}, but its dtype is an integer.")
-    elif array.dtype == np.float32:
-        return _FLOAT, array
-    elif array.dtype.kind == "f" or wanted == _FLOAT:
-        try:
-            with np.errstate(over="raise", invalid="ignore"):
-                return _FLOAT, array.astype(np.float32)
-        except FloatingPointError:
-            largest = np.abs(array[np.isfinite(array)]).max()
-            raise SchemaError(
-                f"holds {largest:g}, which is too large for float32. Use a RawFeature."
-            ) from None
-    elif (
-        array.dtype.kind == "u"
-        and array.dtype.itemsize == 8
-        and (place := out_of_range(array, _INT64)) is not None
-    ):
-        raise _too_large(array[place])
+    elif not np.can_cast(array.dtype, _INT64) and out_of_range(array, _INT64) is not None:
+        raise _too_large(int(array.max()))
     return _INT, array.astype(np.int64, copy=False)
+
+
+def _to_float32(array: Array) -> Array:
+    try:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            return array.astype(np.float32, copy=False)
+    except FloatingPointError:
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise SchemaError(
+            f"holds {largest:g}, which is too large for float32. Use a RawFeature."
+        ) from None
 
 
 def _as_declared(flat: Flat, dtype: DType) -> Flat:
     """Refuse what would not read back under this dtype."""
     (kind, values), wanted = flat, kind_of(dtype)
     if not len(values):
-        return wanted, []
+        return wanted, [] if wanted == _BYTES else np.empty(0, KIND_NAMES[wanted])
     if kind != wanted:
-        if _BYTES in (kind, wanted):
-            raise SchemaError(
-                f"holds {KIND_NAMES[kind]} values, but the schema stores {KIND_NAMES[wanted]}."
-            )
-        kind, values = _from_numbers(np.asarray(values), dtype)
+        raise SchemaError(
+            f"holds {KIND_NAMES[kind]} values, but the schema stores {KIND_NAMES[wanted]}."
+        )
     if dtype is str:
         try:
             for item in values:
@@ -200,20 +219,20 @@ def _as_declared(flat: Flat, dtype: DType) -> Flat:
         except UnicodeDecodeError:
             raise SchemaError("holds bytes that are not UTF-8, but its dtype is str.") from None
     elif kind == _INT and dtype != _INT64:
-        place = out_of_range(np.asarray(values), np.dtype(dtype))
+        place = out_of_range(values, np.dtype(dtype))
         if place is not None:
             raise SchemaError(f"holds {values[place]}, which does not fit its dtype, {dtype}.")
     return kind, values
 
 
-def _too_large(number: Any) -> SchemaError:
-    shown = number if abs(int(number)) < 10**40 else f"a number of {int(number).bit_length()} bits"
+def _too_large(number: int) -> SchemaError:
+    shown = number if abs(number) < 10**40 else f"a number of {number.bit_length()} bits"
     return SchemaError(f"holds {shown}, which does not fit int64. Use a RawFeature or bytes.")
 
 
 def _unstorable(item: Any) -> SchemaError:
-    if isinstance(item, str | bytes | bytearray | memoryview):
-        return SchemaError("mixes strings with other values, and a list has one kind.")
+    if isinstance(item, _STRING_TYPES):
+        return SchemaError("mixes strings with numbers, and a list has one kind.")
     if item is None:
         return SchemaError("has None inside a list, which cannot hold a null.")
     advice = "Convert it to ints, floats, bytes or str."
@@ -228,21 +247,17 @@ def _unstorable(item: Any) -> SchemaError:
 
 def join_flats(flats: list[Flat]) -> FlatColumn:
     """Lists that were typed one by one, as one column. Ints among floats become floats."""
-    kinds = {kind for kind, values in flats if len(values)} or {
-        max((k for k, _ in flats), default=_NONE)
-    }
-    kind = min(kinds)
-    if kind == _BYTES and len(kinds) > 1:
-        first = next(kind for kind, values in flats if len(values)) == _BYTES
-        row = next(
-            i for i, (kind, values) in enumerate(flats) if len(values) and (kind == _BYTES) != first
-        )
+    filled = {row: kind for row, (kind, values) in enumerate(flats) if len(values)}
+    kinds = set(filled.values()) or {kind for kind, _ in flats} - {_NONE}
+    kind = min(kinds, default=_NONE)
+    if kind == _BYTES and len(set(filled.values())) > 1:
+        starts_with_bytes = filled[min(filled)] == _BYTES
+        row = next(row for row, own in filled.items() if (own == _BYTES) != starts_with_bytes)
         raise SchemaError("holds strings in some rows and numbers in others.", record=row)
     parts = [values for _, values in flats]
     counts = np.fromiter(map(len, parts), np.int64, len(parts))
     if kind in (_INT, _FLOAT):
-        dtype = np.int64 if kind == _INT else np.float32
-        values: Any = np.concatenate(parts, dtype=dtype, casting="unsafe")
+        values: Any = np.concatenate(parts, dtype=KIND_NAMES[kind], casting="unsafe")
     else:
         values = [item for part in parts for item in part]
     has_kind = np.array([kind != _NONE for kind, _ in flats], bool)

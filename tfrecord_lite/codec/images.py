@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from PIL import (
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, quoted
 from ..schema.dtypes import Array, out_of_range
 from ..schema.features import IMAGE_CHANNELS, ImageFeature
+from .flat import to_array
 from .signatures import image_format
 
 # Opened by class, so that bytes from a file never reach Pillow's more exotic plugins.
@@ -28,7 +30,11 @@ _READERS: dict[str, Any] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
 }
-_PNG_DEPTH_BYTE = 24
+_PNG_DEPTH_BYTE, _PNG_COLOUR_BYTE = 24, 25
+_PNG_GREY_WITH_ALPHA = 4
+# A PNG has no such modes. It takes their channels as they are, and a text chunk names the mode.
+_NAMED_MODES = ("CMYK", "YCbCr", "HSV")
+_MODE_KEYWORD = "tfrecord_lite.mode"
 _EIGHT_TO_SIXTEEN_BITS = 257
 
 
@@ -39,11 +45,10 @@ def fixed_shape(feature: ImageFeature) -> tuple[int, ...] | None:
 def decode_images(values: list[bytes], feature: ImageFeature, key: str) -> Array:
     """One row per value. Errors number the value."""
     shape = fixed_shape(feature)
-    column = (
-        np.empty(len(values), object)
-        if shape is None
-        else np.empty((len(values), *shape), feature.dtype)
-    )
+    if shape is None:
+        column = np.empty(len(values), object)
+    else:
+        column = np.empty((len(values), *shape), feature.dtype)
     for place, value in enumerate(values):
         try:
             pixels = decode_image(value, feature)
@@ -69,56 +74,66 @@ def open_image(data: bytes) -> Image.Image:
 
 def decode_image(data: bytes, feature: ImageFeature) -> Array:
     """An array `[H, W, C]`, which may be read-only."""
+    image, mode = _loaded(data), feature.mode or ("RGB" if feature.size else None)
+    if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16:
+        if feature.dtype != np.uint8:
+            return _scaled(_deep_grey(image, feature.size, mode), feature.dtype)
+        if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif data[_PNG_COLOUR_BYTE] == _PNG_GREY_WITH_ALPHA:  # Pillow opens it as RGBA.
+            image = image.convert("LA")
+    try:
+        image = _in_mode(image, mode)
+    except ValueError as error:
+        raise SchemaError(f"is an image of mode {image.mode} ({error}).") from error
+    return _scaled(np.atleast_3d(np.asarray(_resized(image, feature.size))), feature.dtype)
+
+
+def _loaded(data: bytes) -> Image.Image:
     image = open_image(data)
     width, height = image.size
     if Image.MAX_IMAGE_PIXELS is not None and width * height > Image.MAX_IMAGE_PIXELS:
         raise CorruptRecordError(
             f"is an image of {width} x {height} pixels, past the limit of "
-            f"{Image.MAX_IMAGE_PIXELS:,}. If that is its true size, raise PIL.Image.MAX_IMAGE_PIXELS."
+            f"{Image.MAX_IMAGE_PIXELS:,}. If that is its true size, raise "
+            "PIL.Image.MAX_IMAGE_PIXELS."
         )
     try:
         image.load()
     except Exception as error:
         raise CorruptRecordError(f"is a broken {image.format} image ({error}).") from error
-    mode = feature.mode or ("RGB" if feature.size else None)
-    if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16:
-        is_grey = image.mode.startswith("I")
-        if feature.dtype != np.uint8:
-            if not is_grey or mode not in (None, "L", "RGB"):
-                raise SchemaError(
-                    "is a 16-bit PNG, which Pillow would cut to 8 bits unless it is plain grey "
-                    "and is read as L or RGB. Ask for dtype='uint8', or read its bytes."
-                )
-            return _scaled(_deep_grey(image, feature.size, mode), feature.dtype)
-        if is_grey:  # Pillow's own conversion would clip at 255.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    try:
-        image = _in_mode(image, mode)
-    except ValueError as error:
-        raise SchemaError(f"is an image of mode {image.mode} ({error}).") from error
-    if feature.size and feature.size != (height, width):
-        image = image.resize((feature.size[1], feature.size[0]), Image.Resampling.BILINEAR)
-    return _scaled(np.atleast_3d(np.asarray(image)), feature.dtype)
+    named = image.info.get(_MODE_KEYWORD)
+    if named in _NAMED_MODES and len(image.getbands()) == IMAGE_CHANNELS[named]:
+        return Image.merge(named, image.split())
+    return image
+
+
+def _resized(image: Image.Image, size: tuple[int, ...] | None) -> Image.Image:
+    if size is None or size == (image.height, image.width):
+        return image
+    return image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
 
 
 def _in_mode(image: Image.Image, mode: str | None) -> Image.Image:
     if image.mode == "P" and mode != "P":
-        image = image.convert(
-            "RGBA"
-            if "transparency" in image.info or (image.palette and image.palette.mode == "RGBA")
-            else "RGB"
-        )
+        has_alpha = "transparency" in image.info or getattr(image.palette, "mode", "") == "RGBA"
+        image = image.convert("RGBA" if has_alpha else "RGB")
     elif image.mode == "1":
         image = image.convert("L")
     return image if mode in (None, image.mode) else image.convert(mode)
 
 
 def _deep_grey(image: Image.Image, size: tuple[int, ...] | None, mode: str | None) -> Array:
-    pixels = np.asarray(image)
-    if size and size != pixels.shape:
-        floats = Image.fromarray(pixels.astype(np.float32))
-        pixels = np.rint(np.asarray(floats.resize((size[1], size[0]), Image.Resampling.BILINEAR)))
-    return pixels.astype(np.uint16)[:, :, None].repeat(3 if mode == "RGB" else 1, axis=2)
+    """All 16 bits of a PNG."""
+    if not image.mode.startswith("I") or mode not in (None, "L", "LA", "RGB", "RGBA"):
+        raise SchemaError(
+            "is a 16-bit PNG, which Pillow would cut to 8 bits unless it is plain grey and is read "
+            "as L, LA, RGB or RGBA. Ask for dtype='uint8', or read its bytes."
+        )
+    floats = _resized(Image.fromarray(np.asarray(image, np.float32)), size)
+    grey = np.rint(np.asarray(floats)).astype(np.uint16)
+    channels = [np.full_like(grey, 65535) if band == "A" else grey for band in mode or "L"]
+    return np.stack(channels, axis=2)
 
 
 def _scaled(pixels: Array, dtype: np.dtype[Any]) -> Array:
@@ -132,10 +147,13 @@ def _scaled(pixels: Array, dtype: np.dtype[Any]) -> Array:
 
 def encode_image(value: Any, feature: ImageFeature) -> bytes:
     """A PNG of an array or of a Pillow image."""
-    image = value if isinstance(value, Image.Image) else _to_image(np.asarray(value), feature)
-    png = io.BytesIO()
+    png, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    image = value if isinstance(value, Image.Image) else _to_image(value, feature)
     try:
-        image.save(png, "PNG")
+        if image.mode in _NAMED_MODES:
+            text.add_text(_MODE_KEYWORD, image.mode)
+            image = Image.merge("RGBA" if image.mode == "CMYK" else "RGB", image.split())
+        image.save(png, "PNG", pnginfo=text)
     except (OSError, ValueError, SystemError) as error:
         raise SchemaError(
             f"cannot be written as a PNG ({error}). Encode it and pass the bytes."
@@ -143,24 +161,34 @@ def encode_image(value: Any, feature: ImageFeature) -> bytes:
     return png.getvalue()
 
 
-def _to_image(pixels: Array, feature: ImageFeature) -> Image.Image:
+def _to_image(value: Any, feature: ImageFeature) -> Image.Image:
+    if isinstance(value, str | os.PathLike):
+        raise SchemaError("is a path or text, not an image. Read the file and pass its bytes.")
+    pixels = to_array(value)
     if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
         raise SchemaError(f"has the shape {list(pixels.shape)}, not [H, W] or [H, W, 1 to 4].")
-    if feature.mode in ("CMYK", "YCbCr", "HSV"):
-        raise SchemaError(
-            f"is {feature.mode}, which a PNG cannot hold. Encode it and pass the bytes."
-        )
     pixels = _to_integers(np.atleast_3d(pixels), feature.dtype)
-    if pixels.dtype == np.uint16 and pixels.shape[2] > 1:
-        if not np.count_nonzero(pixels % _EIGHT_TO_SIXTEEN_BITS):
-            pixels = (pixels >> 8).astype(np.uint8)
-        elif feature.dtype.kind == "f":
-            pixels = np.rint(pixels / _EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
-        else:
-            raise SchemaError("is 16-bit colour, which Pillow cannot write. Use a RawFeature.")
-    return Image.fromarray(
-        np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-    )
+    if pixels.dtype == np.uint16 and (pixels.shape[2] > 1 or feature.mode == "P"):
+        pixels = _within_pillows_depths(pixels, feature)
+    channels = pixels.shape[2]
+    image = Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
+    if feature.mode in _NAMED_MODES and channels == IMAGE_CHANNELS[feature.mode]:
+        return Image.merge(feature.mode, image.split())
+    return image
+
+
+def _within_pillows_depths(pixels: Array, feature: ImageFeature) -> Array:
+    """Pillow writes 16 bits only of plain grey. Most arrays that were read from a file fit."""
+    if not np.count_nonzero(pixels % _EIGHT_TO_SIXTEEN_BITS):
+        return (pixels >> 8).astype(np.uint8)
+    grey, mode = pixels[:, :, :1], feature.mode or ("RGB" if feature.size else "")
+    if mode in ("LA", "RGB", "RGBA") and pixels.shape[2] == len(mode):
+        is_alpha = np.array([band == "A" for band in mode])
+        if np.array_equal(pixels, np.where(is_alpha, np.uint16(65535), grey)):
+            return grey
+    if feature.dtype.kind == "f":
+        return np.rint(pixels / _EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
+    raise SchemaError("is 16-bit colour, which Pillow cannot write. Use a RawFeature.")
 
 
 def _to_integers(pixels: Array, dtype: np.dtype[Any]) -> Array:

@@ -31,22 +31,28 @@ def decode_raw(
         buffer, values = _inflate(buffer, values, key)
     shape = fixed_shape(feature)
     if shape is None:
-        arrays = []
-        for place, (start, end) in enumerate(values.bounds()):
-            own_shape = feature.shape if shapes is None else shapes[place]
-            try:
-                if min(own_shape, default=0) < -1:  # type: ignore[operator]
-                    raise ValueError("NumPy would take any negative size for -1")
-                arrays.append(_as_dtype(buffer[start:end].copy(), feature).reshape(own_shape))  # type: ignore[arg-type]
-            except ValueError:
-                raise _wrong_size(key, feature, own_shape, end - start, place) from None
-        return object_array(arrays)
+        own_shapes = [feature.shape] * len(values) if shapes is None else shapes
+        return _each_in_its_shape(buffer, values, feature, key, own_shapes)
     width = math.prod(shape) * feature.dtype.itemsize
     if np.count_nonzero(values.lengths != width):
         place = int((values.lengths != width).argmax())
         raise _wrong_size(key, feature, shape, int(values.lengths[place]), place)
     rows = read_rows(buffer, values.starts, width)
     return _as_dtype(rows.reshape(-1), feature).reshape(len(values), *shape)
+
+
+def _each_in_its_shape(
+    buffer: Bytes, values: Spans, feature: RawFeature, key: str, shapes: list[Any]
+) -> Array:
+    arrays = []
+    for place, ((start, end), shape) in enumerate(zip(values.bounds(), shapes, strict=True)):
+        if min(shape, default=0) < -1:  # NumPy would take any negative size for -1.
+            raise _wrong_size(key, feature, shape, end - start, place)
+        try:
+            arrays.append(_as_dtype(buffer[start:end].copy(), feature).reshape(shape))
+        except ValueError:
+            raise _wrong_size(key, feature, shape, end - start, place) from None
+    return object_array(arrays)
 
 
 def _as_dtype(data: Bytes, feature: RawFeature) -> Array:

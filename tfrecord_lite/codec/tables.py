@@ -1,4 +1,4 @@
-"""DataFrames and Arrow tables as plain columns. Neither library is imported for the other's sake."""
+"""DataFrames and Arrow tables as plain columns. Neither library is imported unless it is in use."""
 
 from __future__ import annotations
 
@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError
-from ..schema.dtypes import object_array
-from ..schema.ragged import unchecked_ragged
+from ..schema.dtypes import Array, object_array
+from ..schema.ragged import Sparse, unchecked_ragged
 from ..schema.splits import splits_of
 from .batch_lowering import WithNulls
-from .flat import named
+from .flat import named, to_array
+
+_NULL_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
+_ARROW_VIEWS = {"string_view", "binary_view"}
+_ARROW_STRINGS = {"string", "large_string", "binary", "large_binary", *_ARROW_VIEWS}
+
+
+def is_null(value: Any) -> bool:
+    """Whether this is None, or what pandas or a masked array has in its place."""
+    return type(value).__name__ in _NULL_TYPES
 
 
 def to_columns(table: Any) -> dict[str, Any]:
@@ -23,7 +32,8 @@ def to_columns(table: Any) -> dict[str, Any]:
         pairs = table.items()
     else:
         raise SchemaError(
-            f"a batch is a dict of columns, a DataFrame or an Arrow table, not a {type(table).__name__}."
+            "a batch is a dict of columns, a DataFrame or an Arrow table, not a "
+            f"{type(table).__name__}."
         )
     columns = {}
     for name, column in pairs:
@@ -39,12 +49,16 @@ def to_columns(table: Any) -> dict[str, Any]:
 
 def _plain(name: str, column: Any) -> Iterator[tuple[str, Any]]:
     library = type(column).__module__.partition(".")[0]
-    if library == "pyarrow":
+    if library == "pyarrow" and hasattr(column, "null_count"):
         yield from _from_arrow(name, column)
-    elif library == "pandas":
+    elif library == "pandas" and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        import pyarrow as pa
+
+        yield from _from_arrow(name, pa.array(column))
+    elif library == "pandas" and getattr(column, "ndim", 0) == 1:
         yield name, _from_pandas(column)
-    elif hasattr(column, "__array__") and library not in ("numpy", "tfrecord_lite"):
-        yield name, np.asarray(column)
+    elif hasattr(column, "__array__") and not isinstance(column, np.ndarray | np.generic | Sparse):
+        yield name, to_array(column)
     else:
         yield name, column
 
@@ -70,16 +84,14 @@ def _from_arrow(name: str, column: Any) -> Iterator[tuple[str, Any]]:
         return
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    if str(array.type) in _ARROW_VIEWS:  # Arrow cannot filter these.
+        array = array.cast(pa.large_binary())
     if not array.null_count:
         yield name, arrow_values(array)
     else:
         is_present = array.is_valid()
-        yield (
-            name,
-            WithNulls(
-                arrow_values(array.filter(is_present)), is_present.to_numpy(zero_copy_only=False)
-            ),
-        )
+        values = arrow_values(array.filter(is_present))
+        yield name, WithNulls(values, is_present.to_numpy(zero_copy_only=False))
 
 
 def arrow_values(array: Any) -> Any:
@@ -90,7 +102,8 @@ def arrow_values(array: Any) -> Any:
     if array.null_count:
         raise SchemaError("has a null inside a list, which cannot hold one.")
     if isinstance(array, pa.ExtensionArray):
-        return arrow_values(array.storage)
+        values = arrow_values(array.storage)
+        return _as_tensors(values, kind) if isinstance(kind, pa.FixedShapeTensorType) else values
     if types.is_dictionary(kind):
         return arrow_values(array.dictionary_decode())
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
@@ -100,12 +113,14 @@ def arrow_values(array: Any) -> Any:
         return unchecked_ragged(values, splits_of(array.value_lengths().to_numpy()))
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         return array.to_numpy(zero_copy_only=False)
-    if (
-        types.is_null(kind)
-        or "string" in str(kind).partition("<")[0]
-        or "binary" in str(kind).partition("<")[0]
-    ):
+    if types.is_null(kind) or types.is_fixed_size_binary(kind) or str(kind) in _ARROW_STRINGS:
         return object_array(array.to_pylist())
     raise SchemaError(
         f"has the Arrow type {kind}, which cannot be stored. Cast it to numbers or text."
     )
+
+
+def _as_tensors(rows: Array, kind: Any) -> Array:
+    """The flat rows of a fixed-shape tensor column, in their own shape."""
+    tensors = rows.reshape(len(rows), *kind.shape)
+    return tensors.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, quoted
-from ..limits import MAX_DIMENSIONS, check_expansion
+from ..limits import MAX_DIMENSIONS, MAX_RECORD_BYTES, check_expansion
 from ..schema.dtypes import Array, DType, array_dtype, dtype_name, object_array
 from ..schema.features import TensorFeature
+from .fields import Irregular
+from .spans import Spans, pack, to_bytes
+from .varints import decode_runs
 
 _STRING, _BFLOAT16 = 7, 14
 # By TensorFlow's DataType number: the dtype of the stored values, and the list that may hold them.
@@ -46,7 +49,8 @@ _TYPES |= {
 
 def parse_tensor(data: bytes) -> Array:
     """The array in a serialized TensorProto. Strings come as an object array of bytes."""
-    return _parse(bytes(data), lambda size: _check_size(size, len(data)))
+    data = memoryview(data).tobytes()
+    return _parse(data, lambda size: _check_size(size, len(data)))
 
 
 def serialize_tensor(array: Any) -> bytes:
@@ -56,19 +60,26 @@ def serialize_tensor(array: Any) -> bytes:
     values = to_tensor_array(array)
     if values.dtype.name not in _NUMBERS:
         raise SchemaError(f"a tensor cannot hold {values.dtype}.")
+    if values.nbytes > MAX_RECORD_BYTES:
+        raise SchemaError(f"a tensor takes less than 2 GiB, not {values.nbytes:,} bytes.")
     tensor = TensorProto(dtype=_NUMBERS[values.dtype.name])
     tensor.tensor_shape.SetInParent()
     for size in values.shape:
         tensor.tensor_shape.dim.add(size=size)
     if values.dtype != object:
         tensor.tensor_content = values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
-    elif all(isinstance(item, bytes | str) for item in values.flat):
-        tensor.string_val.extend(
-            v.encode() if isinstance(v, str) else bytes(v) for v in values.flat
-        )
     else:
-        raise SchemaError("a tensor holds numbers of one NumPy dtype, or strings.")
+        tensor.string_val.extend(map(_string_value, values.flat))
     return tensor.SerializeToString()
+
+
+def _string_value(item: object) -> bytes:
+    if not isinstance(item, bytes | str):
+        raise SchemaError("a tensor holds numbers of one NumPy dtype, or strings.")
+    try:
+        return item.encode() if isinstance(item, str) else bytes(item)
+    except UnicodeEncodeError as error:
+        raise SchemaError(f"a tensor's text must be valid Unicode ({error.reason}).") from None
 
 
 def to_tensor_array(value: Any) -> Array:
@@ -103,19 +114,21 @@ def decode_tensors(values: list[bytes], feature: TensorFeature, key: str) -> Arr
 
     for place, value in enumerate(values):
         try:
-            arrays.append(_as_declared(_parse(value, admit), feature))
+            arrays.append(as_declared(_parse(value, admit), feature))
         except TFRecordError as error:
             raise type(error)(f"{quoted(key)}: {error}", record=place, key=key) from error.__cause__
     if (shape := fixed_shape(feature)) is None or feature.dtype is None:
         return object_array(arrays)
-    return np.stack(arrays) if arrays else np.empty((0, *shape), array_dtype(feature.dtype))
+    if not arrays:
+        return np.empty((0, *shape), array_dtype(feature.dtype).newbyteorder("="))
+    return np.stack(arrays)
 
 
 def _check_size(wanted: int, present: int) -> None:
     check_expansion(wanted, present, "the tensor's declared shape", "It is probably not a tensor.")
 
 
-def _as_declared(array: Array, feature: TensorFeature) -> Array:
+def as_declared(array: Array, feature: TensorFeature) -> Array:
     dtype: DType = bytes if array.dtype == object else array.dtype
     if feature.dtype is str and dtype is bytes:
         try:
@@ -184,10 +197,6 @@ def _from_content(content: bytes, dtype: np.dtype[Any], count: int) -> Array:
 
 def _strings_from_content(content: bytes, count: int) -> Array:
     """All the lengths come first, as varints, and then all the strings."""
-    from .fields import Irregular
-    from .spans import Spans, pack, to_bytes
-    from .varints import decode_runs
-
     buffer, _ = pack([content])
     ends = (buffer[: len(content)] < 128).nonzero()[0][: min(count, len(content))] + 1
     if count and len(ends) == count:

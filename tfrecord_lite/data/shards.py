@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from typing import Any
 
 from ..codec.spans import Bytes, Offsets, Spans, join
@@ -21,9 +23,8 @@ class Shard:
     @classmethod
     def at(cls, path: str, compression: str, index_path: str | None = None) -> Shard:
         files = [PartialFile(each) for each in (path, index_path) if each]
-        return cls(
-            Sink(files[0].append, compression), files, Sink(files[1].append) if index_path else None
-        )
+        index = Sink(files[1].append) if index_path else None
+        return cls(Sink(files[0].append, compression), files, index)
 
     def add_frame(self, frame: bytes) -> None:
         if self._index:
@@ -40,9 +41,10 @@ class Shard:
             sink.flush()
 
     def finish(self, sync: bool = True) -> None:
-        # The index goes last: one that is older than its file is taken to be stale.
-        for sink in filter(None, (self.records, self._index)):
-            sink.finish()
+        self.records.finish()
+        if self._index:
+            self._index.finish()
+            os.utime(self.files[1].path)  # An index that is older than its file counts as stale.
         for file in self.files if sync else ():
             file.sync()
 
@@ -64,12 +66,16 @@ class Shards:
         self._records = 0
         # Whether unfinished files may hold the only copy of their records.
         self.is_precious = True
+        self.has_touched_target = False
         if not isinstance(target, Target):
-            self._shards.append(Shard(Sink(lambda data: send_all(target, data), compression), []))
+            # Not every file object takes a view in place of bytes.
+            sink = Sink(lambda data: send_all(target, bytes(data)), compression)
+            self._shards.append(Shard(sink, []))
         elif count is None:
             self._begin(target.name if most_bytes is None else f"{target.name}-00000")
-        for number in range(count or 0):
-            self._begin(shard_name(target.name, number, count or 0))
+        else:
+            for number in range(count):
+                self._begin(shard_name(target.name, number, count))
 
     def _begin(self, name: str) -> None:
         index_path = self._target.partial(name + INDEX_SUFFIX) if self._index else None
@@ -91,26 +97,28 @@ class Shards:
 
     def add_frames(self, data: Bytes, bounds: Offsets) -> None:
         """Frames that lie end to end."""
-        sizes, count = lengths_of(bounds), self._count or 1
         if self._most_bytes:
-            start = 0
-            while start < len(sizes):
-                shard = self._with_room_for(int(sizes[start]), self._most_bytes)
-                room = self._most_bytes - shard.records.size
-                end = max(
-                    start + 1, int(bounds.searchsorted(bounds[start] + room, side="right")) - 1
-                )
-                shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
-                start = end
-        elif count == 1:
-            self._shards[0].add_frames(data[bounds[0] : bounds[-1]], sizes)
+            self._fill(data, bounds, self._most_bytes)
+        elif len(self._shards) == 1:
+            self._shards[0].add_frames(data[bounds[0] : bounds[-1]], lengths_of(bounds))
         else:
-            for first in range(min(count, len(sizes))):
-                own = Spans(bounds[:-1], sizes)[first::count]
-                self._shards[(self._records + first) % count].add_frames(
-                    join(data, own), own.lengths
-                )
-        self._records += len(sizes)
+            self._deal(data, Spans(bounds[:-1], lengths_of(bounds)))
+        self._records += len(bounds) - 1
+
+    def _fill(self, data: Bytes, bounds: Offsets, most_bytes: int) -> None:
+        sizes, start = lengths_of(bounds), 0
+        while start < len(sizes):
+            shard = self._with_room_for(int(sizes[start]), most_bytes)
+            limit = min(int(bounds[start]) + most_bytes - shard.records.size, int(bounds[-1]))
+            end = max(start + 1, int(bounds.searchsorted(limit, side="right")) - 1)
+            shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
+            start = end
+
+    def _deal(self, data: Bytes, frames: Spans) -> None:
+        count = len(self._shards)
+        for first in range(min(count, len(frames))):
+            own = frames[first::count]
+            self._shards[(self._records + first) % count].add_frames(join(data, own), own.lengths)
 
     def names(self) -> list[str]:
         if not isinstance(self._target, Target):
@@ -126,7 +134,7 @@ class Shards:
         return [self._target.shown(name) for name in self.names()]
 
     def partial_paths(self) -> list[str]:
-        return [file.path for shard in self._shards for file in shard.files]
+        return [file.path for shard in self._shards for file in shard.files if file.is_in_place()]
 
     def _open_shards(self) -> list[Shard]:
         return self._shards[-1:] if self._most_bytes else self._shards
@@ -134,21 +142,35 @@ class Shards:
     def flush(self) -> None:
         for shard in self._open_shards():
             shard.flush()
+        self._flush_file_object()
+
+    def _flush_file_object(self) -> None:
         if hasattr(self._target, "flush"):
             self._target.flush()
 
     def finish(self, sync: bool = True) -> None:
         for shard in self._open_shards():
             shard.finish(sync)
-        if hasattr(self._target, "flush"):
-            self._target.flush()
+        self._flush_file_object()
+
+    def salvage(self) -> bool:
+        """Write out what can still be written after a failure. True if that was everything."""
+        saved = 0
+        for shard in self._open_shards():
+            with suppress(OSError, ValueError):
+                shard.finish(sync=False)
+                saved += 1
+        with suppress(OSError, ValueError):
+            self._flush_file_object()
+        return saved == len(self._open_shards())
 
     def publish(self) -> None:
-        if names := self.names():
-            self._target.publish(
-                {
-                    name + suffix: file.path
-                    for name, shard in zip(names, self._shards, strict=True)
-                    for suffix, file in zip(("", INDEX_SUFFIX), shard.files, strict=False)
-                }
-            )
+        if not isinstance(self._target, Target):
+            return
+        partials = {
+            name + suffix: file.path
+            for name, shard in zip(self.names(), self._shards, strict=True)
+            for suffix, file in zip(("", INDEX_SUFFIX), shard.files, strict=False)
+        }
+        self.has_touched_target = True
+        self._target.publish(partials)

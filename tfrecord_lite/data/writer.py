@@ -5,13 +5,15 @@ from __future__ import annotations
 import errno
 import io
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any
 
 from ..codec.encoding import Encoder
+from ..codec.flat import BYTES_TYPES
 from ..codec.frames import frame
 from ..codec.spans import Bytes, Offsets
 from ..errors import SchemaError, printable
@@ -52,44 +54,20 @@ class Writer:
         self._encoder = Encoder(schema)
         shards, max_shard_bytes = check_sharding(shards, max_shard_bytes)
         compression = to_compression(compression)
-        name = getattr(target, "name", "") if hasattr(target, "write") else os.fsdecode(target)  # type: ignore[arg-type]
         if compression == "auto":
-            # gzip.open("x.gz") has that name too, and compresses by itself.
-            is_plain_file = not hasattr(target, "write") or isinstance(
-                getattr(target, "raw", target), io.FileIO
-            )
-            compression = (
-                compression_by_name(name) if is_plain_file and isinstance(name, str) else ""
-            )
-        self._own_file: IO[bytes] | None = None
-        destination = self._destination(
-            target, name, storage_options, bool(shards or max_shard_bytes or index)
-        )
+            compression = compression_by_name(_name_of(target))
+        is_stream = _is_file_object(target) or _is_device(target)
+        if is_stream and (shards or max_shard_bytes or index):
+            raise ValueError("shards, max_shard_bytes and index need the path of a file")
+        self._own_file = _open_device(target) if _is_device(target) else None
+        destination = (self._own_file or target) if is_stream else _locate(target, storage_options)
         keep_freed_memory()
         self._shards = Shards(destination, compression, shards, max_shard_bytes, index)
         self._abandon = weakref.finalize(self, _abandon, self._shards, self._own_file, os.getpid())
-        self._has_failed = False
-
-    def _destination(
-        self, target: Any, name: str, options: Mapping[str, Any] | None, needs_names: bool
-    ) -> Any:
-        if isinstance(target, io.TextIOBase):
-            raise TypeError("open the file in binary mode: open(path, 'wb')")
-        is_device = (
-            not hasattr(target, "write")
-            and os.path.exists(name)
-            and not (os.path.isfile(name) or os.path.isdir(name))
-        )
-        if hasattr(target, "write") or is_device:
-            if needs_names:
-                raise ValueError("shards, max_shard_bytes and index need the path of a file")
-            if is_device:  # A pipe or a device cannot be replaced by a rename.
-                target = self._own_file = open(name, "wb", buffering=0)  # noqa: SIM115
-            return target
-        located = Target(target, options)
-        if located.is_folder() or name.endswith(("/", os.sep)):
-            raise IsADirectoryError(errno.EISDIR, "The target is a folder; name a file in it", name)
-        return located
+        self._lock = threading.RLock()
+        # Why nothing can be written now. A write counts as failed until it is through, so that a
+        # torn one is never published.
+        self._obstacle: Callable[[], Exception] | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -101,22 +79,18 @@ class Writer:
     ) -> None:
         """Write a dict, a protobuf message or bytes. With `sequences`, write a SequenceExample."""
         if type(row) is dict or isinstance(row, Mapping) or sequences is not None:
-            self.write_record(self._encoder.record({} if row is None else row, sequences))
-        elif hasattr(row, "SerializeToString"):
-            self.write_record(row.SerializeToString(deterministic=True))
-        elif isinstance(row, bytes | bytearray | memoryview):
-            self.write_record(row)
+            payload = self._encoder.record({} if row is None else row, sequences)
         else:
-            raise SchemaError(
-                f"a record is a dict, a protobuf message or bytes, not a {type(row).__name__}."
-            )
+            payload = _serialized(row)
+        self.write_record(payload)
 
     def write_record(self, data: bytes | bytearray | memoryview) -> None:
         """Write a payload as it is."""
-        framed = frame(data if type(data) is bytes else memoryview(data).tobytes())
-        self._begin()
-        self._shards.add_frame(framed)
-        self._has_failed = False
+        framed = frame(data if type(data) is bytes else _as_bytes(data))
+        with self._lock:
+            self._begin()
+            self._shards.add_frame(framed)
+            self._obstacle = None
 
     def write_batch(self, columns: Any, sequences: Any = None) -> None:
         """Write a dict of columns (arrays, lists, `Ragged`), a DataFrame or an Arrow table.
@@ -126,49 +100,53 @@ class Writer:
         self._write_frames(self._encoder.batch(columns, sequences))
 
     def _write_frames(self, pieces: Iterable[tuple[Bytes, Offsets]]) -> None:
-        self._begin()
-        has_begun = False
-        try:
+        with self._lock:
+            self._require_usable()
             for data, bounds in pieces:
-                has_begun = True
+                self._obstacle = _torn_error
                 self._shards.add_frames(data, bounds)
-        except SchemaError:
-            self._has_failed = has_begun
-            raise
-        self._has_failed = False
+            self._obstacle = None
+
+    def _require_usable(self) -> None:
+        if self._obstacle:
+            raise self._obstacle()
 
     def _begin(self) -> None:
-        """A write counts as failed until it is through, so that a torn one is never published."""
-        if not self._abandon.alive:
-            raise ValueError("the writer is closed")
-        if self._has_failed:
-            raise OSError("an earlier write failed part-way, so the output cannot be completed")
-        self._has_failed = True
+        self._require_usable()
+        self._obstacle = _torn_error
 
     def flush(self) -> None:
         """Hand all records so far to the operating system. They stay under the hidden name."""
-        self._begin()
-        self._shards.flush()
-        self._has_failed = False
+        with self._lock:
+            self._begin()
+            self._shards.flush()
+            self._obstacle = None
 
     def close(self) -> None:
         """Finish the files and give them their names. A second call does nothing."""
-        if not self._abandon.alive:
-            return
-        try:
-            self._begin()
-            self._shards.finish()
-            self._shards.publish()
-        except BaseException:
+        with self._lock:
+            if not self._abandon.alive:
+                return
+            try:
+                self._begin()
+                self._shards.finish()
+                self._shards.publish()
+            except BaseException:
+                self._give_up()
+                raise
+            self._obstacle = _closed_error
+            self._abandon.detach()
+            if self._own_file:
+                self._own_file.close()
+
+    def _give_up(self) -> None:
+        with self._lock:
+            self._obstacle = _closed_error
             self._abandon()
-            raise
-        self._abandon.detach()
-        if self._own_file:
-            self._own_file.close()
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """Close, or on failure leave nothing behind: for callers whose source still has the data."""
+        """Close, or on failure leave nothing behind: for callers that still have the data."""
         self._shards.is_precious = False
         with self:
             yield
@@ -180,7 +158,7 @@ class Writer:
         if error_type is None:
             self.close()
         else:
-            self._abandon()
+            self._give_up()
 
 
 def check_sharding(
@@ -188,25 +166,86 @@ def check_sharding(
 ) -> tuple[int | None, int | None]:
     if shards is not None and max_shard_bytes is not None:
         raise ValueError("give shards or max_shard_bytes, not both")
-    return optional_number("shards", shards, least=1), optional_number(
-        "max_shard_bytes", max_shard_bytes, least=1
+    shards = optional_number("shards", shards, least=1)
+    return shards, optional_number("max_shard_bytes", max_shard_bytes, least=1)
+
+
+def _is_file_object(target: Any) -> bool:
+    if isinstance(target, io.TextIOBase):
+        raise TypeError("open the file in binary mode: open(path, 'wb')")
+    return hasattr(target, "write") and not isinstance(target, os.PathLike)
+
+
+def _name_of(target: Any) -> str:
+    """The name whose suffix tells the compression."""
+    if not _is_file_object(target):
+        return os.fsdecode(target)
+    # What `gzip.open("x.gz")` gives has that name too, and compresses by itself.
+    is_plain = isinstance(getattr(target, "raw", target), io.FileIO)
+    return target.name if is_plain and isinstance(target.name, str) else ""
+
+
+def _is_device(target: Any) -> bool:
+    """Whether the path leads to a pipe or a device, which a rename must not replace."""
+    if _is_file_object(target) or not os.path.exists(target):
+        return False
+    return not (os.path.isfile(target) or os.path.isdir(target))
+
+
+def _open_device(path: Any) -> IO[bytes]:
+    return open(path, "wb", buffering=0)
+
+
+def _locate(location: Any, storage_options: Mapping[str, Any] | None) -> Target:
+    target, name = Target(location, storage_options), os.fsdecode(location)
+    if target.is_folder() or name.endswith(("/", os.sep)):
+        raise IsADirectoryError(errno.EISDIR, "The target is a folder; name a file in it", name)
+    return target
+
+
+def _serialized(row: Any) -> bytes:
+    if hasattr(row, "SerializeToString"):
+        return row.SerializeToString(deterministic=True)
+    if isinstance(row, BYTES_TYPES):
+        return bytes(row)
+    advice = " Pass a table to write_batch." if hasattr(row, "columns") else ""
+    raise SchemaError(
+        f"a record is a dict, a protobuf message or bytes, not a {type(row).__name__}.{advice}"
     )
+
+
+def _as_bytes(data: Any) -> bytes:
+    if not isinstance(data, BYTES_TYPES):
+        raise SchemaError(f"a payload is bytes, not a {type(data).__name__}.")
+    return bytes(data)
+
+
+def _closed_error() -> Exception:
+    return ValueError("the writer is closed")
+
+
+def _torn_error() -> Exception:
+    return OSError("an earlier write failed part-way, so the output cannot be completed")
 
 
 def _abandon(shards: Shards, own_file: IO[bytes] | None, owner: int) -> None:
     if os.getpid() != owner:  # A forked child has a copy of the buffers, and no business with them.
         return
-    with suppress(OSError, ValueError):
-        shards.finish(sync=False)
+    is_all_saved = shards.salvage()
     if own_file:
         own_file.close()
+    paths = shards.partial_paths()
     if not shards.is_precious:
-        for path in shards.partial_paths():
+        for path in paths:
             remove_local(path)
-    elif paths := shards.partial_paths():
+    elif paths:
+        state = "may be incomplete" if shards.has_touched_target else "is unchanged"
         others = f" and {len(paths) - 1} more beside it" if len(paths) > 1 else ""
-        warnings.warn(
-            "the writer did not get to close, so its target is unchanged. What it wrote is in "
-            f"{printable(paths[0])}{others}.",
-            stacklevel=4,
-        )
+        _warn(f"its target {state}. What it wrote is in {printable(paths[0])}{others}.")
+    elif not is_all_saved and not shards.names():
+        _warn("the last records have not reached its file.")
+
+
+def _warn(consequence: str) -> None:
+    # The user's `with` or `close` lies above `_abandon`, its finalizer, `_give_up` and its caller.
+    warnings.warn(f"the writer did not get to close, so {consequence}", stacklevel=6)

@@ -32,4 +32,6 @@ def shard_name(name: str, index: int, count: int) -> str:
 
 def is_shard_of(candidate: str, name: str) -> bool:
     shard = SHARD.fullmatch(candidate)
-    return bool(shard) and candidate == shard_name(name, int(shard["index"]), int(shard["count"]))  # type: ignore[index]
+    if shard is None:
+        return False
+    return candidate == shard_name(name, int(shard["index"]), int(shard["count"]))

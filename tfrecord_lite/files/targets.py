@@ -33,16 +33,12 @@ class Target:
             self._folder = _split_last(path.rstrip("/"))[0]
             self._staging: str | None = None
             return
-        given = os.path.expanduser(given)
-        if os.path.islink(given) or os.path.basename(os.path.normpath(given)) in (
-            "",
-            os.curdir,
-            os.pardir,
-        ):
+        given = os.path.expanduser(given).rstrip("/" + os.sep) or given
+        if os.path.islink(given) or os.path.basename(given) in ("", os.curdir, os.pardir):
             given = os.path.realpath(given)
-        folder, self.name = os.path.split(os.path.normpath(given))
+        folder, self.name = os.path.split(given)
         self._prefix = os.path.join(folder, "")
-        self._folder = self._staging = os.path.join(os.path.abspath(folder), "")
+        self._folder = self._staging = os.path.join(os.path.realpath(folder), "")
 
     @property
     def is_local(self) -> bool:
@@ -64,49 +60,41 @@ class Target:
 
     def earlier(self) -> list[str]:
         """The names that the target already has: itself, its shards, and their indexes."""
+        return sorted(filter(self._is_own, self._listing()))
+
+    def _is_own(self, name: str) -> bool:
+        stem = name.removesuffix(INDEX_SUFFIX)
+        return self.name in (name, stem) or is_shard_of(stem, self.name)
+
+    def _listing(self) -> list[str]:
         try:
             if self.is_local:
-                names = os.listdir(self._folder)
-            else:
-                self._system.invalidate_cache()
-                names = [
-                    _split_last(path.rstrip("/"))[1]
-                    for path in self._system.ls(self._folder, detail=False)
-                ]
+                return os.listdir(self._folder)
+            self._system.invalidate_cache()
+            paths = self._system.ls(self._folder, detail=False)
         except FileNotFoundError:
             return []
-        return sorted(
-            name
-            for name in names
-            if name == self.name
-            or (stem := name.removesuffix(INDEX_SUFFIX)) == self.name
-            or is_shard_of(stem, self.name)
-        )
+        return [_split_last(path.rstrip("/"))[1] for path in paths]
 
     def require_new(self) -> None:
         """Refuse a target that exists, unless it is an empty folder."""
-        for name in self.earlier():
-            is_empty_folder = (
-                self.is_local and self.is_folder() and not os.listdir(self._folder + self.name)
-            )
-            if not name.endswith(INDEX_SUFFIX) and not (name == self.name and is_empty_folder):
-                raise FileExistsError(
-                    errno.EEXIST,
-                    "The target exists; to replace it, use overwrite=True or --overwrite",
-                    self.shown(name),
-                )
+        names = [name for name in self.earlier() if not name.endswith(INDEX_SUFFIX)]
+        if self.is_local and self.is_folder() and not os.listdir(self._folder + self.name):
+            names = [name for name in names if name != self.name]
+        if names:
+            message = "The target exists; to replace it, use overwrite=True or --overwrite"
+            raise FileExistsError(errno.EEXIST, message, self.shown(names[0]))
 
     def covers(self, paths: Iterable[str]) -> str | None:
         """One of these paths that publishing would replace, if any."""
-        earlier = [
-            self._folder + name if self.is_local else self.shown(name) for name in self.earlier()
-        ]
-        real = {os.path.realpath(path) if self.is_local else path for path in earlier}
+        if self.is_local:
+            earlier = [os.path.realpath(self._folder + name) for name in self.earlier()]
+        else:
+            earlier = list(map(self.shown, self.earlier()))
+        folders = tuple(each + (os.sep if self.is_local else "/") for each in earlier)
         for path in paths:
             own = os.path.realpath(path) if self.is_local and not is_url(path) else path
-            if own in real or any(
-                own.startswith(each + ("/" if is_url(each) else os.sep)) for each in real
-            ):
+            if own in earlier or own.startswith(folders):
                 return path
         return None
 
@@ -167,7 +155,7 @@ class Target:
 
     @contextmanager
     def replacing(self) -> Iterator[str]:
-        """A free local path to write a file or folder at. It becomes the target if all goes well."""
+        """A free local path for a file or a folder, which becomes the target if all goes well."""
         partial = self.partial(self.name)
         remove_local(partial)
         try:
