@@ -26,7 +26,7 @@ from .damage import Reporter
 from .decoding import decode_around_errors
 from .inference import PayloadDecoder, decoder_for
 from .options import CheckOptions, Settings, optional_number, to_settings
-from .record_map import RecordMap, for_mapping, map_file
+from .record_map import FileMap, RecordMap, for_mapping, map_file
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,7 +65,8 @@ class Dataset:
         self._decoder = decoder_or_payloads(files, schema, settings, sample)
         self._collator = Collator(self._decoder, transform)
         with Reporter(settings.on_error) as report:
-            self._records = _map_files(files, indexes, settings.framing, Cache(cache_dir), report)
+            mapped = _map_files(files, indexes, settings.framing, Cache(cache_dir), report)
+            self._records = RecordMap([file.name for file in files], mapped, settings.checksums)
 
     def __repr__(self) -> str:
         files = plural(len(self._records.files), "file")
@@ -143,18 +144,14 @@ def _map_files(
     framing: Framing,
     cache: Cache,
     report: Reporter,
-) -> RecordMap:
+) -> Iterator[tuple[SourceFile, FileMap]]:
     """Map each file where it lies, or else a plain copy of it."""
     in_place = replace(for_mapping(framing), compression="")
-    readable, maps = [], []
     for file, index in zip(files, indexes, strict=True):
         if file.can_travel and not compression_of(file, framing.compression):
-            found = map_file(file, in_place, report, index)
+            yield file, map_file(file, in_place, report, index)
         else:
-            file, found = cache.plain_copy(file, framing, report)
-        readable.append(file)
-        maps.append(found)
-    return RecordMap(readable, [file.name for file in files], maps, framing.checks_payloads)
+            yield cache.plain_copy(file, framing, report)
 
 
 def _index_files(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,29 +77,35 @@ def scan_file(
     keep: Callable[[Frames], None] | None = None,
 ) -> FileMap:
     """Map a file by reading it through. `keep` is given its sound frames on the way."""
-    offsets, sizes = [np.empty(0, np.int64)], [np.empty(0, np.uint32)]
+    offsets, sizes = _Growing(np.int64), _Growing(np.uint32)
     gaps: list[int] = []
     framing = replace(framing, max_record_bytes=min(framing.max_record_bytes, _LONGEST_PAYLOAD))
     with closing(read_frames(file, framing, Pace())) as items:
         for item in items:
             if isinstance(item, Frames):
-                offsets.append(item.offsets)
-                sizes.append((item.payloads.lengths + FRAMING_BYTES).astype(np.uint32))
+                offsets.extend(item.offsets)
+                sizes.extend(item.payloads.lengths + FRAMING_BYTES)
                 if keep:
                     keep(item)
             else:
                 report(item)
                 gaps.append(item.record or 0)
-    count = sum(map(len, sizes))
+    count = len(sizes.array())
     numbers = np.delete(np.arange(count + len(gaps), dtype=np.uint32), gaps) if gaps else None
-    return FileMap(_joined(offsets), _joined(sizes), numbers)
+    return FileMap(offsets.array(), sizes.array(), numbers)
 
 
-def _joined(parts: list[Array]) -> Array:
-    """Empties the list, so that only one array at a time is held twice."""
-    joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    parts.clear()
-    return joined
+class _Growing:
+    """An array that grows in place. Joining a list of parts would hold everything twice."""
+
+    def __init__(self, dtype: type[np.integer[Any]]) -> None:
+        self._dtype, self._bytes = dtype, bytearray()
+
+    def extend(self, values: Array) -> None:
+        self._bytes += np.ascontiguousarray(values, self._dtype).data
+
+    def array(self) -> Array:
+        return np.frombuffer(self._bytes, self._dtype)
 
 
 def _hop_large_frames(file: SourceFile) -> Array | None:
@@ -120,20 +126,25 @@ class RecordMap:
     """Twelve bytes a record. Files are open only during a read, so it forks and pickles freely."""
 
     def __init__(
-        self,
-        files: Sequence[SourceFile],
-        names: Sequence[str],
-        maps: list[FileMap],
-        checksums: bool,
+        self, names: Sequence[str], mapped: Iterable[tuple[SourceFile, FileMap]], checksums: bool
     ) -> None:
-        self.files, self._names, self._checksums = list(files), names, checksums
-        self.file_splits = splits_of(np.array([len(each.sizes) for each in maps]))
-        self._numbers = {
-            file: each.numbers for file, each in enumerate(maps) if each.numbers is not None
-        }
-        offsets, sizes = [each.offsets for each in maps], [each.sizes for each in maps]
-        maps.clear()
-        self._offsets, self._sizes = _joined(offsets), _joined(sizes)
+        """`mapped` gives the file to read for each name, and is best made one file at a time."""
+        self._names, self._checksums = names, checksums
+        self.files: list[SourceFile] = []
+        self._numbers: dict[int, Array] = {}
+        offsets, sizes, counts = _Growing(np.int64), _Growing(np.uint32), []
+        for number, (file, found) in enumerate(mapped):
+            self.files.append(file)
+            counts.append(len(found.sizes))
+            if found.numbers is not None:
+                self._numbers[number] = found.numbers
+            if len(names) > 1:
+                offsets.extend(found.offsets)
+                sizes.extend(found.sizes)
+        if len(names) > 1:
+            found = FileMap(offsets.array(), sizes.array())
+        self._offsets, self._sizes = found.offsets, found.sizes
+        self.file_splits = splits_of(np.array(counts))
         self.mean_size = float(self._sizes.sum(dtype=np.int64)) / max(1, len(self))
 
     def __len__(self) -> int:
@@ -230,5 +241,5 @@ class RecordMap:
 def map_plain_files(files: Sequence[SourceFile], framing: Framing, report: Report) -> RecordMap:
     """Payloads are left to be checked when they are read."""
     headers_only = replace(framing, compression="", checks_payloads=False)
-    maps = [map_file(file, headers_only, report) for file in files]
-    return RecordMap(files, [file.name for file in files], maps, framing.checks_payloads)
+    mapped = ((file, map_file(file, headers_only, report)) for file in files)
+    return RecordMap([file.name for file in files], mapped, framing.checks_payloads)

@@ -37,7 +37,7 @@ def format_lines(offsets: Offsets, sizes: Offsets) -> bytes:
 
 def read_bounds(index: SourceFile) -> Offsets | None:
     """Where each frame starts and where the last ends; None if this is not a whole index."""
-    parts, rest, end = [], b"", 0
+    bounds, rest, end = bytearray(), b"", 0
     with index.open() as stream:
         while (chunk := read_fully(stream, _CHUNK_BYTES)) or rest:
             text = rest + chunk
@@ -51,9 +51,10 @@ def read_bounds(index: SourceFile) -> Offsets | None:
             starts, sizes = numbers[::2], numbers[1::2]
             if len(starts) != len(sizes) or starts[0] != end or not _lie_end_to_end(starts, sizes):
                 return None
-            parts.append(starts.copy())
+            bounds += starts.tobytes()
             end = int(starts[-1] + sizes[-1])
-    return np.concatenate([*parts, np.array([end], np.int64)])
+    bounds += np.int64(end).tobytes()
+    return np.frombuffer(bounds, np.int64)
 
 
 def _lie_end_to_end(starts: Offsets, sizes: Offsets) -> bool:
