@@ -30,61 +30,97 @@ def divide(
     partition: features.KeyedPartition, stored: Lists, counts: Offsets
 ) -> tuple[Offsets, Offsets]:
     """The splits of all the new rows over all the values, and how many rows each count makes."""
-    numbers, owners = stored.values, row_ids(stored.counts)
-    value_splits, number_splits = splits_of(counts), stored.splits
-    totals, bases = counts[owners], value_splits[owners]
-    is_first = np.diff(owners, prepend=-1) != 0
-    is_last = np.diff(owners, append=len(counts)) != 0
-
-    def require(holds: Array, owner: Array = owners) -> None:
-        if not holds.all():
-            row = int(owner[holds.argmin()])
-            found = numbers[number_splits[row] : number_splits[row + 1]]
-            shown = np.array2string(found, threshold=12, separator=", ")
-            raise SchemaError(
-                f"{quoted(partition.key)} holds {shown}, which as {type(partition).__name__} does "
-                f"not divide {counts[row]} values.",
-                record=row,
-                key=partition.key,
-            )
-
-    every_row = np.arange(len(counts))
-    require((stored.counts > 0) | (counts == 0), every_row)
-    require(numbers >= 0)
-    if not isinstance(partition, features.RowLengths):
-        require((np.diff(numbers, prepend=0) >= 0) | is_first)
-    if isinstance(partition, features.ValueRowIds):
-        require(stored.counts == counts, every_row)
-        return _divide_by_row_ids(partition.key, numbers, owners, is_last, len(counts))
-    require(numbers <= totals)
+    division = _Division(partition, stored, counts)
     if isinstance(partition, features.RowLengths):
-        splits = splits_of(numbers)
-        require(lengths_of(splits[number_splits]) == counts, every_row)
-        return splits, stored.counts
-    if not isinstance(partition, features.RowLimits):
-        require((numbers == 0) | ~is_first)
+        return division.by_lengths()
+    division.require_rising()
+    if isinstance(partition, features.ValueRowIds):
+        return division.by_row_ids()
     if isinstance(partition, features.RowStarts):
-        return np.append(numbers + bases, value_splits[-1]), stored.counts
-    require((numbers == totals) | ~is_last)
+        return division.by_starts()
     if isinstance(partition, features.RowLimits):
-        return np.append(0, numbers + bases), stored.counts
-    return np.append(0, (numbers + bases)[~is_first]), (stored.counts - 1).clip(0)
+        return division.by_limits()
+    return division.by_splits()
 
 
-def _divide_by_row_ids(
-    key: str, ids: Array, owners: Offsets, is_last: Array, owner_count: int
-) -> tuple[Offsets, Offsets]:
-    if len(ids):
-        check_expansion(
-            8 * int(ids[is_last].sum(dtype=np.float64)),
-            ids.nbytes,
-            f"the rows that {quoted(key)} numbers",
-            "Check that it holds row ids.",
-            key=key,
-            record=int(owners[ids.argmax()]),
+class _Division:
+    """The numbers of a partition, end to end. Each has an owner: the list that it divides."""
+
+    def __init__(self, partition: features.KeyedPartition, stored: Lists, counts: Offsets) -> None:
+        self._partition, self._stored, self._counts = partition, stored, counts
+        self._numbers, self._owners = stored.values, row_ids(stored.counts)
+        self._is_first = np.diff(self._owners, prepend=-1) != 0
+        self._is_last = np.diff(self._owners, append=len(counts)) != 0
+        self._require_of_owners((stored.counts > 0) | (counts == 0))
+        self._require(self._numbers >= 0)
+
+    def require_rising(self) -> None:
+        self._require((np.diff(self._numbers, prepend=0) >= 0) | self._is_first)
+
+    def by_lengths(self) -> tuple[Offsets, Offsets]:
+        self._require_within_values()  # Or the sum could wrap around to the right total.
+        splits = splits_of(self._numbers)
+        self._require_of_owners(lengths_of(splits[self._stored.splits]) == self._counts)
+        return splits, self._stored.counts
+
+    def by_starts(self) -> tuple[Offsets, Offsets]:
+        self._require_within_values()
+        self._require_first_is_zero()
+        return np.append(self._positions(), self._counts.sum()), self._stored.counts
+
+    def by_limits(self) -> tuple[Offsets, Offsets]:
+        self._require_last_is_total()
+        return np.append(0, self._positions()), self._stored.counts
+
+    def by_splits(self) -> tuple[Offsets, Offsets]:
+        self._require_first_is_zero()
+        self._require_last_is_total()
+        return np.append(0, self._positions()[~self._is_first]), (self._stored.counts - 1).clip(0)
+
+    def by_row_ids(self) -> tuple[Offsets, Offsets]:
+        self._require_of_owners(self._stored.counts == self._counts)
+        ids, owners, is_last = self._numbers, self._owners, self._is_last
+        if len(ids):
+            check_expansion(
+                8 * int(ids[is_last].sum(dtype=np.float64)),
+                ids.nbytes,
+                f"the rows that {quoted(self._partition.key)} numbers",
+                "Check that it holds row ids.",
+                key=self._partition.key,
+                record=int(owners[ids.argmax()]),
+            )
+        row_counts = np.zeros(len(self._counts), np.int64)
+        row_counts[owners[is_last]] = ids[is_last] + 1
+        row_splits = splits_of(row_counts)
+        lengths = np.bincount(ids + row_splits[owners], minlength=row_splits[-1])
+        return splits_of(lengths), row_counts
+
+    def _positions(self) -> Offsets:
+        """The numbers counted from the first of all values, not from their owner's first."""
+        return self._numbers + splits_of(self._counts)[self._owners]
+
+    def _require_within_values(self) -> None:
+        self._require(self._numbers <= self._counts[self._owners])
+
+    def _require_first_is_zero(self) -> None:
+        self._require((self._numbers == 0) | ~self._is_first)
+
+    def _require_last_is_total(self) -> None:
+        self._require((self._numbers == self._counts[self._owners]) | ~self._is_last)
+
+    def _require(self, holds: Array) -> None:
+        if not holds.all():
+            raise self._misfit(int(self._owners[holds.argmin()]))
+
+    def _require_of_owners(self, holds: Array) -> None:
+        if not holds.all():
+            raise self._misfit(int(holds.argmin()))
+
+    def _misfit(self, owner: int) -> SchemaError:
+        shown = np.array2string(self._numbers[self._owners == owner], threshold=12, separator=", ")
+        return SchemaError(
+            f"{quoted(self._partition.key)} holds {shown}, which as "
+            f"{type(self._partition).__name__} does not divide {self._counts[owner]} values.",
+            record=owner,
+            key=self._partition.key,
         )
-    row_counts = np.zeros(owner_count, np.int64)
-    row_counts[owners[is_last]] = ids[is_last] + 1
-    row_splits = splits_of(row_counts)
-    lengths = np.bincount(ids + row_splits[owners], minlength=row_splits[-1])
-    return splits_of(lengths), row_counts
