@@ -1,0 +1,70 @@
+"""The shape of the package: which part may import which, and what an import loads."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import tfrecord_lite
+
+PACKAGE = Path(tfrecord_lite.__file__).parent
+MODULES = sorted(PACKAGE.rglob("*.py"))
+# Each may import only itself and those after it.
+LAYERS = "__main__ cli torch __init__ convert formats data files codec schema proto limits errors"
+RANKS = {layer: rank for rank, layer in enumerate(LAYERS.split())}
+EXTRAS = {
+    "PIL",
+    "torch",
+    "pyarrow",
+    "pandas",
+    "fsspec",
+    "dask",
+    "distributed",
+    "isal",
+    "tensorflow",
+}
+
+
+def parts_of(path):
+    return path.relative_to(PACKAGE).with_suffix("").parts
+
+
+def imports_of(path):
+    """Every name imported anywhere in the module, as a list of its parts."""
+    package = ".".join([PACKAGE.name, *parts_of(path)[:-1]])
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from ([*module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: "/".join(parts_of(path)))
+def test_imports_run_downwards(path):
+    layer, imports = parts_of(path)[0], list(imports_of(path))
+    own = [name for name in imports if name[0] == PACKAGE.name]
+    ranks = {".".join(name): RANKS.get("".join(name[1:2]), RANKS["__init__"]) for name in own}
+    assert [name for name, rank in ranks.items() if rank < RANKS[layer]] == []
+    assert layer == "torch" or all(name[0] != "torch" for name in imports)
+
+
+def test_the_codec_touches_no_file():
+    for path in PACKAGE.glob("codec/*.py"):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        names |= {name[0] for name in imports_of(path)}
+        assert not names & {"open", "pathlib", "shutil", "tempfile", "mmap"}, path
+
+
+def test_importing_and_reading_load_neither_pillow_nor_an_extra():
+    code = (
+        "import io, sys; from tfrecord_lite import *; file = io.BytesIO()\n"
+        "with Writer(file) as writer: writer.write({'a': 1})\n"
+        "file.seek(0); assert load(file)['a'] == 1; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
+    assert not {name.partition(".")[0] for name in loaded.split()} & EXTRAS
