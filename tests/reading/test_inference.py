@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 from messages import exact
-from wire import NO_KIND, example, field, floats, framed, ints, steps, strings
+from wire import NO_KIND, example, field, flipped, floats, framed, ints, numbered, steps, strings
 
 import tfrecord_lite as tfr
 
@@ -146,3 +146,11 @@ def test_the_other_tfrecord_lite(names, keys):
     expected = exact({key: {"i": np.int64([1]), "s": [b"x"]}[key] for key in keys})
     assert exact(list(tfr.tf_record_iterator(filename=file_of(row), names=names))) == [expected]
     assert exact(tfr.decode_example(buffer=example(row), names=names)) == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_damage_in_the_sample_is_not_blamed_on_the_schema(seed):
+    file = io.BytesIO(flipped(numbered(9), 14))
+    with pytest.raises(tfr.CorruptRecordError) as raised:
+        list(tfr.read_batches(file, batch_size=2, shuffle=True, seed=seed))
+    assert raised.value.record == 0

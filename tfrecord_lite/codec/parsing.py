@@ -58,10 +58,11 @@ def decode_example(buffer: bytes, names: Iterable[str] | None = ()) -> Columns:
 
     `names` keeps only those keys; empty or None keeps all.
     """
+    payload = buffer if isinstance(buffer, bytes) else memoryview(buffer).tobytes()
     wanted = name_filter(names)
     try:
         # For a lone record, protobuf is done before the vectorized decoder has started.
-        features = parse(bytes(buffer), wants_lists=False, refuse_foreign=True).context.feature
+        features = parse(payload, wants_lists=False, refuse_foreign=True).context.feature
     except UnparsableError as error:
         raise CorruptRecordError(*error.args) from error.__cause__
     example: Columns = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..errors import SchemaError, quoted
+from ..errors import SchemaError, plural, quoted
 from ..limits import check_expansion
 from ..schema import features
 from ..schema.dtypes import Array
@@ -19,7 +19,8 @@ def divide_evenly(counts: Offsets, length: int, key: str) -> Offsets:
     if np.count_nonzero(rest):
         row = int(rest.nonzero()[0][0])
         raise SchemaError(
-            f"{quoted(key)} has {counts[row]} values, which do not divide into rows of {length}.",
+            f"{quoted(key)} has {plural(int(counts[row]), 'value')}, which cannot be divided into "
+            f"rows of {length}.",
             record=row,
             key=key,
         )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..codec.columns import Column
@@ -96,10 +97,14 @@ class InferredDecoder(Decoder):
         wider = self._survey.copy()
         wider.add(record)
         old, new = self.schema, wider.schema(self._names)
-        known = set(old)
-        changed = [name for name in new if name not in known or new[name] != old[name]]
-        changes = ", ".join(f"{quoted(name)}: {new[name]!r}" for name in changed[:5])
-        was = f"was {old[key]!r}" if key in known else "never appeared"
+        changed = [
+            f"{quoted(name)}: {feature!r}"
+            for before, after in ((old.features, new.features), (old.sequences, new.sequences))
+            for name, feature in after.items()
+            if before.get(name) != feature
+        ]
+        changes = ", ".join(changed[:5])
+        was = f"was {old[key]!r}" if key in old else "never appeared"
         return SchemaError(
             f"the record does not fit the schema inferred from the first {self._survey.records:,}, "
             f"where {quoted(key)} {was}. A schema with {{{changes}}} would. Pass one, or look at "
@@ -213,4 +218,9 @@ def decoder_for(
     if is_declared(schema):
         return declared_decoder(schema)
     names = to_names(schema)
-    return InferredDecoder(survey_sample(files, settings, sample, names)[0], names)
+    survey, damage = survey_sample(files, settings, sample, names)
+    if damage and damage.kind != "format":
+        # Out of file order, sound records from past the damage come first, and have to fit.
+        with suppress(SchemaError):
+            survey, _ = survey_sample(files, replace(settings, on_error="skip"), sample, names)
+    return InferredDecoder(survey, names)
