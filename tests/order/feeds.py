@@ -3,6 +3,7 @@
 from itertools import pairwise, zip_longest
 
 from order.record_files import SCHEMA
+
 from tfrecord_lite.data.cache import Cache
 from tfrecord_lite.data.feed import Feed
 from tfrecord_lite.data.inference import declared_decoder

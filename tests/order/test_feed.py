@@ -5,10 +5,10 @@ from itertools import product
 
 import pytest
 import wire
-
-import tfrecord_lite as tfr
 from order.feeds import batches_of, make_feed
 from order.record_files import SCHEMA, flat, ids, write_numbered
+
+import tfrecord_lite as tfr
 from tfrecord_lite.data import cache
 from tfrecord_lite.files.handles import LocalFile
 

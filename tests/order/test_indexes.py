@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import wire
+from order.record_files import PACKERS, write_parts
 
 import tfrecord_lite as tfr
-from order.record_files import PACKERS, write_parts
 from tfrecord_lite.data import record_map
 from tfrecord_lite.files import index
 

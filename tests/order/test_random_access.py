@@ -11,8 +11,6 @@ import tempfile
 import numpy as np
 import pytest
 import wire
-
-import tfrecord_lite as tfr
 from order.record_files import (
     PACKERS,
     SCHEMA,
@@ -23,6 +21,8 @@ from order.record_files import (
     write_parts,
     write_uneven,
 )
+
+import tfrecord_lite as tfr
 
 packings = pytest.mark.parametrize("packing", PACKERS)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import wire
+from order.record_files import SCHEMA, flat, ids, write_numbered, write_parts
 
 import tfrecord_lite as tfr
-from order.record_files import SCHEMA, flat, ids, write_numbered, write_parts
 from tfrecord_lite.data import streams
 
 WAYS = {
