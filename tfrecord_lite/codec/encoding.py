@@ -14,13 +14,14 @@ from ..schema.schema import Schema, to_schema
 from .batch_lowering import WithNulls, lower_column, unpadded
 from .columns import LENGTH_SUFFIX
 from .dimensions import Dimensions
-from .encoder import encode_frames
-from .entries import join_record, list_entry, steps_entry
+from .encoder import encode_frames, require_record_size
+from .entries import frame_of_parts, list_entry, map_parts, steps_entry
 from .flat import FlatColumn, is_listed, named
 from .lowering import is_required, lower
 from .shortcuts import Shortcut, shortcut_for
 from .spans import Bytes, Offsets
 from .tables import is_null, to_columns
+from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG
 
 Row = Mapping[str, Any]
 
@@ -57,6 +58,15 @@ class Encoder:
 
     def record(self, row: Row, sequences: Row | None) -> bytes:
         """One payload: a SequenceExample if there are `sequences`, or the schema has some."""
+        parts = self._record_parts(row, sequences)
+        require_record_size(sum(map(len, parts)))
+        return b"".join(parts)
+
+    def frame(self, row: Row, sequences: Row | None) -> bytearray:
+        """The same payload in its frame."""
+        return frame_of_parts(self._record_parts(row, sequences))
+
+    def _record_parts(self, row: Row, sequences: Row | None) -> list[bytes]:
         if type(row) is not dict:
             _require_mapping(row)
         if sequences is not None:
@@ -65,8 +75,10 @@ class Encoder:
             row, sequences = self._separate(row, sequences, self._schema.sequences)
         if self._dimensions.keys:
             row = {**row, **self._dimensions.of_record(row, sequences or {})}
-        context = self._context_entries(row)
-        return join_record(context, None if sequences is None else self._steps_entries(sequences))
+        parts = map_parts(CONTEXT_TAG, self._context_entries(row))
+        if sequences is not None:
+            parts += map_parts(FEATURE_LISTS_TAG, self._steps_entries(sequences))
+        return parts
 
     def _context_entries(self, row: Row) -> dict[str, bytes]:
         entries: dict[str, bytes] = {}

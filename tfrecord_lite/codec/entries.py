@@ -6,8 +6,9 @@ give the same bytes.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -16,32 +17,43 @@ import numpy as np
 from ..proto import Int64List
 from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
+from .checksums import checksum
 from .encoder import encode_steps, field_header, key_field, list_tag, require_record_size
 from .flat import Flat, FlatColumn
+from .frames import CHECKSUM_BYTES, HEADER_BYTES, LENGTH_BYTES
 from .varints import encode_varint
-from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG, ITEM_TAG, VALUE_TAG
+from .wire import ITEM_TAG, VALUE_TAG
 
 # Up to this many steps, joining them one by one is done before the array calls have started.
 _FEW_STEPS = 24
 # Up to this many ints, protobuf is done before NumPy has found the largest.
 _FEW_INTS = 16
+_TABLE_BITS = 18
+_BLANK_CHECKSUM = bytes(CHECKSUM_BYTES)
+_pack_checksum = struct.Struct("<I").pack_into
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
 
 
-def join_record(context: Mapping[str, bytes], feature_lists: Mapping[str, bytes] | None) -> bytes:
-    """The payload that holds these entries, in the order of their keys."""
-    parts = _map_parts(CONTEXT_TAG, context)
-    if feature_lists is not None:
-        parts += _map_parts(FEATURE_LISTS_TAG, feature_lists)
-    payload = b"".join(parts)
-    require_record_size(len(payload))
-    return payload
+def map_parts(tag: int, entries: Mapping[str, bytes]) -> list[bytes]:
+    """The field that holds these entries, in the order of their keys."""
+    parts = [entries[key] for key in sorted(entries)]
+    return [field_header(tag, sum(map(len, parts))), *parts]
 
 
-def _map_parts(tag: int, by_key: Mapping[str, bytes]) -> list[bytes]:
-    header = field_header(tag, sum(map(len, by_key.values())))
-    return [header, *map(by_key.__getitem__, sorted(by_key))]
+def frame_of_parts(parts: list[bytes]) -> bytearray:
+    """What `frames.frame` makes of the joined parts, with one copy fewer."""
+    framed = bytearray().join([_frame_header(sum(map(len, parts))), *parts, _BLANK_CHECKSUM])
+    payload = memoryview(framed)[HEADER_BYTES:-CHECKSUM_BYTES]
+    _pack_checksum(framed, -CHECKSUM_BYTES, checksum(payload))
+    return framed
+
+
+@lru_cache(maxsize=4096)
+def _frame_header(size: int) -> bytes:
+    require_record_size(size)
+    length = size.to_bytes(LENGTH_BYTES, "little")
+    return length + checksum(length).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def list_entry(key: str, flat: Flat) -> bytes:
@@ -81,13 +93,33 @@ def _feature(kind: Kind, values: Any) -> bytes:
         body = b"".join(field_header(ITEM_TAG, len(item)) + bytes(item) for item in values)
     elif kind == _FLOAT:
         return _feature_header(kind, values.nbytes) + values.astype("<f4", copy=False).tobytes()
-    elif len(values) > _FEW_INTS and values.view(np.uint64).max() < 128:
-        return _feature_header(kind, len(values)) + values.astype(np.uint8).tobytes()
+    elif len(values) > _FEW_INTS and (run := _small_varints(values)) is not None:
+        return _feature_header(kind, len(run)) + run
     else:
         message = Int64List()
         message.value.extend(values.tolist())
         body = message.SerializeToString()
     return field_header(list_tag(kind), len(body)) + body
+
+
+def _small_varints(values: Array) -> bytes | None:
+    """The run of values such as masks and token numbers, which need no arithmetic."""
+    if not np.count_nonzero(values >> 7):
+        return values.astype(np.uint8).tobytes()
+    if np.count_nonzero(values >> _TABLE_BITS):
+        return None
+    words, is_used = _varint_tables()
+    return words.take(values).view(np.uint8).compress(is_used.take(values).view(bool)).tobytes()
+
+
+@cache
+def _varint_tables() -> tuple[Array, Array]:
+    """For each small number its varint in four bytes, and four flags for the bytes in use."""
+    rests = np.arange(1 << _TABLE_BITS, dtype=np.uint32)[:, None] >> np.uint32([0, 7, 14, 21])
+    groups = rests.astype(np.uint8) | (rests > 127) * np.uint8(128)
+    is_used = rests > 0
+    is_used[:, 0] = True
+    return groups.view(np.uint32).ravel(), is_used.view(np.uint32).ravel()
 
 
 def _steps(column: FlatColumn) -> bytes:

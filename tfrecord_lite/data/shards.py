@@ -26,7 +26,7 @@ class Shard:
         index = Sink(files[1].append) if index_path else None
         return cls(Sink(files[0].append, compression), files, index)
 
-    def add_frame(self, frame: bytes) -> None:
+    def add_frame(self, frame: bytes | bytearray) -> None:
         if self._index:
             self._index.write(b"%d %d\n" % (self.records.size, len(frame)))
         self.records.write(frame)
@@ -88,7 +88,7 @@ class Shards:
             self._begin(f"{self._target.name}-{len(self._shards):05}")
         return self._shards[-1]
 
-    def add_frame(self, frame: bytes) -> None:
+    def add_frame(self, frame: bytes | bytearray) -> None:
         if self._most_bytes:
             self._with_room_for(len(frame), self._most_bytes).add_frame(frame)
         else:

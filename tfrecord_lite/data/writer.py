@@ -79,14 +79,15 @@ class Writer:
     ) -> None:
         """Write a dict, a protobuf message or bytes. With `sequences`, write a SequenceExample."""
         if type(row) is dict or isinstance(row, Mapping) or sequences is not None:
-            payload = self._encoder.record({} if row is None else row, sequences)
+            self._write_frame(self._encoder.frame({} if row is None else row, sequences))
         else:
-            payload = _serialized(row)
-        self.write_record(payload)
+            self.write_record(_serialized(row))
 
     def write_record(self, data: bytes | bytearray | memoryview) -> None:
         """Write a payload as it is."""
-        framed = frame(data if type(data) is bytes else _as_bytes(data))
+        self._write_frame(frame(data if type(data) is bytes else _as_bytes(data)))
+
+    def _write_frame(self, framed: bytes | bytearray) -> None:
         with self._lock:
             self._begin()
             self._shards.add_frame(framed)
@@ -101,18 +102,16 @@ class Writer:
 
     def _write_frames(self, pieces: Iterable[tuple[Bytes, Offsets]]) -> None:
         with self._lock:
-            self._require_usable()
+            self._begin()
+            self._obstacle = None  # Until the first piece is made, nothing is torn.
             for data, bounds in pieces:
                 self._obstacle = _torn_error
                 self._shards.add_frames(data, bounds)
             self._obstacle = None
 
-    def _require_usable(self) -> None:
+    def _begin(self) -> None:
         if self._obstacle:
             raise self._obstacle()
-
-    def _begin(self) -> None:
-        self._require_usable()
         self._obstacle = _torn_error
 
     def flush(self) -> None:

@@ -25,7 +25,7 @@ class Sink:
         self._deflater = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
         self.size = 0
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         self.size += len(data)
         if len(data) >= _BUFFER_BYTES:
             self._drain()
