@@ -116,10 +116,14 @@ def oldest_release(pip, name, floor):
     """The first release from the floor on that has a wheel for this Python."""
     listing = output_of(*pip, "index", "versions", "--only-binary=:all:", name)
     releases = re.search(r"Available versions: (.*)", listing)[1].split(", ")
-    allowed = [release for release in releases if numbers(release) >= numbers(floor)]
-    if not allowed:
-        raise SetupError(f"{name}>={floor} has no wheel for this Python")
-    return min(allowed, key=numbers)
+    # Some versions of pip also list the releases that come only as source.
+    trial = [*pip, "install", "--dry-run", "--no-deps", "--only-binary=:all:"]
+    for release in sorted(releases, key=numbers):
+        if numbers(release) >= numbers(floor):
+            done = subprocess.run([*trial, f"{name}=={release}"], capture_output=True)
+            if not done.returncode:
+                return release
+    raise SetupError(f"{name}>={floor} has no wheel for this Python")
 
 
 def numbers(version):

@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 
 import tfrecord_lite as tfr
 from tfrecord_lite.files.handles import object_file
@@ -36,7 +37,9 @@ def expected_bounds(text):
 
 def check_schema(text):
     try:
-        schema = tfr.Schema.from_json(text)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # NumPy's, for old dtype names.
+            schema = tfr.Schema.from_json(text)
     except tfr.SchemaError:
         return
     assert tfr.Schema.from_json(schema.to_json()).to_json() == schema.to_json()
