@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from google import protobuf
 from google.protobuf.internal import api_implementation
 from google.protobuf.message import DecodeError
 from hypothesis import given
@@ -118,6 +119,7 @@ def test_the_other_packages_functions(dataset):
     assert exact(list(map(tfr.decode_example, payloads))) == exact(expected)
 
 
+@pytest.mark.skipif(protobuf.__version__.startswith("4.21."), reason="it crashes on some of these")
 @pytest.mark.skipif(api_implementation.Type() != "upb", reason="the oracle is protobuf's upb")
 @given(datasets(), st.randoms(use_true_random=True))
 def test_a_changed_payload_is_read_as_protobuf_does_or_refused(dataset, random):

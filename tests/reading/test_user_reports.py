@@ -198,8 +198,8 @@ def test_arrays_are_the_users_own(schema, batch_size):
 
 RIVAL = """
 from google.protobuf import descriptor_pb2, descriptor_pool
-for path in ("example.proto", "tensorflow/core/example/example.proto"):
-    file = descriptor_pb2.FileDescriptorProto(name=path, package="tensorflow" * ("/" in path))
+for path, package in ("example.proto", None), ("tensorflow/core/example.proto", "tensorflow"):
+    file = descriptor_pb2.FileDescriptorProto(name=path, package=package)
     for name in ("Example", "Feature", "Features", "SequenceExample", "TensorProto"):
         file.message_type.add(name=name)
     descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
