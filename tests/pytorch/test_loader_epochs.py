@@ -90,7 +90,7 @@ def test_spawned_persistent_workers(tmp_path):
 def test_only_a_whole_pass_moves_to_the_next_epoch(tmp_path):
     paths = write_numbered(tmp_path, [30])
     loader, twin = shuffled(paths, num_workers=1, persistent_workers=True), shuffled(paths)
-    epochs = [id_batches(twin) for _ in range(4)]
+    epochs = [id_batches(twin) for _ in range(2)]
     assert id_batches(islice(loader, 3)) == epochs[0][:3]
     assert id_batches(islice(loader, len(loader))) == epochs[0]
     assert id_batches(islice(loader, len(loader))) == epochs[1]
@@ -258,6 +258,7 @@ def test_workers_cannot_share_an_open_file(tmp_path):
     with open(write_numbered(tmp_path, [3])[0], "rb") as file:
         with pytest.raises(ValueError, match="give its path"):
             shuffled(file, num_workers=1)
+        file.seek(0)
         assert sorted(flat(id_batches(shuffled(file)))) == [0, 1, 2]
 
 
