@@ -25,7 +25,8 @@ class Part(NamedTuple):
 
 def constant(data: bytes, count: int) -> Part:
     def write(target: Bytes, positions: Offsets) -> None:
-        windows(target, f"V{len(data)}")[positions] = np.void(data)
+        if count:  # With no message to hold it, the target may be shorter than the data.
+            windows(target, f"V{len(data)}")[positions] = np.void(data)
 
     return Part(np.full(count, len(data)), write)
 
