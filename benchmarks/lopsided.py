@@ -4,7 +4,7 @@
 
 Each file is read in a fresh process, through `read` and in batches of named keys. Costs that are
 in proportion to the data give ratios of about 10 or less. The largest case needs 5 GB of temporary
-disk space and as much memory; `--scale 0.1` makes it a tenth of the size.
+disk space and 9 GB of memory; `--scale 0.1` makes it a tenth of the size.
 """
 
 import argparse
