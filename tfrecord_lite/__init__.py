@@ -14,6 +14,7 @@ from .codec.parsing import (
     parse_single_example,
     parse_single_sequence_example,
 )
+from .convert import convert
 from .data.reading import (
     count_records,
     infer_schema,
@@ -56,6 +57,7 @@ __all__ = [
     "VarLenFeature",
     "Writer",
     "build_index",
+    "convert",
     "count_records",
     "decode_example",
     "encode_example",
@@ -72,6 +74,7 @@ __all__ = [
     "read_batches",
     "read_records",
     "repair",
+    "schema_from_tfds",
     "serialize_tensor",
     "tf_record_iterator",
     "verify",
@@ -87,6 +90,7 @@ _LAZY_MODULES = {
     "mix": "data.mixing",
     "parse_tensor": "codec.tensors",
     "repair": "data.maintenance",
+    "schema_from_tfds": "formats.tfds",
     "serialize_tensor": "codec.tensors",
     "verify": "data.maintenance",
 }
@@ -98,6 +102,7 @@ if _typing.TYPE_CHECKING:
     from .data.maintenance import build_index, repair, verify
     from .data.mixing import mix
     from .data.writer import Writer
+    from .formats.tfds import schema_from_tfds
 else:
 
     def __getattr__(name: str) -> object:

@@ -75,7 +75,8 @@ class RemoteFile(SourceFile):
         headers = {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
         if start:
             headers["Range"] = f"bytes={start}-"
-        file = system.open(path, "rb", block_size=0, headers=headers)
+        # Any size keeps fsspec from asking for one, and a stream has no use for it.
+        file = system.open(path, "rb", block_size=0, size=self.size or 1, headers=headers)
         excess = 0 if file.r.status == 206 else start
         while excess and (skipped := file.read(min(excess, _READ_BYTES))):
             excess -= len(skipped)

@@ -1,0 +1,90 @@
+"""The `tfrecord-lite` command. Exit status: 0, 1 for bad data or files, 2 for bad usage."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..errors import TFRecordError, printable
+from . import convert, count, head, index, inspect, preview, repair, verify
+
+PROGRAM = "tfrecord-lite"
+_COMMANDS = (inspect, head, count, convert, preview, index, verify, repair)
+_BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_USAGE, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            options = _parse(sys.argv[1:] if arguments is None else list(arguments))
+            status = options.run(options) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except OSError as error:
+        is_named = error.filename is not None and error.strerror
+        _complain(f"{os.fsdecode(error.filename)}: {error.strerror}" if is_named else str(error))
+    except (TFRecordError, ImportError, BrokenExecutor) as error:
+        _complain(str(error))
+    except MemoryError:
+        _complain("there is not enough memory for this.")
+    except ValueError as error:
+        _complain(str(error))
+        return _BAD_USAGE
+    return _BAD_DATA
+
+
+def _complain(message: str) -> None:
+    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _new_parser(
+        _Parser, PROGRAM, "Look at, check and convert TFRecord files.", inspect.EXAMPLES
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = {}
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.SUMMARY
+        command = commands[name] = _new_parser(
+            subparsers.add_parser, name, summary, module.EXAMPLES, help=summary
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    if arguments and arguments[0] in commands:  # This way, options may stand between the sources.
+        return commands[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def _new_parser(make: Any, name: str, summary: str, examples: Sequence[str], **more: str) -> Any:
+    parser = make(
+        name,
+        description=summary,
+        epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        **more,
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    return parser

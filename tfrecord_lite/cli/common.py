@@ -1,0 +1,122 @@
+"""The arguments that several commands take."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import SchemaError, placed
+from ..schema.schema import Schema
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a file, folder, glob, name@N or URL; - for standard input",
+    )
+    group = parser.add_argument_group("reading")
+    group.add_argument("--split", help="the split of a TFDS folder")
+    group.add_argument(
+        "--compression",
+        type=str.lower,
+        choices=["auto", "none", "gzip", "zlib"],
+        help="by default, found by content",
+    )
+    group.add_argument(
+        "--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec for a URL"
+    )
+    group.add_argument(
+        "--max-record-bytes", type=size, metavar="SIZE", help="refuse longer records"
+    )
+    group.add_argument(
+        "--max-inflated-bytes", type=size, metavar="SIZE", help="the same in compressed files"
+    )
+
+
+def add_damage_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-error", choices=["raise", "skip"], help="whether to go on past damage, with a warning"
+    )
+    parser.add_argument(
+        "--no-checksums",
+        dest="checksums",
+        action="store_const",
+        const=False,
+        help="do not check checksums",
+    )
+
+
+def add_keys(parser: Any) -> None:
+    parser.add_argument(
+        "--keys",
+        type=lambda text: text.split(","),
+        action="extend",
+        metavar="A,B",
+        help="only these keys",
+    )
+
+
+def sources(options: argparse.Namespace) -> list[Any]:
+    return [sys.stdin.buffer if source == "-" else source for source in options.sources]
+
+
+def read_options(options: argparse.Namespace, shows_progress: bool = False) -> Any:
+    names = (
+        "split compression storage_options max_record_bytes max_inflated_bytes on_error checksums"
+    )
+    given = {
+        name: value for name in names.split() if (value := getattr(options, name, None)) is not None
+    }
+    return given | {"progress": True} if shows_progress and sys.stderr.isatty() else given
+
+
+def load_schema(path: str) -> Schema:
+    """From what `Schema.to_json` wrote, or from what `inspect --json` printed."""
+    with open(path, "rb") as file:
+        text = file.read()
+    try:
+        text = json.dumps(json.loads(text)["schema"]).encode()
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    try:
+        return Schema.from_json(text)
+    except SchemaError as error:
+        raise placed(error, path=path) from None
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not re.fullmatch("[0-9]+", text) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return number
+
+
+def size(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgt]?)(?:i?b)?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 100M or 2G")
+    return int(float(match[1]) * 1024 ** _UNITS[match[2]])
+
+
+def height_and_width(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch("([1-9][0-9]*)(?:[x,]([1-9][0-9]*))?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(
+            "expected a JSON object such as '{\"anon\": true}'"
+        ) from None

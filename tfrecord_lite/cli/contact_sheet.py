@@ -1,0 +1,92 @@
+"""Drawing tiles in a grid."""
+
+from __future__ import annotations
+
+import colorsys
+import unicodedata
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from ..errors import printable
+from .tiles import STEPS_SHOWN, TILE_PIXELS, Tile
+
+_GAP, _CAPTION_HEIGHT = 8, 20
+_PAPER, _INK = (24, 26, 31), (232, 234, 238)
+# A name on every box would hide a crowded picture, so past this the legend alone gives them.
+_MOST_NAMED_BOXES = 6
+_MOST_IN_LEGEND = 60
+
+
+def draw(tiles: list[Tile]) -> Image.Image:
+    font = ImageFont.load_default(12)
+    labels = sorted({box.label for tile in tiles for box in tile.boxes})
+    colours = {label: _colour(number) for number, label in enumerate(labels)}
+    columns = min(STEPS_SHOWN, len(tiles))
+    height = max(tile.image.height for tile in tiles)
+    cell_width, cell_height = TILE_PIXELS + _GAP, height + _CAPTION_HEIGHT + _GAP
+    grid_height = _GAP + -(-len(tiles) // columns) * cell_height
+    legend = [label for label in labels if label][:_MOST_IN_LEGEND]
+    legend_height = -(-len(legend) // columns) * _CAPTION_HEIGHT + _GAP * bool(legend)
+    sheet = Image.new("RGB", (_GAP + columns * cell_width, grid_height + legend_height), _PAPER)
+    pen = ImageDraw.Draw(sheet)
+    for number, tile in enumerate(tiles):
+        left, top = _GAP + number % columns * cell_width, _GAP + number // columns * cell_height
+        image = _with_boxes(tile, colours, font)
+        sheet.paste(
+            image, (left + (TILE_PIXELS - image.width) // 2, top + (height - image.height) // 2)
+        )
+        step = "" if tile.step is None else f" step {tile.step}"
+        pen.text(
+            (left, top + height + 4),
+            _fitted(f"#{tile.record}{step}  {tile.label}", font, TILE_PIXELS),
+            _INK,
+            font,
+        )
+    for number, label in enumerate(legend):
+        left, top = (
+            _GAP + number % columns * cell_width,
+            grid_height + number // columns * _CAPTION_HEIGHT,
+        )
+        pen.rectangle((left, top + 2, left + 11, top + 13), colours[label])
+        pen.text((left + 18, top), _fitted(label, font, TILE_PIXELS - 18), _INK, font)
+    return sheet
+
+
+def _with_boxes(tile: Tile, colours: dict[str, tuple[int, ...]], font: Any) -> Image.Image:
+    image = tile.image.copy()
+    pen = ImageDraw.Draw(image)
+    for corners, label in tile.boxes:
+        left, right = sorted(side * (image.width - 1) for side in corners[::2])
+        top, bottom = sorted(side * (image.height - 1) for side in corners[1::2])
+        pen.rectangle((left, top, right, bottom), outline=colours[label], width=2)
+        if label and len(tile.boxes) <= _MOST_NAMED_BOXES:
+            text = _fitted(label, font, image.width - 4)
+            length = font.getlength(text) + 4
+            left, top = min(left, image.width - length), max(0, top - 14)
+            pen.rectangle((left, top, left + length, top + 14), colours[label])
+            pen.text((left + 2, top), text, _PAPER, font)
+    return image
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep any number of hues apart."""
+    hue = (0.33 + number * 0.618034) % 1
+    return tuple(
+        round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.85 - 0.3 * (number // 5 % 2), 1)
+    )
+
+
+def _fitted(text: str, font: Any, width: int) -> str:
+    """Pillow's own font has few letters beyond ASCII, so accents go and the rest is escaped."""
+    letters = [
+        char
+        for char in unicodedata.normalize("NFKD", text[:120])
+        if not unicodedata.combining(char)
+    ]
+    text = printable("".join(letters)).encode("ascii", "backslashreplace").decode()
+    if font.getlength(text) <= width:
+        return text
+    while text and font.getlength(text + "...") > width:
+        text = text[:-1]
+    return text + "..."

@@ -1,0 +1,94 @@
+"""`tfrecord-lite convert`"""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import ExitStack
+from typing import Any
+
+from ..data.options import to_settings
+from ..errors import import_extra, plural, printable
+from . import common
+
+SUMMARY = "Convert between TFRecord and npz, npy, pickle, Parquet, JSON Lines and image folders."
+EXAMPLES = [
+    "convert train.tfrecord train.npz --keys label,image --image-size 224",
+    "convert rows.jsonl rows.tfrecord.gz --shards 8",
+    "convert train.tfrecord photos --format images",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_sources(parser)
+    add, number = parser.add_argument, common.at_least
+    add("target", metavar="TARGET", help="its suffix tells the format")
+    add(
+        "--format",
+        choices=["tfrecord", "npz", "npy", "pickle", "parquet", "jsonl", "images"],
+        help="if it does not",
+    )
+    add("--overwrite", action="store_true", help="replace the target if it exists")
+    columns = parser.add_mutually_exclusive_group()
+    common.add_keys(columns)
+    columns.add_argument("--schema", metavar="FILE", help="from Schema.to_json or inspect --json")
+    add("--decode-images", action="store_true", help="turn encoded images into pixels")
+    add(
+        "--image-size",
+        type=common.height_and_width,
+        metavar="HxW",
+        help="decode and stretch them to this",
+    )
+    add("--label", metavar="KEY", help="what names the subfolders of a folder of images")
+    add(
+        "--layout",
+        choices=["columns", "records"],
+        default="columns",
+        help="of a pickle: a dict, or a list of dicts",
+    )
+    add("--limit", type=number(0), metavar="N", help="only so many records")
+    add("--shuffle", action="store_true", help="put the records in a random order")
+    add("--seed", type=int, help="for the same random order again")
+    sharding = parser.add_mutually_exclusive_group()
+    sharding.add_argument(
+        "--shards", type=number(1), metavar="N", help="cut the target into so many files"
+    )
+    sharding.add_argument(
+        "--max-shard-bytes", type=common.size, metavar="SIZE", help="or into files of this size"
+    )
+    add(
+        "--target-compression",
+        type=str.lower,
+        choices=["auto", "none", "gzip", "zlib"],
+        default="auto",
+        help="by default, as the suffix says",
+    )
+    work = parser.add_mutually_exclusive_group()
+    work.add_argument("--workers", type=number(1), default=1, metavar="N", help="processes to use")
+    work.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    common.add_damage_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from ..formats.conversion import Conversion
+
+    order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
+    passed_on = [
+        *("format", "layout", "shards", "max_shard_bytes", "target_compression"),
+        *("decode_images", "image_size", "label", "workers", "overwrite"),
+    ]
+    conversion = Conversion(
+        common.sources(options),
+        options.target,
+        common.load_schema(options.schema) if options.schema else options.keys,
+        to_settings(common.read_options(options, True) | order),
+        **{name: getattr(options, name) for name in passed_on},
+    )
+    with ExitStack() as stack:
+        if options.scheduler:
+            dask: Any = import_extra("distributed", "dask", "--scheduler")
+            conversion.executor = stack.enter_context(
+                dask.Client(options.scheduler, set_as_default=False)
+            ).get_executor()
+        first, *others = conversion.run()
+    more = f" and {plural(len(others), 'more shard')}" if others else ""
+    print(f"wrote {plural(conversion.records, 'record')} to {printable(first)}{more}")

@@ -1,0 +1,21 @@
+"""`tfrecord-lite index`"""
+
+from __future__ import annotations
+
+import argparse
+
+from ..data.maintenance import build_index
+from ..errors import printable
+from . import common
+
+SUMMARY = "Write a .idx beside each file, for random access without a scan."
+EXAMPLES = ["index data/train"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_sources(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    for path in build_index(common.sources(options), **common.read_options(options, True)):
+        print(printable(path))

@@ -1,0 +1,94 @@
+"""`tfrecord-lite preview`"""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from ..data.blocks import Cursor
+from ..data.damage import Reporter
+from ..data.decoding import decode_around_errors
+from ..data.epochs import read_epochs
+from ..data.maintenance import require_free
+from ..data.options import Settings, to_settings
+from ..errors import SchemaError, plural, printable
+from ..files.handles import SourceFile
+from ..files.pace import Pace
+from ..files.targets import Target
+from . import common
+
+SUMMARY = "Draw a PNG contact sheet of the images, with their labels and boxes."
+EXAMPLES = [
+    "preview train.tfrecord sheet.png",
+    "preview digits.tfrecord sheet.png --key image_raw --raw 28x28",
+]
+# So many records with no image are enough to say that there are none.
+_PATIENCE = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_sources(parser)
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="the PNG to write")
+    add(
+        "-n",
+        "--limit",
+        type=common.at_least(1),
+        default=24,
+        metavar="N",
+        help="how many images (24)",
+    )
+    add("--key", help="the key of the images; by default the first that has any")
+    add("--label", metavar="KEY", help="what to write under each")
+    add(
+        "--raw",
+        type=common.height_and_width,
+        metavar="HxW",
+        help="the images are raw uint8 pixels of this size",
+    )
+    add("--shuffle", action="store_true", help="draw random records")
+    add("--seed", type=int, help="for the same records again")
+    add("--overwrite", action="store_true", help="replace the target if it exists")
+    common.add_damage_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from .contact_sheet import draw
+    from .tiles import TileMaker
+
+    if not options.target.lower().endswith(".png"):
+        raise ValueError(f"the last argument is the PNG to write, not {options.target!r}")
+    settings = to_settings(
+        common.read_options(options) | {"shuffle": options.shuffle, "seed": options.seed}
+    )
+    files, target = (
+        settings.files(common.sources(options)),
+        Target(options.target, settings.storage_options),
+    )
+    require_free(target, files, options.overwrite)
+    maker = TileMaker(options.key, options.label, options.raw)
+    with closing(_tiles(files, settings, maker, options.limit + _PATIENCE)) as made:
+        tiles = list(islice(made, options.limit))
+    if not tiles:
+        raise SchemaError(maker.why_none(), path=files[0].name)
+    with target.replacing() as path:
+        draw(tiles).save(path, "PNG")
+    print(
+        f"drew {plural(len(tiles), 'image')} of {printable(repr(maker.key))} in "
+        f"{printable(options.target)}"
+    )
+
+
+def _tiles(files: list[SourceFile], settings: Settings, maker: Any, most_records: int) -> Any:
+    with (
+        closing(read_epochs(files, settings, Pace())) as events,
+        Reporter(settings.on_error) as report,
+    ):
+        for block in report.sound(Cursor(events).take(most_records)):
+            for row in range(len(block)):
+                for _, tiles in report.sound(
+                    decode_around_errors(maker, block[row : row + 1], settings.skips)
+                ):
+                    yield from (tile._replace(record=int(block.numbers[row])) for tile in tiles)

@@ -1,0 +1,34 @@
+"""`tfrecord-lite repair`"""
+
+from __future__ import annotations
+
+import argparse
+
+from ..data.maintenance import repair
+from ..errors import plural, printable
+from . import common
+from .verify import show
+
+SUMMARY = "Copy every sound record to a new file. The source is not touched."
+EXAMPLES = ["repair broken.tfrecord saved.tfrecord"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_sources(parser)
+    parser.add_argument(
+        "target", metavar="TARGET", help="the new file, compressed as its suffix says"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+
+
+def run(options: argparse.Namespace) -> None:
+    report = repair(
+        common.sources(options),
+        options.target,
+        overwrite=options.overwrite,
+        **common.read_options(options, True),
+    )
+    show(report, options.json)
+    if not options.json:
+        print(f"wrote {plural(report.records, 'record')} to {printable(options.target)}")

@@ -1,0 +1,147 @@
+"""Finding a record's images, with their label and their boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ..codec.images import decode_image
+from ..codec.signatures import image_format
+from ..codec.spans import Bytes, Spans
+from ..codec.stored import StoredDecoder
+from ..errors import SchemaError, TFRecordError, did_you_mean, listing, quoted
+from ..formats.image_folder import LABEL_KEYS, all_values, as_text
+from ..schema.features import ImageFeature
+
+TILE_PIXELS = 256
+# A record with many images, such as an episode, shows this many of them, evenly spaced.
+STEPS_SHOWN = 6
+_CAPTION_KEYS = (
+    *(key for key in LABEL_KEYS if "object" not in key),
+    "steps/language_instruction",
+    "steps/observation/natural_language_instruction",
+    "caption",
+    "text",
+    "filename",
+    "file_name",
+    "image/filename",
+)
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_BOX_LABEL_KEYS = ("image/object/class/text", "image/object/class/label")
+
+
+class Box(NamedTuple):
+    """Left, top, right and bottom, as fractions of the image."""
+
+    corners: tuple[float, ...]
+    label: str
+
+
+class Tile(NamedTuple):
+    image: Image.Image
+    label: str
+    boxes: list[Box]
+    step: int | None
+    record: int = 0
+
+
+class TileMaker:
+    """A block decoder for one record at a time, whose result is the record's tiles."""
+
+    block_records = 1
+
+    def __init__(
+        self, key: str | None, label: str | None, raw_size: tuple[int, int] | None
+    ) -> None:
+        self.key, self._label, self._raw_size = key, label, raw_size
+        self._decoder = StoredDecoder()
+        self._keys_seen: set[str] = set()
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> list[Tile]:
+        (stored,) = self._decoder.to_records(self._decoder.decode(buffer, payloads))
+        record = {
+            key: all_values(values) if isinstance(values, list) else values
+            for key, values in stored.items()
+        }
+        if self._label is not None and self._label not in record and not self._keys_seen:
+            raise SchemaError(
+                f"no feature {quoted(self._label)}.{did_you_mean(self._label, record)}",
+                record=0,
+                key=self._label,
+            )
+        self._keys_seen.update(record)
+        self.key = self.key or next(
+            (key for key in sorted(record) if self._holds_images(record[key])), None
+        )
+        images = record.get(self.key or "", [])
+        if not self._holds_images(images):
+            return []
+        steps = np.unique(np.linspace(0, len(images) - 1, STEPS_SHOWN).round()).astype(int).tolist()
+        return [self._tile(record, images, step) for step in steps]
+
+    def why_none(self) -> str:
+        keys = sorted(self._keys_seen)
+        if self.key is not None and self.key not in keys:
+            advice = did_you_mean(self.key, keys)
+            return f"no feature {quoted(self.key)}. It has {listing(keys) or 'none'}.{advice}"
+        if self._raw_size:
+            return (
+                "found no bytes of that size with 1, 3 or 4 channels. `inspect` shows their sizes."
+            )
+        return "found no encoded images. If they are raw pixels, give their size with --raw."
+
+    def _holds_images(self, values: Any) -> bool:
+        if not len(values) or not isinstance(values[0], bytes):
+            return False
+        if self._raw_size:
+            return all(len(value) / math.prod(self._raw_size) in (1, 3, 4) for value in values)
+        return image_format(values[0]) is not None
+
+    def _tile(self, record: dict[str, Any], images: list[bytes], step: int) -> Tile:
+        if self._raw_size:
+            pixels = np.frombuffer(images[step], np.uint8).reshape(*self._raw_size, -1)
+        else:
+            try:
+                pixels = decode_image(images[step], ImageFeature("RGB"))
+            except TFRecordError as error:
+                raise type(error)(
+                    f"{quoted(str(self.key))} {error}", record=0, key=self.key
+                ) from None
+        height, width, channels = pixels.shape
+        image = Image.fromarray(pixels[:, :, 0] if channels == 1 else pixels).convert("RGB")
+        scale = TILE_PIXELS / max(height, width)
+        resampling = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BILINEAR
+        image = image.resize(
+            (max(1, round(width * scale)), max(1, round(height * scale))), resampling
+        )
+        key = self._label or next((key for key in _CAPTION_KEYS if len(record.get(key, ()))), "")
+        labels = record.get(key, [])
+        labels = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
+        boxes = list(_boxes(record, width, height)) if len(images) == 1 else []
+        return Tile(
+            image, ", ".join(map(as_text, labels)), boxes, step if len(images) > 1 else None
+        )
+
+
+def _boxes(record: dict[str, Any], width: int, height: int) -> Iterator[Box]:
+    """As the Object Detection API stores them, or as TFDS does."""
+    sides = [record.get(f"image/object/bbox/{corner}", []) for corner in _CORNERS]
+    label_keys: tuple[str, ...] = _BOX_LABEL_KEYS
+    if key := next((key for key in sorted(record) if key.rpartition("/")[2] == "bbox"), None):
+        sides = [record[key][place::4] for place in (1, 0, 3, 2)]
+        label_keys = (key.removesuffix("bbox") + "label",)
+    if len(set(map(len, sides))) > 1 or not all(isinstance(side, np.ndarray) for side in sides):
+        return
+    corners = np.nan_to_num(np.column_stack(sides).astype(float))
+    if corners.max(initial=0) > 2:  # They are in pixels.
+        corners /= [width, height, width, height]
+    labels = next(
+        (record[key] for key in label_keys if len(record.get(key, ())) == len(corners)),
+        [b""] * len(corners),
+    )
+    for box, label in zip(corners.clip(0, 1).tolist(), labels, strict=True):
+        yield Box(tuple(box), as_text(label))

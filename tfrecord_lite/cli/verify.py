@@ -1,0 +1,65 @@
+"""`tfrecord-lite verify`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from ..data.maintenance import Report, verify
+from ..errors import CorruptRecordError, plural, printable
+from . import common
+
+SUMMARY = "Check every checksum, and say where any damage is."
+EXAMPLES = ["verify 'train-*.tfrecord'"]
+_MOST_SHOWN_PER_FILE = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_sources(parser)
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    report = verify(common.sources(options), **common.read_options(options, True))
+    show(report, options.json)
+    return 0 if report.ok else 1
+
+
+def show(report: Report, as_json: bool) -> None:
+    if as_json:
+        fields = ("path", "record", "offset", "size", "kind")
+        damage = [
+            {name: getattr(error, name) for name in fields} | {"message": error.args[0]}
+            for error in report.damage
+        ]
+        print(
+            json.dumps(
+                {
+                    "ok": report.ok,
+                    "records": report.records,
+                    "files": report.files,
+                    "damage": damage,
+                },
+                indent=2,
+            )
+        )
+        return
+    by_file: dict[str, list[CorruptRecordError]] = {}
+    for error in report.damage:
+        by_file.setdefault(str(error.path), []).append(error)
+    for path, errors in by_file.items():
+        print(
+            f"{printable(path)}: {plural(report.files[path], 'sound record')}, "
+            f"{plural(len(errors), 'damaged place')}"
+        )
+        for error in errors[:_MOST_SHOWN_PER_FILE]:
+            start = error.offset or 0
+            where = f"bytes {start} to {start + error.size}" if error.size else f"byte {start}"
+            print(f"  record {error.record}, {where} ({error.kind}): {printable(error.args[0])}")
+        if len(errors) > _MOST_SHOWN_PER_FILE:
+            print(f"  and {len(errors) - _MOST_SHOWN_PER_FILE:,} more; --json lists them all")
+    verdict = f"{len(by_file):,} damaged" if by_file else "no damage"
+    print(
+        f"{plural(report.records, 'sound record')} in {plural(len(report.files), 'file')}, "
+        f"{verdict}"
+    )

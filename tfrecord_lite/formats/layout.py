@@ -1,0 +1,112 @@
+"""What all formats share: a `Part` of a dataset, and the `Layout` that says how to store it back."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import TFRecordError
+from ..schema.dtypes import Array
+from ..schema.ragged import Ragged
+from ..schema.schema import Schema
+
+# The name of the metadata, wherever a format keeps it.
+METADATA_NAME = "tfrecord_lite.json"
+VERSION = 1
+
+
+class Blank(IntEnum):
+    """The ways in which a record can have no values under a key. Files store these numbers."""
+
+    EMPTY = 0  # also any list that does have values
+    NULL = 1
+    ABSENT = 2
+
+
+@dataclass
+class ColumnLayout:
+    """What a column's values do not tell.
+
+    `blanks` are the ways in which it is ever without values. `is_scalar` says that it has one value
+    or is null or absent, and `has_null_steps` that its steps without values have no kind.
+    """
+
+    blanks: list[int] = field(default_factory=list)
+    is_scalar: bool = False
+    has_null_steps: bool = False
+    has_values: bool = True
+
+
+@dataclass
+class Layout:
+    """The schema that made the columns, and more about those that were inferred."""
+
+    schema: Schema = field(default_factory=Schema)
+    columns: dict[str, ColumnLayout] = field(default_factory=dict)
+
+    def column(self, name: str) -> ColumnLayout:
+        return self.columns.get(name, _PLAIN)
+
+    def to_json(self, **extras: Any) -> str:
+        columns = {
+            name: asdict(column) for name, column in self.columns.items() if column != _PLAIN
+        }
+        schema = json.loads(self.schema.to_json())
+        return json.dumps({"version": VERSION, "schema": schema, "columns": columns, **extras})
+
+    @classmethod
+    def from_json(cls, text: str | bytes, path: str) -> tuple[Layout, dict[str, Any]]:
+        """The layout, and the whole document for a format's own entries."""
+        try:
+            document = json.loads(text)
+            if document["version"] != VERSION:
+                raise ValueError(
+                    f"it has version {document['version']!r}, so upgrade tfrecord_lite"
+                )
+            columns = {name: ColumnLayout(**column) for name, column in document["columns"].items()}
+            return cls(Schema.from_json(json.dumps(document["schema"])), columns), document
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise TFRecordError(f"its metadata cannot be read: {error}.", path=path) from error
+
+
+_PLAIN = ColumnLayout()
+
+
+@dataclass
+class Part:
+    """Some records as columns: arrays and `Ragged`s with a row for each record.
+
+    `blanks` has a `Blank` for each record, for the columns that are ever null or absent.
+    """
+
+    size: int
+    columns: dict[str, Any]
+    blanks: dict[str, Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def fill_in_blanks(self, layout: Layout) -> Part:
+        """Where a column is blank in only one way, its empty rows say where."""
+        for name, values in self.columns.items():
+            ways = layout.column(name).blanks
+            if (
+                name not in self.blanks
+                and len(ways) == 1
+                and ways[0]
+                and isinstance(values, Ragged)
+            ):
+                self.blanks[name] = (values.lengths == 0) * np.uint8(ways[0])
+        return self
+
+
+class Sink(Protocol):
+    """Writes one file or folder. `close` completes it, and `abort` only lets go of it."""
+
+    def add(self, part: Any, /) -> None: ...
+    def close(self) -> None: ...
+    def abort(self) -> None: ...

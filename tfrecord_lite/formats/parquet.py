@@ -1,0 +1,129 @@
+"""Parquet, through pyarrow: nullable scalar columns, and list columns for everything else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..codec.tables import to_columns
+from ..errors import SchemaError, TFRecordError, import_extra, quoted
+from ..schema.features import Feature
+from ..schema.ragged import Ragged
+from .arrays import holds_strings
+from .layout import METADATA_NAME, Blank, Layout, Part
+from .selection import Selection
+
+pa = import_extra("pyarrow", "parquet", "Parquet")
+pq = import_extra("pyarrow.parquet", "parquet", "Parquet")
+
+_ROW_GROUP_BYTES = 24 << 20
+_READ_BYTES = 4 << 20
+_MOST_ROWS_READ = 1 << 14
+
+
+class Sink:
+    def __init__(self, path: str, layout: Layout) -> None:
+        self._path, self._layout = path, layout
+        self._writer: Any = None
+        self._tables: list[Any] = []
+        self._held = 0
+
+    def add(self, part: Part) -> None:
+        if len(part) and not part.columns:
+            raise SchemaError(
+                "the records have no features, and Parquet cannot hold rows without columns."
+            )
+        self._tables.append(pa.table({name: self._column(name, part) for name in part.columns}))
+        self._held += self._tables[-1].nbytes
+        if self._held >= _ROW_GROUP_BYTES:
+            self._write_row_group()
+
+    def _column(self, name: str, part: Part) -> Any:
+        values, feature = part.columns[name], self._layout.schema[name]
+        is_null = part.blanks[name] != Blank.EMPTY if name in part.blanks else None
+        try:
+            if self._layout.column(name).is_scalar:
+                return _to_arrow(values.values, feature).take(
+                    pa.array(values.row_splits[:-1], mask=is_null)
+                )
+            return _to_arrow(values, feature, is_null)
+        except pa.ArrowException as error:
+            raise SchemaError(f"Parquet cannot hold {quoted(name)} ({error}).", key=name) from error
+
+    def _write_row_group(self) -> None:
+        try:
+            # A part without values may have left a column's type open.
+            table = pa.concat_tables(self._tables, promote_options="default")
+            if self._writer is None:
+                schema = table.schema.with_metadata({METADATA_NAME: self._layout.to_json()})
+                self._writer = pq.ParquetWriter(self._path, schema)
+            self._writer.write_table(
+                table.cast(self._writer.schema), row_group_size=max(1, len(table))
+            )
+        except pa.ArrowException as error:
+            if isinstance(error, OSError):
+                raise
+            raise SchemaError(
+                f"a column changes its rank or dtype, which Parquet cannot hold ({error})."
+            ) from error
+        self._tables, self._held = [], 0
+
+    def close(self) -> None:
+        if self._tables:
+            self._write_row_group()
+        self._writer.close()
+
+    def abort(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+def _to_arrow(values: Any, feature: Feature, is_null: Any = None) -> Any:
+    if isinstance(values, Ragged):
+        return _lists(values.row_splits, _to_arrow(values.values, feature), is_null)
+    if values.ndim > 1:
+        inner = values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+        return _lists(np.arange(len(values) + 1) * values.shape[1], _to_arrow(inner, feature))
+    if values.dtype != object:
+        return pa.array(values)
+    if not len(values) and not holds_strings(feature):
+        return pa.array([])
+    if len(values) and isinstance(values[0], np.ndarray):
+        return pa.concat_arrays([_to_arrow(item[None], feature) for item in values])
+    return pa.array(values, pa.string() if getattr(feature, "dtype", None) is str else pa.binary())
+
+
+def _lists(splits: Any, values: Any, is_null: Any = None) -> Any:
+    mask = None if is_null is None else pa.array(is_null)
+    return pa.ListArray.from_arrays(pa.array(splits, pa.int32()), values, mask=mask)
+
+
+def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
+    try:
+        with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+            metadata = (file.schema_arrow.metadata or {}).get(METADATA_NAME.encode())
+            layout = Layout.from_json(metadata, path)[0] if metadata else Layout()
+            # Pandas saves a row index that has no name under such a name.
+            known = [
+                name for name in file.schema_arrow.names if not name.startswith("__index_level_")
+            ]
+            names = selection.among(known)
+            for batch in file.iter_batches(
+                _rows_per_read(file.metadata), columns=names, use_threads=False
+            ):
+                # A name with a dot in it may have brought other columns along.
+                yield layout, Part(len(batch), to_columns(batch.select(names)))
+    except pa.ArrowException as error:
+        raise TFRecordError(f"this is not a sound Parquet file ({error}).") from error
+
+
+def _rows_per_read(metadata: Any) -> int:
+    """Stored sizes say little where values repeat, so count values too."""
+    if not metadata.num_rows:
+        return 1
+    group = metadata.row_group(0)
+    values = sum(group.column(number).num_values for number in range(group.num_columns))
+    row_bytes = (group.total_byte_size + 8 * values) / max(1, group.num_rows)
+    return int(max(1, min(_READ_BYTES / max(1, row_bytes), _MOST_ROWS_READ)))

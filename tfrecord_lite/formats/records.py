@@ -1,0 +1,126 @@
+"""TFRecord as a target: payloads framed again, or columns encoded again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..codec.batch_lowering import WithNulls, lower_column
+from ..codec.encoder import encode_frames
+from ..codec.encoding import Encoder
+from ..codec.flat import FlatColumn, named
+from ..codec.frames import FRAMING_BYTES, HEADER_BYTES, seal
+from ..codec.spans import Bytes, Offsets, Spans, copy_spans, new_buffer
+from ..data.shards import Shard
+from ..errors import SchemaError
+from ..schema import features
+from ..schema.ragged import Ragged
+from ..schema.schema import Schema
+from ..schema.splits import lengths_of, splits_of
+from .layout import Blank, Layout, Part
+
+# Frames that lie end to end, and their bounds.
+Framed = tuple[Bytes, Offsets]
+
+
+class Reframer:
+    """A block decoder that leaves each payload as it is."""
+
+    block_records = 1 << 16
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> Framed:
+        bounds = splits_of(payloads.lengths + FRAMING_BYTES)
+        framed, copies = (
+            new_buffer(int(bounds[-1])),
+            Spans(bounds[:-1] + HEADER_BYTES, payloads.lengths),
+        )
+        copy_spans(buffer, payloads, framed, copies.starts)
+        seal(framed, copies)
+        return framed[: bounds[-1]], bounds
+
+
+class Sink:
+    """Takes what a `Reframer` gives, or with a layout `Part`s."""
+
+    def __init__(self, path: str, layout: Layout | None, compression: str) -> None:
+        self._layout, self._shard = layout, Shard.at(path, compression)
+
+    def add(self, part: Any) -> None:
+        for data, bounds in [part] if self._layout is None else to_frames(self._layout, part):
+            self._shard.add_frames(data, lengths_of(bounds))
+
+    def close(self) -> None:
+        self._shard.finish(sync=False)
+
+    def abort(self) -> None:
+        pass
+
+
+def to_frames(layout: Layout, part: Part, schema: Schema | None = None) -> Iterator[Framed]:
+    """Encode a part under the user's schema, or else as its own layout says."""
+    if schema is not None:
+        columns = {
+            name: _for_encoding(part, name, schema[name] if name in schema else None)
+            for name in part.columns
+        }
+        return Encoder(schema).batch(columns, None)
+    groups: tuple[dict[str, FlatColumn], dict[str, FlatColumn]] = ({}, {})
+    for name in part.columns:
+        feature = layout.schema[name] if name in layout.schema else None
+        column = _for_encoding(part, name, feature)
+        values = column.values if isinstance(column, WithNulls) else column
+        is_nested = isinstance(values, Ragged) and isinstance(values.values, Ragged)
+        has_steps = is_nested if feature is None else name in layout.schema.sequences
+        try:
+            if layout.column(name).is_scalar and isinstance(column, WithNulls):
+                feature = features.RaggedFeature(feature.dtype)  # type: ignore[union-attr]
+            for key, flat in lower_column(name, feature, column, has_steps).items():
+                groups[has_steps][key] = _with_nulls(flat, layout, part, name)
+        except SchemaError as error:
+            raise named(error, name) from None
+    return encode_frames(groups[0], groups[1] or None, len(part))
+
+
+def _for_encoding(part: Part, name: str, feature: features.Feature | None) -> Any:
+    """The column without its blank rows, and with arrays where nested lists stand for them."""
+    column, is_present = part.columns[name], None
+    if isinstance(column, WithNulls):
+        column, is_present = column.values, column.is_present
+    elif name in part.blanks and part.blanks[name].any():
+        is_present = part.blanks[name] == Blank.EMPTY
+        column = column[is_present]
+    if isinstance(feature, features.BlobFeature) and isinstance(column, Ragged):
+        column = [_to_arrays(row) for row in column]
+    return column if is_present is None else WithNulls(column, is_present)
+
+
+def _to_arrays(rows: Any) -> Any:
+    """One array if the rows are even, or else a list of them. A lone string stands for itself."""
+    if not isinstance(rows, Ragged):
+        return rows[0] if rows.dtype == object and len(rows) == 1 else rows
+    values = _to_arrays(rows.values) if isinstance(rows.values, Ragged) else rows.values
+    if isinstance(values, np.ndarray) and len(set(rows.lengths.tolist())) == 1:
+        return values.reshape(len(rows), int(rows.lengths[0]), *values.shape[1:])
+    return list(map(_to_arrays, rows))
+
+
+def _with_nulls(flat: FlatColumn, layout: Layout, part: Part, name: str) -> FlatColumn:
+    """Put back the features with no kind, which `_for_encoding` left out with the absent ones."""
+    if flat.step_counts is not None:
+        return (
+            replace(flat, has_kind=flat.counts > 0) if layout.column(name).has_null_steps else flat
+        )
+    if name in part.blanks:
+        is_null = part.blanks[name] == Blank.NULL
+    else:
+        is_null = np.full(len(part), Blank.NULL in layout.column(name).blanks)
+        is_null[slice(None) if flat.rows is None else flat.rows] = False
+    if flat.rows is None or not is_null.any():
+        return flat
+    counts, is_stored = np.zeros(len(part), np.int64), is_null.copy()
+    counts[flat.rows], is_stored[flat.rows] = flat.counts, True
+    rows = is_stored.nonzero()[0]
+    return replace(flat, counts=counts[rows], has_kind=~is_null[rows], rows=rows)
