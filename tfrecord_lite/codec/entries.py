@@ -37,8 +37,12 @@ _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
 
 def map_parts(tag: int, entries: Mapping[str, bytes]) -> list[bytes]:
     """The field that holds these entries, in the order of their keys."""
-    parts = [entries[key] for key in sorted(entries)]
-    return [field_header(tag, sum(map(len, parts))), *parts]
+    parts, size = [b""], 0
+    for key in sorted(entries):
+        parts.append(entry := entries[key])
+        size += len(entry)
+    parts[0] = field_header(tag, size)
+    return parts
 
 
 def frame_of_parts(parts: list[bytes]) -> bytearray:
@@ -115,7 +119,8 @@ def _small_varints(values: Array) -> bytes | None:
 @cache
 def _varint_tables() -> tuple[Array, Array]:
     """For each small number its varint in four bytes, and four flags for the bytes in use."""
-    rests = np.arange(1 << _TABLE_BITS, dtype=np.uint32)[:, None] >> np.uint32([0, 7, 14, 21])
+    shifts = np.array([0, 7, 14, 21], np.uint32)
+    rests = np.arange(1 << _TABLE_BITS, dtype=np.uint32)[:, None] >> shifts
     groups = rests.astype(np.uint8) | (rests > 127) * np.uint8(128)
     is_used = rests > 0
     is_used[:, 0] = True

@@ -25,6 +25,7 @@ _ByType: TypeAlias = dict[type, Shortcut]
 
 _INT_TYPES: list[type] = [int, bool, *(np.dtype(code).type for code in "?bhilqBHILQ")]
 _FLOAT_TYPES = (float, np.float32, np.float64)
+_ONE_BYTE_VARINTS = [bytes([number]) for number in range(128)]
 _pack_float = struct.Struct("<f").pack
 
 
@@ -64,10 +65,13 @@ def _dtype_of_single_value(feature: features.Feature) -> DType | None:
 def _ints(key: str, dtype: np.dtype[Any]) -> _ByType:
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     high, kind = min(high, 2**63 - 1), Kind.INT
+    one_byte_header = item_header(key, kind, 1)
 
     def entry(value: Any) -> bytes | None:
         if not low <= (number := int(value)) <= high:
             return None
+        if 0 <= number < 128:
+            return one_byte_header + _ONE_BYTE_VARINTS[number]
         run = encode_varint(number if number >= 0 else number + 2**64)
         return item_header(key, kind, len(run)) + run
 

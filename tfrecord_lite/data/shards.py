@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -94,6 +95,11 @@ class Shards:
         else:
             self._shards[self._records % len(self._shards)].add_frame(frame)
         self._records += 1
+
+    def frame_adder(self) -> Callable[[bytes | bytearray], None]:
+        """`add_frame`, or its last step if there is no shard to choose and no index to keep."""
+        is_plain = not (self._count or self._most_bytes or self._index)
+        return self._shards[0].records.write if is_plain else self.add_frame
 
     def add_frames(self, data: Bytes, bounds: Offsets) -> None:
         """Frames that lie end to end."""

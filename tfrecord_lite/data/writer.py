@@ -64,6 +64,7 @@ class Writer:
         keep_freed_memory()
         self._shards = Shards(destination, compression, shards, max_shard_bytes, index)
         self._abandon = weakref.finalize(self, _abandon, self._shards, self._own_file, os.getpid())
+        self._add_frame = self._shards.frame_adder()
         self._lock = threading.RLock()
         # Why nothing can be written now. A write counts as failed until it is through, so that a
         # torn one is never published.
@@ -90,7 +91,7 @@ class Writer:
     def _write_frame(self, framed: bytes | bytearray) -> None:
         with self._lock:
             self._begin()
-            self._shards.add_frame(framed)
+            self._add_frame(framed)
             self._obstacle = None
 
     def write_batch(self, columns: Any, sequences: Any = None) -> None:
