@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..errors import SchemaError, placed
@@ -82,10 +83,8 @@ def load_schema(path: str) -> Schema:
     """From what `Schema.to_json` wrote, or from what `inspect --json` printed."""
     with open(path, "rb") as file:
         text = file.read()
-    try:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         text = json.dumps(json.loads(text)["schema"]).encode()
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
     try:
         return Schema.from_json(text)
     except SchemaError as error:

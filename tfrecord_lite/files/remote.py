@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from ..errors import import_extra, printable
@@ -78,8 +78,11 @@ class RemoteFile(SourceFile):
         # Any size keeps fsspec from asking for one, and a stream has no use for it.
         file = system.open(path, "rb", block_size=0, size=self.size or 1, headers=headers)
         excess = 0 if file.r.status == 206 else start
-        while excess and (skipped := file.read(min(excess, _READ_BYTES))):
-            excess -= len(skipped)
+        with ExitStack() as on_failure:
+            on_failure.callback(file.close)
+            while excess and (skipped := file.read(min(excess, _READ_BYTES))):
+                excess -= len(skipped)
+            on_failure.pop_all()
         return file
 
     def pause(self, failures: int, error: Exception, position: int) -> None:

@@ -203,7 +203,7 @@ class Conversion:
         """The output with its columns, after a survey of all records if it takes one."""
         declared, names, wants_images = self._declared, self._names, output.format == "images"
         if wants_images and declared is not None:
-            declared, names = None, list(declared)
+            names, declared = list(declared), None
         if names:
             names = [*names, self.label] if self.label else names
             survey_sample(files, self.settings, 16, names, allows_mixed=True)

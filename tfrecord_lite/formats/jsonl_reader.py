@@ -182,9 +182,7 @@ def _widen(known: _Type, value: Any) -> None:
             list(map(_to_bytes, (item for item in items if type(item) is dict)))
         except ValueError as error:
             raise ValueError(f"is not valid base64 ({error}).") from None
-    if (leaves & {str, dict} and (leaves | known.leaves) - {str, dict}) or (
-        known.leaves & {str, dict} and leaves - {str, dict}
-    ):
+    if len({leaf in (str, dict) for leaf in leaves | known.leaves}) > 1:
         raise ValueError("has held both text and numbers by now. Quote all of its values or none.")
     if int in leaves and not all(-(2**63) <= item < 2**63 for item in items if type(item) is int):
         raise ValueError("holds an integer that does not fit int64. Write it as a string.")

@@ -1,4 +1,4 @@
-"""What all formats share: a `Part` of a dataset, and the `Layout` that says how to store it back."""
+"""What all formats share: a `Part` of a dataset, and the `Layout` that stores it back."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import TFRecordError
 from ..schema.dtypes import Array
+from ..schema.features import Feature
 from ..schema.ragged import Ragged
 from ..schema.schema import Schema
 
@@ -50,6 +51,9 @@ class Layout:
 
     def column(self, name: str) -> ColumnLayout:
         return self.columns.get(name, _PLAIN)
+
+    def feature(self, name: str) -> Feature | None:
+        return self.schema.features.get(name) or self.schema.sequences.get(name)
 
     def to_json(self, **extras: Any) -> str:
         columns = {

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import IO
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -33,7 +32,7 @@ _HEADER_BYTES = 256
 
 
 class _GrowingArray:
-    """A `.npy` file that is appended to. It is open only meanwhile, since there may be thousands."""
+    """A `.npy` file that is appended to. It is open only then, as there may be thousands."""
 
     def __init__(self, path: str, like: Array) -> None:
         self.path, self.dtype, self.row_shape, self.rows = path, like.dtype, like.shape[1:], 0
@@ -154,7 +153,7 @@ class Sink:
 
 def _is_padded(layout: Layout, name: str) -> bool:
     """Strings are ragged in any case, so padding them would gain nothing."""
-    feature = layout.schema.features.get(name) or layout.schema.sequences.get(name)
+    feature = layout.feature(name)
     return isinstance(feature, FixedLenSequenceFeature) and not holds_strings(feature)
 
 
@@ -164,9 +163,9 @@ def part_sizes(records: int, size: int) -> Iterator[int]:
 
 
 class ArrayRows:
-    """The rows of a `.npy` stream. `reopen` gives the stream, as it was left or from its start."""
+    """The rows of a `.npy` stream. `reopen` gives it for a `with` block, at any position."""
 
-    def __init__(self, name: str, reopen: Callable[[], AbstractContextManager[IO[bytes]]]) -> None:
+    def __init__(self, name: str, reopen: Callable[[], Any]) -> None:
         self._name, self._reopen = name, reopen
         with reopen() as file:
             try:
@@ -204,7 +203,7 @@ class ArrayRows:
         with self._reopen() as file:
             if file.tell() != self._position:
                 file.seek(self._position)
-            if fill(file, data.data) < len(data):  # type: ignore[arg-type]
+            if fill(file, data.data) < len(data):
                 raise TFRecordError(f"the array {quoted(self._name)} is cut short.", key=self._name)
         self._position += len(data)
         return np.ndarray(shape, self.dtype, data.data)

@@ -23,7 +23,7 @@ class Sink:
         self._parts.append(part)
 
     def _content(self) -> object:
-        batch = {}
+        batch: dict[str, Any] = {}
         for column in columns_of(self._layout.schema):
             values = concatenate_values([part.columns.pop(column.name) for part in self._parts])
             batch |= column.to_batch(values)

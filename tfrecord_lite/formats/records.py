@@ -63,13 +63,12 @@ def to_frames(layout: Layout, part: Part, schema: Schema | None = None) -> Itera
     """Encode a part under the user's schema, or else as its own layout says."""
     if schema is not None:
         columns = {
-            name: _for_encoding(part, name, schema[name] if name in schema else None)
-            for name in part.columns
+            name: _for_encoding(part, name, Layout(schema).feature(name)) for name in part.columns
         }
         return Encoder(schema).batch(columns, None)
     groups: tuple[dict[str, FlatColumn], dict[str, FlatColumn]] = ({}, {})
     for name in part.columns:
-        feature = layout.schema[name] if name in layout.schema else None
+        feature = layout.feature(name)
         column = _for_encoding(part, name, feature)
         values = column.values if isinstance(column, WithNulls) else column
         is_nested = isinstance(values, Ragged) and isinstance(values.values, Ragged)

@@ -1,0 +1,63 @@
+# Each target makes the environment that it needs. All it takes is Python 3.10 or later and make.
+PYTHON ?= python3
+TEST_TORCH = torch==2.13.0
+TENSORFLOW = tensorflow-cpu==2.22.0
+
+# $(call environment,FOLDER,PIP ARGUMENTS)
+environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2) && touch $(1)/ready
+
+.PHONY: demo test interop fuzz matrix bench proto clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --ignore tests/interop
+
+interop: .venv-interop/ready
+	.venv-interop/bin/python -c "import tensorflow, tensorflow_datasets"
+	.venv-interop/bin/pytest tests/interop
+
+fuzz: .venv-fuzz/ready
+	.venv-fuzz/bin/python tests/fuzz/run.py $(ARGS)
+
+matrix:
+	$(PYTHON) tests/matrix.py $(ARGS)
+
+bench: .venv-bench/lite/ready .venv-bench/tensorflow/ready .venv-bench/tfx/ready
+	.venv-bench/lite/bin/python benchmarks/run.py --chart docs/speed.svg
+	.venv-bench/lite/bin/python benchmarks/lopsided.py
+
+proto: .venv-proto/ready
+	.venv-proto/bin/python proto/compile.py
+
+clean:
+	rm -rf .venv .venv-* build *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+.venv-demo/ready: pyproject.toml
+	$(call environment,$(@D),--editable .)
+
+.venv/ready: pyproject.toml
+	$(call environment,$(@D),$(TEST_TORCH) --editable '.[test]')
+
+.venv-interop/ready: pyproject.toml
+	$(call environment,$(@D),$(TENSORFLOW) tensorflow-datasets importlib_resources pytest hypothesis --editable .)
+
+.venv-fuzz/ready: pyproject.toml
+	$(call environment,$(@D),atheris --editable '.[isal]')
+
+.venv-bench/lite/ready: pyproject.toml
+	$(call environment,$(@D),$(TEST_TORCH) tfrecord==1.14.6 --editable '.[isal]' pyarrow)
+
+.venv-bench/tensorflow/ready:
+	$(call environment,$(@D),$(TENSORFLOW) pillow)
+
+.venv-bench/tfx/ready:
+	$(call environment,$(@D),tfx-bsl==1.21.0)
+
+# Code from a later compiler does not load on protobuf 4.21. This one needs Python 3.12 or older.
+.venv-proto/ready:
+	$(call environment,$(@D),grpcio-tools==1.62.3)

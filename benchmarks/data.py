@@ -1,0 +1,43 @@
+"""Making the workloads' files, with TensorFlow's writer. Those that exist are kept.
+
+python data.py FOLDER
+"""
+
+import gzip
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from shapes import EVERY_WORKLOAD, SMALL_FILES
+from workloads import WORKLOADS, write
+
+
+def paths(folder: Path, name: str, suffix: str = "") -> list[str]:
+    path = folder / f"{name}.tfrecord{suffix}"
+    return sorted(map(str, path.iterdir())) if path.is_dir() else [str(path)]
+
+
+def make(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / "partial"
+    for name, workload in EVERY_WORKLOAD.items():
+        path = folder / f"{name}.tfrecord"
+        if not path.exists():
+            print(f"making {path}", flush=True)
+            if name == "small_files":
+                partial.mkdir()
+                part = replace(workload, records=workload.records // SMALL_FILES)
+                for number in range(SMALL_FILES):
+                    write(partial / f"part-{number:04}", part, seed=number)
+            else:
+                write(partial, workload)
+            partial.rename(path)
+        if name in WORKLOADS and not (packed := folder / f"{path.name}.gz").exists():
+            with path.open("rb") as plain, gzip.open(partial, "wb", compresslevel=6) as output:
+                shutil.copyfileobj(plain, output)
+            partial.rename(packed)
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1]))

@@ -1,0 +1,119 @@
+"""What needs a fresh process each time: starting up, peak memory, and ten times the data."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from workloads import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+SMALL_BYTES = 200_000_000
+MEASURED = """
+import json, time
+import peers, worker, workloads, tfrecord_lite as tfr
+start = time.perf_counter()
+{}
+print(json.dumps([time.perf_counter() - start, worker.peak_mib()]))
+"""
+
+
+def warm(path: Path) -> None:
+    for file in path.iterdir() if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            while stream.read(1 << 24):
+                pass
+
+
+def measure(python: str, code: str) -> tuple[float, float]:
+    """The seconds that the code takes, and its process's peak memory in MiB."""
+    done = subprocess.run(
+        [python, "-c", MEASURED.format(code)], cwd=HERE, check=True, stdout=subprocess.PIPE
+    )
+    return tuple(json.loads(done.stdout))
+
+
+def repeated(source: Path, target: Path, times: int) -> Path:
+    content = source.read_bytes()
+    with target.open("wb") as output:
+        for _ in range(times):
+            output.write(content)
+    return target
+
+
+def start_up(python: str, folder: Path, rounds: int) -> None:
+    def seconds(code: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([python, "-c", code], check=True)
+        return time.perf_counter() - start
+
+    print("\nfrom the start of a process to the first batch, over `import numpy` (aim: at most 2)")
+    for name, workload in WORKLOADS.items():
+        path = str(folder / f"{name}.tfrecord")
+        code = f"import tfrecord_lite as t; next(t.read_batches({path!r}, batch_size={workload.batch_size}))"
+        each = [seconds(code) / seconds("import numpy") for _ in range(2 * rounds)]
+        print(
+            f"  {name:12} {statistics.median(each):.2f}  {min(each):.2f} to {max(each):.2f}",
+            flush=True,
+        )
+
+
+def streaming(python: str, folder: Path, rounds: int) -> None:
+    print(
+        "\nread_batches over about 200 MB and ten times that (aim: 10 times the time, under 150 "
+        "MiB)"
+    )
+    for name in WORKLOADS:
+        source, results = folder / f"{name}.tfrecord", []
+        copies = max(1, round(SMALL_BYTES / source.stat().st_size))
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            for times in copies, 10 * copies:
+                path = str(repeated(source, Path(scratch, "repeated"), times))
+                code = f"peers.cores = lambda: 1\nfor _ in peers.lite([{path!r}], workloads.WORKLOADS[{name!r}]): pass"
+                results.append(measure(python, code))
+        (short, low), (long, high) = results
+        print(
+            f"  {name:12} {long / short:4.1f} times the time; peak {low:.0f} MiB, then {high:.0f}",
+            flush=True,
+        )
+
+
+def converting(python: str, folder: Path, rounds: int) -> None:
+    def convert(source: Path, target: Path, options: str = "") -> tuple[float, float]:
+        try:
+            return measure(python, f"tfr.convert({str(source)!r}, {str(target)!r}, {options})")
+        finally:
+            shutil.rmtree(target.parent, ignore_errors=True)
+
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch = Path(name)
+        print("\nconverting 2 GB with no schema (aim: under 400 MiB)")
+        for workload in "embeddings", "photos":
+            source = folder / f"{workload}.tfrecord"
+            large = repeated(
+                source, scratch / "large", round(10 * SMALL_BYTES / source.stat().st_size)
+            )
+            for suffix in "npz", "npy", "parquet", "tfrecord":
+                seconds, peak = convert(large, scratch / "out" / f"data.{suffix}")
+                print(
+                    f"  {workload:12} {suffix:9} {seconds:5.1f} s, peak {peak:.0f} MiB", flush=True
+                )
+        large.unlink()
+
+        print("\nworkers=2 against one, on four gzip shards of tabular (aim: 1.5)")
+        (shards := scratch / "shards").mkdir()
+        for number in range(4):
+            (shards / f"part-{number}.gz").symlink_to(folder / "tabular.tfrecord.gz")
+        for suffix in "npz", "parquet", "tfrecord.gz":
+            target = scratch / "out" / f"data.{suffix}"
+            each = [
+                convert(shards, target)[0] / convert(shards, target, "workers=2")[0]
+                for _ in range(min(3, rounds))
+            ]
+            print(
+                f"  {suffix:12} {statistics.median(each):.2f}  {min(each):.2f} to {max(each):.2f}",
+                flush=True,
+            )

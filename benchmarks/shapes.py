@@ -1,0 +1,100 @@
+"""Workloads of other shapes than the six, so that tuning serves kinds of data and not six files."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+from workloads import FLOAT, INT, WORKLOADS, Row, Workload
+
+BYTES = ("fixed", "bytes", ())
+CORNERS = [f"image/object/bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
+WIDE_KEYS = [f"feature_{number}" for number in range(500)]
+
+
+def words(rng: np.random.Generator, count: int) -> list[bytes]:
+    letters = rng.integers(97, 123, 12 * count, np.uint8).tobytes()
+    return [letters[12 * i : 12 * i + n] for i, n in enumerate(rng.integers(1, 13, count))]
+
+
+def detection(rng: np.random.Generator, i: int) -> Row:
+    boxes = int(rng.integers(20))
+    return {
+        "image/encoded": [rng.bytes(int(rng.integers(20_000, 120_000)))],
+        "image/filename": [b"photo-%d.jpg" % i],
+        "image/height": [int(rng.integers(300, 900))],
+        "image/object/class/text": words(rng, boxes),
+        "image/object/class/label": rng.integers(90, size=boxes),
+        **{corner: rng.random(boxes, np.float32) for corner in CORNERS},
+    }
+
+
+def text(rng: np.random.Generator, i: int) -> Row:
+    return {"words": words(rng, int(rng.integers(5, 120))), "label": [int(rng.integers(2))]}
+
+
+def token_lists(rng: np.random.Generator, i: int) -> Row:
+    lengths = rng.integers(8, 400, 2)
+    inputs, targets = (np.exp(rng.uniform(0, np.log(32_000), n)).astype(np.int64) for n in lengths)
+    return {"inputs": inputs, "targets": targets}
+
+
+def negatives(rng: np.random.Generator, i: int) -> Row:
+    return {"deltas": rng.integers(-1000, 1000, 128), "hash": [int(rng.integers(-(2**63), 2**63))]}
+
+
+def wide(rng: np.random.Generator, i: int) -> Row:
+    numbers = rng.integers(1000, size=len(WIDE_KEYS)).tolist()
+    return {
+        key: [n / 7 if k % 2 else n]
+        for k, (key, n) in enumerate(zip(WIDE_KEYS, numbers, strict=True))
+    }
+
+
+def bytes_steps(rng: np.random.Generator, i: int) -> Row:
+    steps = int(rng.integers(10, 100))
+    return {
+        "label": [int(rng.integers(5))],
+        "frames": [[rng.bytes(128)] for _ in range(steps)],
+        "words": [[word] for word in words(rng, steps)],
+    }
+
+
+def jpegs(rng: np.random.Generator, i: int) -> Row:
+    from PIL import Image
+
+    blotches = Image.fromarray(rng.integers(256, size=(30, 40, 3), dtype=np.uint8))
+    blotches.resize((500, 375), Image.Resampling.BICUBIC).save(jpeg := io.BytesIO(), "JPEG")
+    return {"image": [jpeg.getvalue()], "label": [int(rng.integers(1000))]}
+
+
+SHAPES = {
+    "detection": Workload(3_000, 32, {
+        "image/encoded": BYTES,
+        "image/filename": BYTES,
+        "image/height": INT,
+        "image/object/class/text": ("ragged", "bytes", ()),
+        "image/object/class/label": ("ragged", "int64", ()),
+        **dict.fromkeys(CORNERS, ("ragged", "float32", ())),
+    }, detection),
+    "text": Workload(40_000, 256, {"words": ("ragged", "bytes", ()), "label": INT}, text),
+    "token_lists": Workload(
+        40_000, 256, dict.fromkeys(["inputs", "targets"], ("ragged", "int64", ())), token_lists
+    ),
+    "negatives": Workload(40_000, 256, {"deltas": ("fixed", "int64", (128,)), "hash": INT}, negatives),
+    "wide": Workload(8_000, 256, {key: FLOAT if k % 2 else INT for k, key in enumerate(WIDE_KEYS)}, wide),
+    "bytes_steps": Workload(10_000, 64, {
+        "label": INT, "frames": ("steps", "bytes", ()), "words": ("steps", "bytes", ()),
+    }, bytes_steps),
+    "small_files": replace(WORKLOADS["digits"], records=50_000),
+}  # fmt: skip
+SMALL_FILES = 1000
+JPEGS = Workload(512, 32, {"image": BYTES, "label": INT}, jpegs)
+EVERY_WORKLOAD = {**WORKLOADS, **SHAPES, "jpegs": JPEGS}
+
+
+def as_read(name: str) -> Workload:
+    """The workload with only the keys that readers ask for."""
+    workload = EVERY_WORKLOAD[name]
+    if name == "wide":
+        return replace(workload, spec={key: workload.spec[key] for key in WIDE_KEYS[7::111]})
+    return workload

@@ -1,0 +1,130 @@
+"""What is compared with what, and the ratio that we aim for."""
+
+from dataclasses import dataclass, field
+
+from shapes import SHAPES
+from worker import Place
+from workloads import WORKLOADS
+
+SIX = tuple(WORKLOADS)
+# Without a collate_fn, `tfrecord` cannot batch absent keys, ragged lists or steps.
+BATCHABLE = ("tokens", "digits", "photos")
+
+
+@dataclass(frozen=True)
+class Job:
+    function: str
+    place: Place = Place("lite")  # noqa: RUF009
+    options: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A ratio is their time over ours, so above 1 we are ahead."""
+
+    title: str
+    ours: Job
+    theirs: Job
+    aim: str
+    workloads: tuple[str, ...] = SIX
+    suffix: str = ""
+    compares_values: bool = False
+
+
+LITE, TF = Job("lite"), Job("tensorflow", Place("tensorflow"))
+TWO = Place("lite", 2)
+TFRECORD, TF_WRITE = Job("tfrecord"), Job("tensorflow_write", TF.place)
+UNPARSED = Job("tensorflow_unparsed", TF.place)
+
+
+def loader(workers: int, **options) -> Job:
+    return Job("lite_loader", TWO, {"workers": workers, **options})
+
+
+SUITES = {
+    "read": Suite(
+        "read_batches against tf.data, one core",
+        LITE,
+        TF,
+        "1.3 each, 2.5 mean",
+        compares_values=True,
+    ),
+    "shapes": Suite(
+        "other shapes against tf.data, one core",
+        LITE,
+        TF,
+        "1 each",
+        tuple(SHAPES),
+        compares_values=True,
+    ),
+    "tfx": Suite(
+        "read_batches against tfx-bsl",
+        LITE,
+        Job("tfx_bsl", Place("tfx")),
+        "1 each",
+        compares_values=True,
+    ),
+    "tfrecord": Suite(
+        "read_batches against tfrecord", LITE, TFRECORD, "1 each", compares_values=True
+    ),
+    "threads": Suite(
+        "threads=2 against parallel tf.data, two cores",
+        Job("lite", TWO),
+        Job("tensorflow", Place("tensorflow", 2)),
+        "1 each, 1.5 mean",
+        compares_values=True,
+    ),
+    "isal": Suite(
+        "gzip with isal against tf.data", LITE, TF, "1.3 each", suffix=".gz", compares_values=True
+    ),
+    "zlib": Suite(
+        "gzip with zlib against tf.data",
+        Job("lite", Place("lite", 1, "isal")),
+        TF,
+        "1 mean",
+        suffix=".gz",
+        compares_values=True,
+    ),
+    "records": Suite(
+        "read with no schema against tfrecord",
+        Job("lite_records"),
+        TFRECORD,
+        "1 each, 2 mean",
+        compares_values=True,
+    ),
+    "small": Suite(
+        "batch_size=8 against our large batches",
+        Job("lite", options={"batch_size": 8}),
+        LITE,
+        "0.5 each, or 3 us more",
+    ),
+    "count": Suite("count_records against unparsed tf.data", Job("lite_count"), UNPARSED, "2 each"),
+    "verify": Suite("verify against unparsed tf.data", Job("lite_verify"), UNPARSED, "2 each"),
+    "jpeg": Suite(
+        "JPEG to 224 x 224 against a Pillow loop, two cores",
+        Job("lite_jpegs", TWO),
+        Job("pillow_jpegs", TWO),
+        "1.5",
+        ("jpegs",),
+    ),
+    "write_batch": Suite(
+        "write_batch against TensorFlow's writer",
+        Job("lite_write_batch"),
+        TF_WRITE,
+        "4 each, photos 1",
+    ),
+    "write": Suite("write against TensorFlow's writer", Job("lite_write"), TF_WRITE, "1 each"),
+    **{
+        f"loader{workers}": Suite(
+            f"shuffled loader against tfrecord's, {workers} workers",
+            loader(workers),
+            Job("tfrecord_loader", TWO, {"workers": workers}),
+            "1 each, 10 mean",
+            BATCHABLE,
+        )
+        for workers in (0, 2)
+    },
+    "shuffle": Suite(
+        "shuffled loader against ours in order", loader(0), loader(0, shuffle=False), "0.5 mean"
+    ),
+}
