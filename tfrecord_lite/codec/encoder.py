@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 
 import numpy as np
 
@@ -12,15 +11,15 @@ from ..limits import MAX_RECORD_BYTES
 from ..schema.dtypes import Kind
 from ..schema.splits import lengths_of, splits_of
 from . import assembly
-from .assembly import Part, field, in_turn, only_in, repeated
+from .assembly import Part, field, field_header, in_turn, only_in, repeated
 from .flat import FlatColumn
 from .frames import FRAMING_BYTES, HEADER_BYTES, seal
 from .spans import Bytes, Offsets, Spans, new_buffer
-from .varints import encode_runs, encode_varint
+from .varints import encode_runs
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG, ITEM_TAG, KEY_TAG, LENGTH_DELIMITED, VALUE_TAG
 
 # A batch is encoded in pieces of about this much input, so that temporaries stay small.
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 6 << 20
 # Each column of a piece has a fixed cost, which this much input makes up for.
 _PIECE_BYTES_PER_COLUMN = 1 << 14
 
@@ -56,8 +55,9 @@ def _messages(maps: Mapping[int, Mapping[str, FlatColumn]], bounds: Offsets) -> 
         fields = []
         for tag, group in pieces.items():
             entries = [_entry(key, next(columns), count) for key, columns in group.items()]
-            fields.append(field(tag, in_turn(entries, count)))
-        yield in_turn(fields, count)
+            fields.append(field(tag, in_turn(entries)))
+        messages = in_turn(fields)
+        yield messages._replace(lengths=messages.each_length(count))
 
 
 def _framed(messages: Part) -> tuple[Bytes, Offsets]:
@@ -70,9 +70,7 @@ def _framed(messages: Part) -> tuple[Bytes, Offsets]:
 
 
 def _entry(key: str, column: FlatColumn, count: int) -> Part:
-    value = _features(column)
-    present = len(value.lengths)
-    body = in_turn([assembly.constant(key_field(key), present), field(VALUE_TAG, value)], present)
+    body = in_turn([assembly.constant(key_field(key)), field(VALUE_TAG, _features(column))])
     return only_in(column.rows, field(ITEM_TAG, body), count)
 
 
@@ -81,7 +79,7 @@ def _features(column: FlatColumn) -> Part:
     rows = None if column.has_kind is None else column.has_kind.nonzero()[0]
     counts = column.counts if rows is None else column.counts[rows]
     if column.kind == Kind.NONE:
-        features = in_turn([], len(column.counts))
+        features = in_turn([])
     else:
         lists = field(list_tag(column.kind), _list_bodies(column, counts))
         features = only_in(rows, lists, len(column.counts))
@@ -106,7 +104,7 @@ def _list_bodies(column: FlatColumn, counts: Offsets) -> Part:
 def encode_steps(column: FlatColumn) -> bytes:
     """The body of the FeatureList of a column that has one record."""
     steps = _features(column)
-    size = int(steps.lengths[0])
+    size = int(steps.each_length(1)[0])
     buffer = new_buffer(size)
     steps.write(buffer, np.zeros(1, np.int64))
     return buffer[:size].tobytes()
@@ -114,11 +112,6 @@ def encode_steps(column: FlatColumn) -> bytes:
 
 def list_tag(kind: Kind) -> int:
     return kind << 3 | LENGTH_DELIMITED
-
-
-@lru_cache(maxsize=4096)
-def field_header(tag: int, length: int) -> bytes:
-    return bytes((tag,)) + encode_varint(length)
 
 
 def key_field(key: str) -> bytes:

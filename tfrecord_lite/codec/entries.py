@@ -17,8 +17,9 @@ import numpy as np
 from ..proto import Int64List
 from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
+from .assembly import field_header
 from .checksums import checksum
-from .encoder import encode_steps, field_header, key_field, list_tag, require_record_size
+from .encoder import encode_steps, key_field, list_tag, require_record_size
 from .flat import Flat, FlatColumn
 from .frames import CHECKSUM_BYTES, HEADER_BYTES, LENGTH_BYTES
 from .varints import encode_varint

@@ -118,9 +118,10 @@ def header_checksums(lengths: Array) -> Array:
     A CRC is linear, so it is that of zero with one table entry mixed in for each byte.
     """
     zero, tables = _length_tables()
-    crcs = np.full(len(lengths), zero, np.uint32)
-    for place, table in enumerate(tables):
-        crcs ^= table.take((lengths >> 8 * place) & 255)
+    digits = lengths.astype("<u4").view(np.uint8)
+    crcs = tables[0].take(digits[::4]) ^ np.uint32(zero)
+    for place in range(1, 4):
+        crcs ^= tables[place].take(digits[place::4])
     return mask(crcs)
 
 

@@ -161,16 +161,17 @@ def encode_runs(values: Array, counts: Offsets) -> tuple[Bytes, Offsets]:
     if largest < 128:
         return numbers.astype(np.uint8), counts
     numbers = numbers.astype(np.min_scalar_type(largest))
-    width = -(-largest.bit_length() // 7)
-    groups = np.empty((len(numbers), width), np.uint8)
-    is_used = np.ones((len(numbers), width), bool)
-    widths = np.ones(len(numbers), np.uint8)
-    for place in range(width):
-        # The cast keeps an eighth bit, which is set only if the varint goes on anyway.
+    # Plane `k` has every varint's byte `k`, or junk where the varint is shorter.
+    planes, widths = [], np.ones(len(numbers), np.uint8)
+    for _ in range(-(-largest.bit_length() // 7)):
         continues = (numbers > 127).view(np.uint8)
-        groups[:, place] = numbers.astype(np.uint8) | continues * np.uint8(128)
-        if place + 1 < width:
-            is_used[:, place + 1] = continues.view(bool)
-            widths += continues
-            numbers >>= numbers.dtype.type(7)
-    return groups.compress(is_used.ravel()), lengths_of(splits_of(widths)[splits_of(counts)])
+        # The cast keeps an eighth bit, which is set only if the varint goes on anyway.
+        planes.append(numbers.astype(np.uint8) | continues * np.uint8(128))
+        widths += continues
+        numbers >>= numbers.dtype.type(7)
+    splits = splits_of(widths)
+    data = np.empty(splits[-1] + len(planes), np.uint8)
+    # Last plane first, so that the true bytes of the next varints overwrite the junk.
+    for place in reversed(range(len(planes))):
+        data[place:][splits[:-1]] = planes[place]
+    return data[: splits[-1]], lengths_of(splits[splits_of(counts)])
