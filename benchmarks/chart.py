@@ -34,12 +34,10 @@ def draw(
         for place, (colour, speed) in enumerate(zip(READERS.values(), values, strict=True)):
             x, height = left + place * BAR, max(1, speed * scale)
             top, figure = BASELINE - height, f"{speed:.1f}" if speed > 0.1 else f"{speed:.2f}"
-            parts.append(
-                f'<rect x="{x}" y="{top:.0f}" width="{BAR - 2}" height="{height:.0f}" fill="{colour}"/>'
-            )
-            parts.append(
-                f'<text x="{x + BAR // 2 - 1}" y="{top - 4:.0f}" text-anchor="middle" font-size="10">{figure}</text>'
-            )
+            size = f'width="{BAR - 2}" height="{height:.0f}"'
+            parts.append(f'<rect x="{x}" y="{top:.0f}" {size} fill="{colour}"/>')
+            above = f'x="{x + BAR // 2 - 1}" y="{top - 4:.0f}"'
+            parts.append(f'<text {above} text-anchor="middle" font-size="10">{figure}</text>')
         parts.append(
             f'<text x="{left + 2 * BAR}" y="{BASELINE + 20}" text-anchor="middle">{name}</text>'
         )

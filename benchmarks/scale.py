@@ -53,7 +53,8 @@ def start_up(python: str, folder: Path, rounds: int) -> None:
     print("\nfrom the start of a process to the first batch, over `import numpy` (aim: at most 2)")
     for name, workload in WORKLOADS.items():
         path = str(folder / f"{name}.tfrecord")
-        code = f"import tfrecord_lite as t; next(t.read_batches({path!r}, batch_size={workload.batch_size}))"
+        batches = f"tfr.read_batches({path!r}, batch_size={workload.batch_size})"
+        code = f"import tfrecord_lite as tfr; next({batches})"
         each = [seconds(code) / seconds("import numpy") for _ in range(2 * rounds)]
         print(
             f"  {name:12} {statistics.median(each):.2f}  {min(each):.2f} to {max(each):.2f}",
@@ -72,8 +73,10 @@ def streaming(python: str, folder: Path, rounds: int) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             for times in copies, 10 * copies:
                 path = str(repeated(source, Path(scratch, "repeated"), times))
-                code = f"peers.cores = lambda: 1\nfor _ in peers.lite([{path!r}], workloads.WORKLOADS[{name!r}]): pass"
-                results.append(measure(python, code))
+                batches = f"peers.lite([{path!r}], workloads.WORKLOADS[{name!r}])"
+                results.append(
+                    measure(python, f"peers.cores = lambda: 1\nfor _ in {batches}: pass")
+                )
         (short, low), (long, high) = results
         print(
             f"  {name:12} {long / short:4.1f} times the time; peak {low:.0f} MiB, then {high:.0f}",

@@ -68,25 +68,41 @@ def jpegs(rng: np.random.Generator, i: int) -> Row:
 
 
 SHAPES = {
-    "detection": Workload(3_000, 32, {
-        "image/encoded": BYTES,
-        "image/filename": BYTES,
-        "image/height": INT,
-        "image/object/class/text": ("ragged", "bytes", ()),
-        "image/object/class/label": ("ragged", "int64", ()),
-        **dict.fromkeys(CORNERS, ("ragged", "float32", ())),
-    }, detection),
+    "detection": Workload(
+        3_000,
+        32,
+        {
+            "image/encoded": BYTES,
+            "image/filename": BYTES,
+            "image/height": INT,
+            "image/object/class/text": ("ragged", "bytes", ()),
+            "image/object/class/label": ("ragged", "int64", ()),
+            **dict.fromkeys(CORNERS, ("ragged", "float32", ())),
+        },
+        detection,
+    ),
     "text": Workload(40_000, 256, {"words": ("ragged", "bytes", ()), "label": INT}, text),
     "token_lists": Workload(
         40_000, 256, dict.fromkeys(["inputs", "targets"], ("ragged", "int64", ())), token_lists
     ),
-    "negatives": Workload(40_000, 256, {"deltas": ("fixed", "int64", (128,)), "hash": INT}, negatives),
-    "wide": Workload(8_000, 256, {key: FLOAT if k % 2 else INT for k, key in enumerate(WIDE_KEYS)}, wide),
-    "bytes_steps": Workload(10_000, 64, {
-        "label": INT, "frames": ("steps", "bytes", ()), "words": ("steps", "bytes", ()),
-    }, bytes_steps),
+    "negatives": Workload(
+        40_000, 256, {"deltas": ("fixed", "int64", (128,)), "hash": INT}, negatives
+    ),
+    "wide": Workload(
+        8_000, 256, {key: FLOAT if k % 2 else INT for k, key in enumerate(WIDE_KEYS)}, wide
+    ),
+    "bytes_steps": Workload(
+        10_000,
+        64,
+        {
+            "label": INT,
+            "frames": ("steps", "bytes", ()),
+            "words": ("steps", "bytes", ()),
+        },
+        bytes_steps,
+    ),
     "small_files": replace(WORKLOADS["digits"], records=50_000),
-}  # fmt: skip
+}
 SMALL_FILES = 1000
 JPEGS = Workload(512, 32, {"image": BYTES, "label": INT}, jpegs)
 EVERY_WORKLOAD = {**WORKLOADS, **SHAPES, "jpegs": JPEGS}

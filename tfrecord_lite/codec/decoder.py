@@ -32,7 +32,7 @@ COLUMN_TYPES: dict[type, type[Column[Any]]] = {
 }
 # A block's columns stay near this size, and its table of keys by records near this many cells.
 _BLOCK_OUTPUT_BYTES = 16 << 20
-_BLOCK_CELLS = 1 << 17
+_BLOCK_CELLS = 1 << 18
 
 
 @dataclass(slots=True)

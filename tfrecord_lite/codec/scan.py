@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..schema.splits import splits_of
+from ..schema.splits import ranges
 from .fields import Irregular, read_bodies, refuse
 from .repeats import split_items
-from .spans import Bytes, Offsets, Spans, to_bytes
+from .spans import Bytes, Offsets, Spans, to_bytes, windows
+from .varints import LOW_BYTES
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG, KEY_TAG, VALUE_TAG
 
 
@@ -21,11 +22,9 @@ class Entries:
     values: Spans
     counts: Offsets
 
-    def keys_of(self, buffer: Bytes, record: int) -> list[str]:
-        """The keys of one record, for a message."""
-        splits = splits_of(self.counts)
-        keys = to_bytes(buffer, self.keys[splits[record] : splits[record + 1]])
-        return sorted({key.decode(errors="replace") for key in keys})
+    def all_keys(self, buffer: Bytes) -> list[str]:
+        """For a message."""
+        return sorted({key.decode(errors="replace") for key in to_bytes(buffer, self.keys)})
 
 
 def scan(buffer: Bytes, payloads: Spans) -> tuple[Entries, Entries]:
@@ -37,6 +36,26 @@ def scan(buffer: Bytes, payloads: Spans) -> tuple[Entries, Entries]:
         if np.count_nonzero(rest.lengths):
             raise Irregular(payloads.starts[rest.lengths != 0])
     return _read_entries(buffer, context), _read_entries(buffer, feature_lists)
+
+
+def share_a_layout(buffer: Bytes, payloads: Spans, first: tuple[Entries, Entries]) -> bool:
+    """Whether payloads of one length all agree with the first, as scanned, outside their values.
+
+    Their keys and values then lie at the same offsets, and the others need no scan.
+    """
+    origin, words = int(payloads.starts[0]), windows(buffer, "<u8")
+    value_starts = np.concatenate([*(each.values.starts for each in first), payloads.ends[:1]])
+    gap_starts = np.concatenate([[origin], *(each.values.ends for each in first)])
+    word_counts = (value_starts - gap_starts + 7) // 8
+    positions = ranges(0, word_counts) * 8 + gap_starts.repeat(word_counts)
+    masks = LOW_BYTES.take(value_starts.repeat(word_counts) - positions, mode="clip")
+
+    def agree(starts: Offsets) -> bool:
+        found = words[starts[:, None] + (positions - origin)]
+        return not np.count_nonzero((found ^ words[positions]) & masks)
+
+    # A few records show most blocks of shuffled keys for what they are.
+    return agree(payloads.starts[1:8]) and agree(payloads.starts)
 
 
 def _optional_field(buffer: Bytes, parents: Spans, tag: int) -> tuple[Spans, Spans]:

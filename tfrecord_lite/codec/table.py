@@ -14,12 +14,14 @@ from .fields import refuse
 from .keys import KeyIndex
 from .lists import Lists, decode_if_plain, decode_lists, read_kinds
 from .repeats import split_items
-from .scan import Entries, scan
+from .scan import Entries, scan, share_a_layout
 from .spans import Bytes, Offsets, Spans
 
 _ABSENT_LENGTH = -1
 # Lists that a schema declares to be longer than this are worth a decoding call of their own.
 _SHORT_LIST = 32
+# With this many records of one length, a look for one layout costs little beside a scan.
+_RECORDS_WORTH_A_LOOK = 512
 
 
 class Request(NamedTuple):
@@ -68,8 +70,18 @@ class Table:
 
     def __init__(self, plan: Plan, buffer: Bytes, payloads: Spans) -> None:
         self.buffer, self.size, self._plan = buffer, len(payloads), plan
-        self._entries = scan(buffer, payloads)
-        self._cells = [self._arrange(has_steps) for has_steps in (False, True)]
+        self._payloads = payloads
+        entries = None
+        if self.size >= _RECORDS_WORTH_A_LOOK and payloads.shared_length():
+            entries = scan(buffer, payloads[:1])
+        if entries and share_a_layout(buffer, payloads, entries):
+            shifts = payloads.starts - payloads.starts[0]
+            self._cells = [
+                Spans(cells.starts + shifts, cells.lengths.repeat(self.size, axis=1))
+                for cells in map(self._arrange, entries, (False, True))
+            ]
+        else:
+            self._cells = list(map(self._arrange, scan(buffer, payloads), (False, True)))
         self._decoded: dict[Request, Lists] = {}
 
     def lists(self, request: Request) -> Lists:
@@ -99,8 +111,9 @@ class Table:
     def missing(self, request: Request, record: int, advice: str) -> SchemaError:
         """The error for a key that a record must have and does not."""
         key, nouns = quoted(request.key), ("feature", "feature list")
+        entries = scan(self.buffer, self._payloads[record : record + 1])
         own, other = (
-            self._entries[has_steps].keys_of(self.buffer, record)
+            entries[has_steps].all_keys(self.buffer)
             for has_steps in (request.has_steps, not request.has_steps)
         )
         if request.key in own:
@@ -116,17 +129,17 @@ class Table:
             )
         return SchemaError(f"{problem} {advice}".strip(), record=record, key=request.key)
 
-    def _arrange(self, has_steps: bool) -> Spans:
+    def _arrange(self, entries: Entries, has_steps: bool) -> Spans:
         """The value of each wanted key in each record, as `Spans` of shape `[keys, records]`."""
-        entries, key_count = self._entries[has_steps], len(self._plan.rows[has_steps])
+        size, key_count = len(entries.counts), len(self._plan.rows[has_steps])
         # One more row takes the entries that nobody asked for.
-        shape = (key_count + 1, self.size)
+        shape = (key_count + 1, size)
         cells = Spans(np.zeros(shape, np.int64), np.full(shape, _ABSENT_LENGTH))
         if len(entries.keys) and (key_count or self._plan.is_complete):
             places = self._plan.indexes[has_steps].lookup(self.buffer, entries.keys)
             if self._plan.is_complete and places.max() == key_count:
                 raise self._unexpected(entries, int(places.argmax()))
-            places *= self.size
+            places *= size
             places += row_ids(entries.counts)
             # Where a key repeats the last assignment stays, as the last entry does in protobuf.
             cells.starts.reshape(-1)[places] = entries.values.starts

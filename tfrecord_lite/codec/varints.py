@@ -11,7 +11,7 @@ from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer,
 
 MAX_VARINT_BYTES = 10
 # Runs are decoded in pieces whose temporaries fit the L2 cache.
-_PIECE_BYTES = 32 << 10
+_PIECE_BYTES = 64 << 10
 
 # By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)

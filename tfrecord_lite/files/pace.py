@@ -11,7 +11,7 @@ import numpy as np
 from ..codec.frames import FRAMING_BYTES
 from ..codec.spans import Offsets
 
-BLOCK_BYTES = 3 << 20
+BLOCK_BYTES = 8 << 20
 # A block grows past its size, up to this, so as to end where a batch does.
 _MAX_ALIGNED_BYTES = 24 << 20
 _FIRST_READ_BYTES = 1 << 18

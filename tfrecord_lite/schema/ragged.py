@@ -82,7 +82,9 @@ class Ragged:
         lengths = self.lengths
         longest = int(lengths.max(initial=0))
         dense = _filled((len(self) * longest, *values.shape[1:]), values, fill)
-        if values.nbytes > _BYTES_WORTH_A_SLICE * len(self):
+        if values.ndim == 1:
+            dense[(np.arange(longest) < lengths[:, None]).reshape(-1)] = values
+        elif values.nbytes > _BYTES_WORTH_A_SLICE * len(self):
             for row, (start, stop) in enumerate(pairwise(self.row_splits.tolist())):
                 dense[row * longest : row * longest + stop - start] = values[start:stop]
         else:
