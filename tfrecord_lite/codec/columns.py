@@ -31,6 +31,8 @@ _Feature = TypeVar("_Feature", bound=features.Feature)
 LENGTH_SUFFIX = ":length"
 # Set in the three kinds of list, and clear in Kind.NONE and Kind.ABSENT.
 _LIST_BITS = 3
+# What a list of strings of unknown length is taken to need.
+_STRINGS_BYTES = 1 << 14
 _DEFAULT_ADVICE = "If it may be absent, give it a default_value."
 
 
@@ -51,7 +53,8 @@ class Column(Generic[_Feature]):
 
     def declared_bytes(self) -> int:
         """The size of one record's row, as far as the schema tells it."""
-        return 8
+        # Python's allocator is slow with more small objects than the cache holds.
+        return _STRINGS_BYTES if self.requests()[0].kind == Kind.BYTES else 8
 
     def to_batch(self, values: Any) -> dict[str, Any]:
         return {self.name: values}

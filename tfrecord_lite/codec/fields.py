@@ -38,7 +38,7 @@ def read_bodies(buffer: Bytes, positions: Offsets, present: Array | None = None)
     """
     byte = buffer[1:].take(positions, mode="clip")
     if present is not None:
-        byte *= present
+        byte *= present.view(np.uint8)
     starts = positions + 2
     if all_below_128(byte):
         return Spans(starts, byte.astype(np.int64))
@@ -59,7 +59,7 @@ def read_sole_field(buffer: Bytes, parents: Spans) -> tuple[Bytes, Spans]:
     """The tag and body of the one field that fills each parent. An empty parent gives tag 0."""
     present = parents.lengths > 0
     tags = buffer.take(parents.starts)
-    tags *= present
+    tags *= present.view(np.uint8)
     bodies = read_bodies(buffer, parents.starts, present)
     refuse(((bodies.ends != parents.ends) | (tags == 0)) & present, parents)
     return tags, bodies

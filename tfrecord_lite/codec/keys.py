@@ -34,12 +34,18 @@ class KeyIndex:
         self._key_in_slot = np.full(1 << slot_bits, self._size)
         self._key_in_slot[slots] = numbers
         displaced = numbers[self._key_in_slot[slots] != numbers]
+        self._has_ending = np.zeros(1 << 16, bool)
+        self._has_ending[_endings(buffer, spans)] = True
         self._overflow = None
         if len(displaced):
             self._overflow = KeyIndex([keys[number] for number in displaced], level + 1)
             self._overflow_numbers = np.append(displaced, self._size)
             self._is_contested = np.zeros(self._size + 1, bool)
             self._is_contested[self._key_in_slot[slots[displaced]]] = True
+
+    def candidates(self, buffer: Bytes, keys: Spans) -> Offsets:
+        """The keys that end as a wanted one does. It costs a fraction of a `lookup`."""
+        return self._has_ending.take(_endings(buffer, keys)).nonzero()[0]
 
     def lookup(self, buffer: Bytes, keys: Spans) -> Offsets:
         """Each key's place in the list of wanted keys, or that list's length."""
@@ -76,3 +82,11 @@ class KeyIndex:
             hashes *= self._multiplier
         hashes >>= self._shift
         return hashes.view(np.int64)
+
+
+def _endings(buffer: Bytes, keys: Spans) -> Offsets:
+    """The last two bytes of each key as a number, or 0 if it has fewer."""
+    places = keys.ends - 2
+    endings = buffer.take(places, mode="clip").astype(np.uint16) * np.uint16(256)
+    endings += buffer[1:].take(places, mode="clip")
+    return (endings * (keys.lengths > 1)).astype(np.int64)

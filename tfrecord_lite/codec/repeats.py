@@ -26,6 +26,8 @@ _TAGGED_BYTE_COST = 1.5
 # Hops that are spent on a few stragglers before the way is chosen anew.
 _PATIENCE = 6
 _MAX_PRUNINGS = 8
+# A tag, and a length below 128.
+_HEADER_BYTES = np.uint8(2)
 
 
 class _Found(NamedTuple):
@@ -101,12 +103,15 @@ def _by_hopping(buffer: Bytes, bodies: Spans, patience: int) -> _Found:
     while (live_count := np.count_nonzero(live := cursors < ends)) and len(visited) <= patience:
         visited.append(cursors)
         byte = length_bytes.take(cursors, mode="clip")
-        byte *= live
-        if all_below_128(byte):
-            byte += live.view(np.uint8) * np.uint8(2)
-            cursors = cursors + byte
-        else:
+        if live_count < len(live):
+            byte *= live.view(np.uint8)
+        if not all_below_128(byte):
             cursors = np.where(live, read_bodies(buffer, cursors, live).ends, cursors)
+        else:
+            byte += (
+                _HEADER_BYTES if live_count == len(live) else live.view(np.uint8) * _HEADER_BYTES
+            )
+            cursors = byte.astype(np.int64) + cursors
         if live_count * 8 <= len(bodies):
             patience = min(patience, len(visited) + _PATIENCE)
     refuse(cursors > ends, bodies)

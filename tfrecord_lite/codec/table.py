@@ -20,6 +20,8 @@ from .spans import Bytes, Offsets, Spans
 _ABSENT_LENGTH = -1
 # Lists that a schema declares to be longer than this are worth a decoding call of their own.
 _SHORT_LIST = 32
+# With this many entries for each that is wanted, it pays to sift them before looking them up.
+_MOSTLY_UNWANTED = 3
 # With this many records of one length, a look for one layout costs little beside a scan.
 _RECORDS_WORTH_A_LOOK = 512
 
@@ -136,14 +138,19 @@ class Table:
         shape = (key_count + 1, size)
         cells = Spans(np.zeros(shape, np.int64), np.full(shape, _ABSENT_LENGTH))
         if len(entries.keys) and (key_count or self._plan.is_complete):
-            places = self._plan.indexes[has_steps].lookup(self.buffer, entries.keys)
+            index, keys, values = self._plan.indexes[has_steps], entries.keys, entries.values
+            records = row_ids(entries.counts)
+            if len(keys) > _MOSTLY_UNWANTED * key_count * size and not self._plan.is_complete:
+                chosen = index.candidates(self.buffer, keys)
+                keys, values, records = keys[chosen], values[chosen], records[chosen]
+            places = index.lookup(self.buffer, keys)
             if self._plan.is_complete and places.max() == key_count:
                 raise self._unexpected(entries, int(places.argmax()))
             places *= size
-            places += row_ids(entries.counts)
+            places += records
             # Where a key repeats the last assignment stays, as the last entry does in protobuf.
-            cells.starts.reshape(-1)[places] = entries.values.starts
-            cells.lengths.reshape(-1)[places] = entries.values.lengths
+            cells.starts.reshape(-1)[places] = values.starts
+            cells.lengths.reshape(-1)[places] = values.lengths
         return cells
 
     def _unexpected(self, entries: Entries, entry: int) -> SchemaError:

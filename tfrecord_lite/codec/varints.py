@@ -10,13 +10,14 @@ from .fields import Irregular, refuse
 from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer, read_rows, windows
 
 MAX_VARINT_BYTES = 10
-# Runs are decoded in pieces whose temporaries fit the L2 cache.
-_PIECE_BYTES = 64 << 10
+# Runs are decoded in pieces whose temporaries stay in the cache.
+_PIECE_BYTES = 256 << 10
 
 # By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
 _TOP_BITS = np.uint64(0x8080808080808080)
-_UPPER_HALVES = np.array([0xFF00FF00FF00FF00, 0xFFFF0000FFFF0000, 0xFFFFFFFF00000000], np.uint64)
+_FIRST_GROUPS = np.uint64(0x007F007F007F007F)
+_UPPER_HALVES = np.array([0x7F007F007F007F00, 0xFFFF0000FFFF0000, 0xFFFFFFFF00000000], np.uint64)
 
 
 def decode_runs(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple[Array, Offsets]:
@@ -25,9 +26,11 @@ def decode_runs(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple
     `words` are the first 8 bytes of each run, if the caller has them at hand.
     """
     if len(runs) and (longest := int(runs.lengths.max())) <= MAX_VARINT_BYTES:
-        values, is_single = _decode_each(buffer, runs, longest, words)
-        if is_single:
-            is_filled = runs.lengths > 0
+        own_bytes = _own_bytes(runs.lengths, longest)
+        words = windows(buffer, "<u8")[runs.starts] if words is None else words
+        words = words.astype(own_bytes.dtype, copy=False) & own_bytes
+        if _are_single(buffer, runs, longest, words, own_bytes):
+            values, is_filled = _decode_each(buffer, runs, longest, words), runs.lengths > 0
             if np.count_nonzero(is_filled) < len(runs):
                 values = values[is_filled]
             return values, is_filled.astype(np.int64)
@@ -49,42 +52,47 @@ def decode_runs(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple
     return values, lengths_of(value_splits)
 
 
-def _decode_each(
-    buffer: Bytes, varints: Spans, longest: int, words: Array | None = None
-) -> tuple[Array, bool]:
-    """Read spans of up to 10 bytes as one varint each, and say whether all of them were."""
-    if words is None:
-        words = windows(buffer, "<u8")[varints.starts]
-    values, is_single = _close_gaps(words, varints.lengths, longest)
+def _own_bytes(widths: Offsets, longest: int) -> Array:
+    """The mask of each varint's bytes, in the narrowest word that holds all of them, or 8."""
+    dtype = np.uint16 if longest <= 2 else np.uint32 if longest <= 4 else np.uint64
+    return LOW_BYTES.astype(dtype).take(widths, mode="clip")
+
+
+def _are_single(buffer: Bytes, runs: Spans, longest: int, words: Array, own_bytes: Array) -> bool:
+    """Whether each run is one varint: every byte continues it but the last."""
+    if longest <= 8:
+        continuing = own_bytes >> own_bytes.dtype.type(8)
+    else:
+        continuing = LOW_BYTES.take(runs.lengths - 1, mode="clip")
+        ninth, tenth = _last_two_bytes(buffer, runs)
+        if np.count_nonzero(((ninth > 127) != (runs.lengths > 9)) | (tenth > 127)):
+            return False
+    return not np.count_nonzero((words ^ continuing) & _TOP_BITS.astype(words.dtype))
+
+
+def _last_two_bytes(buffer: Bytes, varints: Spans) -> tuple[Bytes, Bytes]:
+    """The ninth and the tenth byte of each varint, or 0 where it is shorter."""
+    widths = varints.lengths.astype(np.uint8)
+    ninth, tenth = buffer[8:].take(varints.starts), buffer[9:].take(varints.starts)
+    return ninth * (widths > 8).view(np.uint8), tenth * (widths > 9).view(np.uint8)
+
+
+def _decode_each(buffer: Bytes, varints: Spans, longest: int, words: Array) -> Array:
+    """Join the 7-bit groups into 14 bits, then 28, then 56. The masked `words` are used up."""
+    dtype = words.dtype
+    upper = words & _UPPER_HALVES[0].astype(dtype)
+    words &= _FIRST_GROUPS.astype(dtype)
+    for step in range(dtype.itemsize.bit_length() - 1):
+        if step:
+            np.bitwise_and(words, _UPPER_HALVES[step].astype(dtype), out=upper)
+            words ^= upper
+        upper >>= dtype.type(1 << step)
+        words |= upper
     if longest > 8:
-        long = (varints.lengths > 8).nonzero()[0]
-        rest = windows(buffer, "<u8")[varints.starts.take(long) + 8]
-        high, is_rest_single = _close_gaps(rest, varints.lengths.take(long) - 8, 2)
-        values[long] |= high << 56
-        is_single &= is_rest_single
-    return values, is_single
-
-
-def _close_gaps(words: Array, widths: Offsets, longest: int) -> tuple[Array, bool]:
-    """Join the 7-bit groups of each word's first bytes into 14 bits, then 28, then 56."""
-    dtype = np.dtype(np.uint16 if longest <= 2 else np.uint32 if longest <= 4 else np.uint64)
-    own_bytes = LOW_BYTES.astype(dtype).take(widths, mode="clip")
-    words = words.astype(dtype, copy=False) & own_bytes
-    scratch = words & _TOP_BITS.astype(dtype)
-    # Every byte of a varint continues it but the last, which for the longest is in the next word.
-    continuing = (
-        own_bytes >> dtype.type(8) if longest <= 8 else LOW_BYTES.take(widths - 1, mode="clip")
-    )
-    is_single = not np.count_nonzero(scratch != continuing & _TOP_BITS.astype(dtype))
-    words ^= scratch
-    for step, upper_halves in enumerate(
-        _UPPER_HALVES[: dtype.itemsize.bit_length() - 1].astype(dtype)
-    ):
-        np.bitwise_and(words, upper_halves, out=scratch)
-        words ^= scratch
-        scratch >>= dtype.type(1 << step)
-        words |= scratch
-    return words.view(np.int64) if dtype.itemsize == 8 else words.astype(np.int64), is_single
+        ninth, tenth = _last_two_bytes(buffer, varints)
+        top_bytes = words.view(np.uint8)[7 if np.little_endian else 0 :: 8]
+        top_bytes[:] = ninth & np.uint8(127) | tenth * np.uint8(128)
+    return words.view(np.int64) if dtype.itemsize == 8 else words.astype(np.int64)
 
 
 def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
@@ -102,9 +110,9 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
         np.less(data[start : end - 1], 128, out=begins[1:])
         firsts = begins.nonzero()[0]
         piece = data[start : end + 2 * MAX_VARINT_BYTES]
-        narrow = _fold_narrow(piece)
+        narrow = _decode_narrow(piece, firsts)
         values[done : done + len(firsts)] = (
-            _decode_wide(piece, firsts, start) if narrow is None else narrow.take(firsts)
+            _decode_wide(piece, firsts, start) if narrow is None else narrow
         )
         inside = slice(*byte_splits.searchsorted((start, end)))
         value_splits[inside] = done + firsts.searchsorted(byte_splits[inside] - start)
@@ -112,23 +120,22 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
     return values, value_splits
 
 
-def _fold_narrow(piece: Bytes) -> Array | None:
-    """The value of the varint that would begin at each byte, if none takes more than 4 bytes."""
-    continues = piece > 127
-    continues_twice = continues[:-1] & continues[1:]
-    needs_quads = np.count_nonzero(continues_twice)
-    if needs_quads and np.count_nonzero(continues_twice[:-2] & continues_twice[2:]):
+def _decode_narrow(piece: Bytes, firsts: Offsets) -> Array | None:
+    """All the first bytes, then all the second ones, and so on, if no varint takes more than 4."""
+    if len(firsts) and firsts[-1] > 3 * len(firsts):
         return None
-    low_bits = piece & np.uint8(127)
-    pairs = (low_bits[1:] * continues[:-1].view(np.uint8)).astype(np.uint16)
-    pairs *= np.uint16(1 << 7)
-    pairs += low_bits[:-1]
-    if not needs_quads:
-        return pairs
-    quads = (pairs[2:] * continues_twice[:-2].view(np.uint8)).astype(np.uint32)
-    quads <<= np.uint32(14)
-    quads += pairs[:-2]
-    return quads
+    byte = piece.take(firsts)
+    values = (byte & np.uint8(127)).astype(np.uint32)
+    for place in range(1, 5):
+        continues = byte > 127
+        if not np.count_nonzero(continues):
+            return values
+        byte = piece[place:].take(firsts)
+        byte *= continues.view(np.uint8)
+        group = (byte & np.uint8(127)).astype(np.uint32)
+        group <<= np.uint32(7 * place)
+        values |= group
+    return None
 
 
 def _decode_wide(piece: Bytes, firsts: Offsets, piece_start: int) -> Array:
@@ -139,7 +146,9 @@ def _decode_wide(piece: Bytes, firsts: Offsets, piece_start: int) -> Array:
     widths[-1] = np.append(piece[firsts[-1] :][:MAX_VARINT_BYTES] < 128, True).argmax() + 1
     if (longest := int(widths.max())) > MAX_VARINT_BYTES:
         raise Irregular(firsts[widths > MAX_VARINT_BYTES] + piece_start)
-    return _decode_each(piece, Spans(firsts, widths), longest)[0]
+    words = windows(piece, "<u8")[firsts]
+    words &= LOW_BYTES.take(widths, mode="clip")
+    return _decode_each(piece, Spans(firsts, widths), longest, words)
 
 
 def encode_varint(number: int) -> bytes:
