@@ -44,21 +44,19 @@ def convert(
     the result.
     """
     from .formats.conversion import Conversion
+    from .formats.plan import Plan
 
-    return Conversion(
-        source,
-        target,
+    plan = Plan(
         schema,
-        to_settings(options),
-        format,
-        layout,
-        shards,
-        max_shard_bytes,
-        target_compression,
-        decode_images,
-        image_size,
-        label,
-        workers,
-        executor,
-        overwrite,
-    ).run()
+        format=format,
+        layout=layout,
+        shards=shards,
+        max_shard_bytes=max_shard_bytes,
+        target_compression=target_compression,
+        decode_images=decode_images,
+        image_size=image_size,
+        label=label,
+        workers=workers,
+        overwrite=overwrite,
+    )
+    return Conversion(source, target, plan, to_settings(options)).run(executor)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import TFRecordError, printable
 from . import convert, count, head, index, inspect, preview, repair, verify
+from .messages import PROGRAM, complain
 
-PROGRAM = "tfrecord-lite"
 _COMMANDS = (inspect, head, count, convert, preview, index, verify, repair)
 _BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
@@ -30,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+        with warnings.catch_warnings(), _tidy_termination():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             options = _parse(sys.argv[1:] if arguments is None else list(arguments))
             status = options.run(options) or 0
         sys.stdout.flush()
@@ -44,19 +47,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except OSError as error:
         is_named = error.filename is not None and error.strerror
-        _complain(f"{os.fsdecode(error.filename)}: {error.strerror}" if is_named else str(error))
+        complain(f"{os.fsdecode(error.filename)}: {error.strerror}" if is_named else str(error))
     except (TFRecordError, ImportError, BrokenExecutor) as error:
-        _complain(str(error))
+        complain(str(error))
     except MemoryError:
-        _complain("there is not enough memory for this.")
+        complain("there is not enough memory for this.")
     except ValueError as error:
-        _complain(str(error))
+        complain(str(error))
         return _BAD_USAGE
+    except Exception as error:  # Storage back ends and clusters have exceptions of their own.
+        if sys.flags.dev_mode:
+            raise
+        complain(f"{type(error).__name__}: {error}")
     return _BAD_DATA
 
 
-def _complain(message: str) -> None:
-    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+@contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """Have `kill` and job schedulers unwind the command as Ctrl-C does, leaving no files behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import ExitStack
+from dataclasses import fields
 from typing import Any
 
 from ..data.options import to_settings
@@ -70,25 +70,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from ..formats.conversion import Conversion
+    from ..formats.plan import Plan
 
     order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
-    passed_on = [
-        *("format", "layout", "shards", "max_shard_bytes", "target_compression"),
-        *("decode_images", "image_size", "label", "workers", "overwrite"),
-    ]
-    conversion = Conversion(
-        common.sources(options),
-        options.target,
-        common.load_schema(options.schema) if options.schema else options.keys,
-        to_settings(common.read_options(options, True) | order),
-        **{name: getattr(options, name) for name in passed_on},
-    )
-    with ExitStack() as stack:
-        if options.scheduler:
-            dask: Any = import_extra("distributed", "dask", "--scheduler")
-            conversion.executor = stack.enter_context(
-                dask.Client(options.scheduler, set_as_default=False)
-            ).get_executor()
+    settings = to_settings(common.read_options(options, True) | order)
+    arguments = {field.name: getattr(options, field.name) for field in fields(Plan)}
+    arguments["schema"] = common.load_schema(options.schema) if options.schema else options.keys
+    conversion = Conversion(common.sources(options), options.target, Plan(**arguments), settings)
+    if options.scheduler:
+        dask: Any = import_extra("distributed", "dask", "--scheduler")
+        with dask.Client(options.scheduler, set_as_default=False) as client:
+            first, *others = conversion.run(client.get_executor())
+    else:
         first, *others = conversion.run()
     more = f" and {plural(len(others), 'more shard')}" if others else ""
     print(f"wrote {plural(conversion.records, 'record')} to {printable(first)}{more}")

@@ -79,6 +79,7 @@ def find(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
     groups = (False, survey.context), (True, survey.feature_lists)
     mixed = [key for _, group in groups for key, tally in group.items() if tally.is_mixed]
     schema = _without(survey.schema(), mixed) if has_examples else None
+    payload_sizes = values["", False].extremes.get(Kind.BYTES, [])
     findings = {
         "files": [file.name for file in sample.files],
         "bytes": None if None in sizes else sum(filter(None, sizes)),
@@ -88,16 +89,8 @@ def find(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
         "sampled": not sample.is_whole,
         "records_seen": sample.seen,
         "files_seen": sample.files_seen,
-        "payload": "other"
-        if not has_examples
-        else "SequenceExample"
-        if survey.feature_lists
-        else "Example"
-        if sample.seen
-        else None,
-        "payload_bytes": None
-        if has_examples
-        else to_plain(np.array(values["", False].extremes.get(Kind.BYTES, []))),
+        "payload": _message_type(survey) if has_examples else "other",
+        "payload_bytes": None if has_examples else list(map(int, payload_sizes)),
         **{
             "sequences" if has_steps else "features": {
                 key: _describe(group[key], values[key, has_steps], survey.records, has_steps)
@@ -108,6 +101,12 @@ def find(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
         "schema": None if schema is None else json.loads(schema.to_json()),
     }
     return findings, schema
+
+
+def _message_type(survey: Survey) -> str | None:
+    if survey.feature_lists:
+        return "SequenceExample"
+    return "Example" if survey.records else None
 
 
 def _add_values(values: dict[Key, _Values], stored: Stored) -> None:

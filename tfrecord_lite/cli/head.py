@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ..data.options import to_settings
 from ..data.reading import read, read_records
-from ..errors import printable
+from ..errors import SchemaError, did_you_mean, listing, plural, printable, quoted
 from ..formats.json_values import dumps
 from . import common
 from .looks import shortened
-from .sampling import holds_examples
+from .sampling import SAMPLE_RECORDS, holds_examples
 
 SUMMARY = "Print the first records."
 EXAMPLES = ["head train.tfrecord -n 2", "head train.tfrecord --keys label,text --json"]
@@ -51,9 +52,37 @@ def _records(options: argparse.Namespace) -> Iterator[Any]:
     reading = common.read_options(options)
     settings = to_settings(reading)
     files: Any = settings.files(common.sources(options))
-    if options.keys or holds_examples(files, settings):
-        return read(files, options.keys, limit=options.limit, **reading)
-    return read_records(files, limit=options.limit, **reading)
+    if options.keys:
+        searched = max(options.limit, SAMPLE_RECORDS)
+        records = _picked(read(files, limit=searched, **reading), options.keys, options.limit)
+        return islice(records, options.limit)
+    reader: Any = read if holds_examples(files, settings) else read_records
+    return reader(files, limit=options.limit, **reading)
+
+
+def _picked(records: Iterator[Any], keys: list[str], most: int) -> Iterator[dict[str, Any]]:
+    """Only these keys. `read` would search a whole dataset for one that is mistyped."""
+
+    def pick(record: dict[str, Any]) -> dict[str, Any]:
+        return {key: record[key] for key in record if {key, key.removesuffix(":steps")} & {*keys}}
+
+    held: list[dict[str, Any]] = []
+    seen: set[str] = set()
+    count = 0
+    for record in records:
+        count += 1
+        seen.update(record)
+        if len(held) < most:
+            held.append(pick(record))
+        if seen.issuperset(keys):
+            break
+    if count and (unseen := [key for key in keys if key not in seen]):
+        raise SchemaError(
+            f"no feature {quoted(unseen[0])} in the first {plural(count, 'record')}. Found "
+            f"{listing(sorted(seen)) or 'none'}.{did_you_mean(unseen[0], seen)}"
+        )
+    yield from held
+    yield from map(pick, records)
 
 
 def _type_of(values: Any) -> str:

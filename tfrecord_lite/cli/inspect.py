@@ -63,7 +63,7 @@ def _lines(found: dict[str, Any], schema: Schema | None) -> Iterator[str]:
         yield f"sample       {records} of {files}; --all looks at every one"
     if schema is None:
         sizes = _span(found["payload_bytes"] or [0])
-        yield f"payload      other: not Example, {sizes} bytes each. read_records gives the bytes."
+        yield f"payload      other: not Example, {sizes} bytes each. `head` shows them."
         return
     yield f"payload      {found['payload'] or 'none'}"
     keys = [*found["features"].items(), *found["sequences"].items()]

@@ -14,6 +14,7 @@ from ..data.decoding import decode_around_errors
 from ..data.inference import from_the_start
 from ..data.options import Settings
 from ..data.order import Segment
+from ..data.progress import Progress
 from ..data.streams import Streams
 from ..errors import SchemaError
 from ..files.compression import WINDOW_BITS, compression_of
@@ -51,6 +52,12 @@ class Sample:
     _looked_at: dict[int, tuple[int, float, bool]] = field(default_factory=dict)
 
     def events(self) -> Generator[Event]:
+        with Progress(self.settings.progress) as progress, closing(self._events()) as events:
+            for event in events:
+                progress.add(len(event) if isinstance(event, Block) else 0)
+                yield event
+
+    def _events(self) -> Generator[Event]:
         sizes = [file.size for file in self.files]
         is_small = None not in sizes and sum(filter(None, sizes)) <= _SMALL_BYTES
         numbers, records, most_bytes = range(len(self.files)), _EVERYTHING, _SAMPLE_BYTES

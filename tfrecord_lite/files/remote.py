@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -132,6 +133,19 @@ class _Download:
                 connection.close()
 
 
+def _raise_unless_absent(url: str, cause: BaseException | None) -> None:
+    """Over HTTP, fsspec calls a file missing whatever went wrong."""
+    name, status = printable(url.partition("?")[0]), getattr(cause, "status", None)
+    if status in (401, 403):
+        raise PermissionError(f"{name}: the server refused access (HTTP {status}).") from None
+    if status not in (None, 404, 410):
+        raise ConnectionError(f"{name}: the server answered HTTP {status}.") from None
+    if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+        raise ConnectionError(
+            f"{name}: cannot reach the server ({type(cause).__name__})."
+        ) from None
+
+
 class Remote:
     """Looking for files on one file system. Names are whole URLs."""
 
@@ -145,13 +159,23 @@ class Remote:
         return url.endswith("/") if is_http(url) else bool(self._system.isdir(self._path(url)))
 
     def file(self, url: str) -> SourceFile:
-        info = self._known.get(url) or self._system.info(self._path(url))
+        try:
+            info = self._known.get(url) or self._system.info(self._path(url))
+        except FileNotFoundError as error:
+            if is_http(url):
+                _raise_unless_absent(url, error.__cause__)
+            raise
         return RemoteFile(url, self._options, info)
 
     def list_folder(self, url: str) -> list[str]:
         return self._files(url, self._system.ls(self._path(url), detail=True))
 
     def glob(self, url: str) -> list[str]:
+        if is_http(url) and not re.search(r"[*\[]", url.partition("?")[0]):
+            # The question mark began a query. Any failure but absence is worth raising.
+            with suppress(FileNotFoundError):
+                self.file(url)
+            return []
         return self._files(url, self._system.glob(self._path(url), detail=True).values())
 
     def _path(self, url: str) -> str:

@@ -15,6 +15,12 @@ from .shard_names import is_shard_of
 from .sources import Location, is_url
 
 PARTIAL_SUFFIX = ".partial"
+# What a conversion needs for the way back. A file with no room for it has it hidden beside it.
+METADATA_NAME = "tfrecord_lite.json"
+
+
+def metadata_name(name: str) -> str:
+    return f".{name}.{METADATA_NAME}"
 
 
 class Target:
@@ -59,11 +65,11 @@ class Target:
         return (self._system.isdir if self._system else os.path.isdir)(self._folder + self.name)
 
     def earlier(self) -> list[str]:
-        """The names that the target already has: itself, its shards, and their indexes."""
+        """The names that the target already has: itself, its shards, their indexes and metadata."""
         return sorted(filter(self._is_own, self._listing()))
 
     def _is_own(self, name: str) -> bool:
-        stem = name.removesuffix(INDEX_SUFFIX)
+        stem = _described(name)
         return self.name in (name, stem) or is_shard_of(stem, self.name)
 
     def _listing(self) -> list[str]:
@@ -78,7 +84,7 @@ class Target:
 
     def require_new(self) -> None:
         """Refuse a target that exists, unless it is an empty folder."""
-        names = [name for name in self.earlier() if not name.endswith(INDEX_SUFFIX)]
+        names = [name for name in self.earlier() if name in (self.name, _described(name))]
         if self.is_local and self.is_folder() and not os.listdir(self._folder + self.name):
             names = [name for name in names if name != self.name]
         if names:
@@ -107,7 +113,7 @@ class Target:
         if not self.is_local:
             partials = {name: self._upload(path, name) for name, path in partials.items()}
         for name in self.earlier():
-            if name != self.name or (name not in partials and not self.is_folder()):
+            if name != self.name or name not in partials:
                 self._remove(self._folder + name)
         for name, path in partials.items():
             self._replace(path, self._folder + name)
@@ -149,7 +155,7 @@ class Target:
 
     def _remove(self, path: str) -> None:
         if self.is_local:
-            os.remove(path)
+            remove_local(path)
         else:
             self._system.rm(path, recursive=True)
 
@@ -173,6 +179,12 @@ def remove_local(path: str) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):
         os.remove(path)
+
+
+def _described(name: str) -> str:
+    """The name of the file that this is the index or the metadata of, or else the name itself."""
+    owner = name[1:].removesuffix(f".{METADATA_NAME}")
+    return owner if name == metadata_name(owner) else name.removesuffix(INDEX_SUFFIX)
 
 
 def _split_last(path: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import unquote
 
 from ..data.options import Settings
 from ..errors import TFRecordError, listing
@@ -14,9 +15,9 @@ from ..files.compression import holds_records
 from ..files.handles import LocalFile, SourceFile, read_fully
 from ..files.shard_names import SHARD, split_compression_suffix
 from ..files.sources import is_url
+from ..files.targets import METADATA_NAME, metadata_name
+from .file_names import escaped
 from .image_folder import is_image_name, walk
-from .jsonl import metadata_name
-from .layout import METADATA_NAME
 
 FORMATS = ("tfrecord", "npz", "npy", "pickle", "parquet", "jsonl", "images")
 _BY_SUFFIX = {
@@ -85,10 +86,15 @@ def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[str]:
         return []
     folder = os.path.join(scratch, os.urandom(8).hex())
     for name, remote in names.items():
-        if not re.search(r"(^|/)\.\.(/|$)|[\\:]", name):  # An object's key may be any text.
-            os.makedirs(os.path.dirname(local := os.path.join(folder, name)), exist_ok=True)
-            system.get_file(remote, local)
+        local = os.path.join(folder, *map(_inside_folder, name.split("/")))
+        os.makedirs(os.path.dirname(local), exist_ok=True)
+        system.get_file(remote, local)
     return [folder]
+
+
+def _inside_folder(name: str) -> str:
+    """An object's key may be any text, also such as leads out of a local folder."""
+    return escaped(name) if name == os.pardir or re.search(r"[\\:]", name) else name
 
 
 def _folder_format(folder: str) -> str | None:
@@ -123,8 +129,7 @@ def _file_format(file: SourceFile) -> str:
     if format == "pickle":
         raise TFRecordError(
             "a pickle is never loaded, since loading one can run any code. If you trust it, load "
-            "it "
-            "yourself and hand the data to a Writer.",
+            "it yourself and hand the data to a Writer.",
             path=file.name,
         )
     return format or "tfrecord"
@@ -134,12 +139,13 @@ def copied(file: SourceFile, scratch: str) -> LocalFile:
     """A local copy under the file's own name, with any metadata that lies beside it."""
     folder = os.path.join(scratch, os.urandom(8).hex())
     os.makedirs(folder)
-    path = os.path.join(folder, "copy")
+    name = escaped(unquote(file.base_name)) or "copy"
+    path = os.path.join(folder, name)
     with file.open() as stream, open(path, "wb") as copy:
         while data := read_fully(stream, 1 << 20):
             copy.write(data)
     if metadata := file.beside(metadata_name(file.base_name)):
-        with open(os.path.join(folder, metadata_name("copy")), "wb") as copy:
+        with open(os.path.join(folder, metadata_name(name)), "wb") as copy:
             copy.write(metadata.read_all())
     local = LocalFile(path, os.path.getsize(path))
     local.name = file.name

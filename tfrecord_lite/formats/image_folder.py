@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -136,52 +136,63 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def read(folder: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
+class Reader:
     """Records of `image`, `filename`, and inside a subfolder `label` and `label_name`.
 
-    Labels number the sorted subfolders, unless their names are numbers themselves.
+    Labels number the sorted subfolders of all the folders, unless their names are numbers.
     """
-    names = [
-        os.path.relpath(path, folder).replace(os.sep, "/")
-        for path in walk(folder)
-        if _is_image(path)
-    ]
-    classes = [
-        unicodedata.normalize("NFC", unquote(name.split("/")[0])) if "/" in name else None
-        for name in names
-    ]
-    known = sorted({name for name in classes if name is not None})
-    are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in known) and len(
-        set(map(int, known))
-    ) == len(known)
-    labels = {name: int(name) if are_numbers else number for number, name in enumerate(known)}
-    wanted = selection.among(["image", "filename", "label", "label_name"])
-    start = 0
-    while start < len(names):
-        images: list[bytes] = []
-        size = 0
-        while start + len(images) < len(names) and size < _PART_BYTES:
-            with open(os.path.join(folder, names[start + len(images)]), "rb") as file:
-                images.append(file.read())
-            size += len(images[-1]) + 256
-        rows = slice(start, start := start + len(images))
+
+    def __init__(self, folders: Iterable[str], selection: Selection) -> None:
+        self._wanted = selection.among(["image", "filename", "label", "label_name"])
+        self._names = {folder: _image_names(folder) for folder in folders}
+        classes = {_class_of(name) for names in self._names.values() for name in names}
+        self._labels = _numbered(sorted(classes - {""}))
+
+    def read(self, folder: str) -> Iterator[tuple[Layout, Part]]:
+        images, size = {}, 0
+        for name in self._names[folder]:
+            with open(os.path.join(folder, name), "rb") as file:
+                images[name] = file.read()
+            size += len(images[name]) + 256
+            if size >= _PART_BYTES:
+                yield Layout(), self._part(images)
+                images, size = {}, 0
+        if images:
+            yield Layout(), self._part(images)
+
+    def _part(self, images: dict[str, bytes]) -> Part:
+        classes = list(map(_class_of, images))
         columns = {
-            "image": object_array(images),
-            "filename": object_array(
-                [os.fsencode(unicodedata.normalize("NFC", name)) for name in names[rows]]
-            ),
-            "label": np.array([labels.get(name or "", 0) for name in classes[rows]], np.int64),
-            "label_name": object_array([os.fsencode(name or "") for name in classes[rows]]),
+            "image": object_array(list(images.values())),
+            "filename": object_array([os.fsencode(_composed(name)) for name in images]),
+            "label": np.array([self._labels.get(name, 0) for name in classes], np.int64),
+            "label_name": object_array(list(map(os.fsencode, classes))),
         }
-        blanks = np.array([Blank.ABSENT * (name is None) for name in classes[rows]], np.uint8)
-        yield (
-            Layout(),
-            Part(
-                len(images),
-                {name: columns[name] for name in wanted},
-                {"label": blanks, "label_name": blanks},
-            ),
-        )
+        blanks = np.array([Blank.EMPTY if name else Blank.ABSENT for name in classes], np.uint8)
+        wanted = {name: columns[name] for name in self._wanted}
+        return Part(len(images), wanted, {"label": blanks, "label_name": blanks})
+
+
+def _image_names(folder: str) -> list[str]:
+    paths = filter(_is_image, walk(folder))
+    return [os.path.relpath(path, folder).replace(os.sep, "/") for path in paths]
+
+
+def _class_of(name: str) -> str:
+    """The first subfolder's name, or nothing for an image outside any."""
+    subfolder, slash, _ = name.partition("/")
+    return _composed(unquote(subfolder, errors="surrogateescape")) if slash else ""
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _numbered(classes: list[str]) -> dict[str, int]:
+    numbers = {name: int(name) for name in classes if re.fullmatch(r"-?[0-9]{1,18}", name)}
+    if len(set(numbers.values())) == len(classes):
+        return numbers
+    return {name: number for number, name in enumerate(classes)}
 
 
 def _is_image(path: str) -> bool:

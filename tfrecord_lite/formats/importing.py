@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from ..errors import TFRecordError, placed
 from ..files.handles import LocalFile
 from ..schema.schema import Schema
+from . import image_folder, jsonl_reader
 from .detection import copied
 from .records import Framed, to_frames
 from .selection import Selection
-
-_READERS = {
-    "npz": "npz",
-    "npy": "npy",
-    "parquet": "parquet",
-    "jsonl": "jsonl_reader",
-    "images": "image_folder",
-}
 
 
 def import_frames(
@@ -32,13 +26,11 @@ def import_frames(
     scratch: str,
 ) -> Generator[Framed]:
     """`sources` are files, or the paths of folders."""
-    reader = importlib.import_module(f".{_READERS[format]}", __package__)
+    names, paths = zip(*(_name_and_path(source, scratch) for source in sources), strict=True)
+    read = _reader(format, dict(zip(paths, names, strict=True)), selection)
     left = 1 << 62 if limit is None else limit
-    for source in sources:
-        if not isinstance(source, str | LocalFile):
-            source = copied(source, scratch)
-        name, path = (source, source) if isinstance(source, str) else (source.name, source.path)
-        with closing(_frames(reader.read(path, selection), schema, name)) as pieces:
+    for name, path in zip(names, paths, strict=True):
+        with closing(_frames(read(path), schema, name)) as pieces:
             for data, bounds in pieces:
                 bounds = bounds[: left + 1]
                 left -= len(bounds) - 1
@@ -47,16 +39,42 @@ def import_frames(
                     return
 
 
-def _frames(parts: Any, schema: Schema | None, name: str) -> Generator[Framed]:
-    done = 0
+def _name_and_path(source: Any, scratch: str) -> tuple[str, str]:
+    if isinstance(source, str):
+        return source, source
+    local = source if isinstance(source, LocalFile) else copied(source, scratch)
+    return local.name, local.path
+
+
+def _reader(format: str, names: Mapping[str, str], selection: Selection) -> Callable[[str], Any]:
+    """What gives the parts at a path. Types and class numbers are settled over all the sources."""
+    if format == "jsonl":
+        types = jsonl_reader.Types(selection)
+        for path, name in names.items():
+            with _blaming(name):
+                types.add(path)
+        with _blaming(next(iter(names.values()))):
+            return partial(jsonl_reader.read, types=types.selected())
+    if format == "images":
+        return image_folder.Reader(names, selection).read
+    return partial(importlib.import_module(f".{format}", __package__).read, selection=selection)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
     try:
-        with closing(parts):
-            for layout, part in parts:
-                try:
-                    yield from to_frames(layout, part, schema)
-                except TFRecordError as error:
-                    error.record = None if error.record is None else error.record + done
-                    raise
-                done += len(part)
+        yield
     except TFRecordError as error:
         raise placed(error, path=name, record=error.record) from error.__cause__
+
+
+def _frames(parts: Any, schema: Schema | None, name: str) -> Generator[Framed]:
+    done = 0
+    with _blaming(name), closing(parts):
+        for layout, part in parts:
+            try:
+                yield from to_frames(layout, part, schema)
+            except TFRecordError as error:
+                error.record = None if error.record is None else error.record + done
+                raise
+            done += len(part)

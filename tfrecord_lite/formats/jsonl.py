@@ -10,9 +10,10 @@ import os
 import zlib
 
 from ..files.sinks import Sink as ByteSink
+from ..files.targets import metadata_name
 from ..schema.features import BlobFeature, RaggedFeature
 from .json_values import dumps, to_plain
-from .layout import METADATA_NAME, Blank, Layout, Part
+from .layout import Blank, Layout, Part
 
 _FINGERPRINT_BYTES = 1 << 16
 
@@ -55,8 +56,11 @@ def needs_metadata(layout: Layout) -> bool:
     )
 
 
-def metadata_name(name: str) -> str:
-    return f".{name}.{METADATA_NAME}"
+def write_metadata(path: str, layout: Layout) -> str:
+    """Write the layout for a finished file, and give the path at which it waits."""
+    with open(f"{path}.metadata", "w", encoding="ascii") as file:
+        file.write(layout.to_json(fingerprint=fingerprint(path)))
+    return file.name
 
 
 def fingerprint(path: str) -> list[int]:

@@ -43,23 +43,35 @@ class _Type:
     depth: int = 0
 
 
-def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
-    layout, types = stored_layout(path), dict[str, _Type]()
-    for record, line, _, row in _rows(path):
-        for key, value in row.items():
-            known = types.setdefault(key, _Type())
-            if value is not None and selection.wants(key):
-                try:
-                    _widen(known, value)
-                except ValueError as error:
-                    raise SchemaError(
-                        f"on line {line}, {quoted(key)} {error}", record=record, key=key
-                    ) from None
-    types = {key: types[key] for key in selection.among(types)} if types else {}
-    for key, known in types.items():
-        known.depth = max(
-            known.depth, 2 * (key in layout.schema.sequences and key in layout.columns)
-        )
+class Types:
+    """The type of each key, found from all the lines of all the files."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection, self._types = selection, dict[str, _Type]()
+
+    def add(self, path: str) -> None:
+        for record, line, _, row in _rows(path):
+            for key, value in row.items():
+                known = self._types.setdefault(key, _Type())
+                if value is not None and self._selection.wants(key):
+                    try:
+                        _widen(known, value)
+                    except ValueError as error:
+                        problem = f"on line {line}, {quoted(key)} {error}"
+                        raise SchemaError(problem, record=record, key=key) from None
+
+    def selected(self) -> dict[str, _Type]:
+        keys = self._selection.among(self._types) if self._types else []
+        return {key: self._types[key] for key in keys}
+
+
+def read(path: str, types: dict[str, _Type]) -> Iterator[tuple[Layout, Part]]:
+    layout = stored_layout(path)
+    # A feature list that never has a step does not show how deep it is.
+    feature_lists = types.keys() & layout.schema.sequences.keys() & layout.columns.keys()
+    types = types | {
+        key: _Type(types[key].leaves, max(2, types[key].depth)) for key in feature_lists
+    }
     rows, size = [], 0
     for _, _, characters, row in _rows(path):
         rows.append(row)

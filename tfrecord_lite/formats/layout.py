@@ -15,8 +15,6 @@ from ..schema.features import Feature
 from ..schema.ragged import Ragged
 from ..schema.schema import Schema
 
-# The name of the metadata, wherever a format keeps it.
-METADATA_NAME = "tfrecord_lite.json"
 VERSION = 1
 
 

@@ -6,62 +6,44 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from numpy.lib import format as npy_format
 
 from ..codec.columns import LENGTH_SUFFIX
 from ..errors import SchemaError, TFRecordError, quoted
-from ..files.handles import fill
+from ..files.targets import METADATA_NAME
 from ..limits import check_expansion
 from ..schema.dtypes import Array
 from ..schema.features import FixedLenSequenceFeature
 from ..schema.ragged import unchecked_ragged
 from ..schema.splits import splits_of
-from .arrays import BLANKS, ROW_SPLITS, ColumnReader, Rows, column_names, flatten, holds_strings
+from .arrays import (
+    BLANKS,
+    ROW_SPLITS,
+    SHAPES,
+    VALUES,
+    ColumnReader,
+    Rows,
+    column_names,
+    flatten,
+    holds_strings,
+)
 from .file_names import DistinctNames
-from .layout import METADATA_NAME, Layout, Part
+from .layout import Layout, Part
+from .npy_file import GrowingArray, file_rows
 from .selection import Selection
 
 SUFFIX = ".npy"
 PART_BYTES = 8 << 20
-# Room for any shape, so that the header can be written last.
-_HEADER_BYTES = 256
-
-
-class _GrowingArray:
-    """A `.npy` file that is appended to. It is open only then, as there may be thousands."""
-
-    def __init__(self, path: str, like: Array) -> None:
-        self.path, self.dtype, self.row_shape, self.rows = path, like.dtype, like.shape[1:], 0
-        with open(path, "xb") as file:
-            file.write(bytes(_HEADER_BYTES))
-
-    def append(self, array: Array) -> None:
-        with open(self.path, "ab") as file:
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        self.rows += len(array)
-
-    def close(self) -> None:
-        shape = (self.rows, *self.row_shape)
-        fields = repr({"descr": self.dtype.str, "fortran_order": False, "shape": shape})
-        size = _HEADER_BYTES - 10
-        with open(self.path, "r+b") as file:
-            file.write(
-                npy_format.magic(1, 0)
-                + size.to_bytes(2, "little")
-                + fields.encode().ljust(size - 1)
-                + b"\n"
-            )
+_COLUMN_PARTS = (VALUES, ROW_SPLITS, SHAPES, BLANKS, LENGTH_SUFFIX)
 
 
 class Sink:
     def __init__(self, folder: str, layout: Layout) -> None:
         os.mkdir(folder)
         self._folder, self._layout, self._records = folder, layout, 0
-        self.arrays: dict[str, _GrowingArray] = {}
+        self.arrays: dict[str, GrowingArray] = {}
         self._file_name = DistinctNames()
         self._owners: dict[str, str] = {}
         self._split_ends: dict[str, int] = {}
@@ -90,7 +72,7 @@ class Sink:
             )
         is_splits = name != column and name.endswith(ROW_SPLITS)
         if name not in self.arrays:
-            self.arrays[name] = _GrowingArray(
+            self.arrays[name] = GrowingArray(
                 os.path.join(self._folder, self._file_name(name) + SUFFIX), array
             )
             if is_splits:
@@ -122,10 +104,10 @@ class Sink:
             key=name,
         )
         steps, lengths = (
-            _file_rows(self.arrays[each].path) for each in (name, name + LENGTH_SUFFIX)
+            file_rows(self.arrays[each].path) for each in (name, name + LENGTH_SUFFIX)
         )
         like = np.empty((0, longest, *feature.shape), unpadded.dtype)
-        padded = _GrowingArray(os.path.join(self._folder, ".padded"), like)
+        padded = GrowingArray(os.path.join(self._folder, ".padded"), like)
         for count in part_sizes(self._records, row_bytes * self._records):
             counts = lengths.read(count)
             rows = np.zeros((count, *like.shape[1:]), like.dtype)
@@ -162,57 +144,6 @@ def part_sizes(records: int, size: int) -> Iterator[int]:
     return (min(step, records - start) for start in range(0, records, step))
 
 
-class ArrayRows:
-    """The rows of a `.npy` stream. `reopen` gives it for a `with` block, at any position."""
-
-    def __init__(self, name: str, reopen: Callable[[], Any]) -> None:
-        self._name, self._reopen = name, reopen
-        with reopen() as file:
-            try:
-                is_first_version = npy_format.read_magic(file) == (1, 0)
-                read = (
-                    npy_format.read_array_header_1_0
-                    if is_first_version
-                    else npy_format.read_array_header_2_0
-                )
-                self.shape, self._is_fortran, self.dtype = read(file)
-            except Exception as error:  # NumPy parses the header as Python source.
-                raise TFRecordError(
-                    f"{quoted(name)} is not a .npy array ({error}).", key=name
-                ) from error
-            self._position = file.tell()
-        self._whole: Array | None = None
-
-    def read(self, count: int) -> Array:
-        if self.dtype.hasobject:
-            raise SchemaError(
-                f"{quoted(self._name)} is an object array, which is stored as a pickle, and a "
-                "pickle "
-                "is never loaded. Save it with a plain dtype, or leave it out by naming the other "
-                "keys.",
-                key=self._name,
-            )
-        if not self._is_fortran:
-            return self._next((count, *self.shape[1:]))
-        whole = self._next(self.shape[::-1]).T if self._whole is None else self._whole
-        rows, self._whole = whole[:count], whole[count:]
-        return rows
-
-    def _next(self, shape: tuple[int, ...]) -> Array:
-        data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
-        with self._reopen() as file:
-            if file.tell() != self._position:
-                file.seek(self._position)
-            if fill(file, data.data) < len(data):
-                raise TFRecordError(f"the array {quoted(self._name)} is cut short.", key=self._name)
-        self._position += len(data)
-        return np.ndarray(shape, self.dtype, data.data)
-
-
-def _file_rows(path: str, name: str | None = None) -> ArrayRows:
-    return ArrayRows(name or path, partial(open, path, "rb"))
-
-
 def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
     """A folder of `.npy` files, or one such file."""
     folder, files, metadata = os.path.dirname(path), [os.path.basename(path)], None
@@ -222,7 +153,7 @@ def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
             with open(os.path.join(path, METADATA_NAME), "rb") as file:
                 metadata = file.read()
     arrays = {
-        file: partial(_file_rows, os.path.join(folder, file))
+        file: partial(file_rows, os.path.join(folder, file))
         for file in files
         if file.lower().endswith(SUFFIX) or folder != path
     }
@@ -236,24 +167,50 @@ def read_arrays(
     selection: Selection,
     decode_name: Callable[[str], str],
 ) -> Iterator[tuple[Layout, Part]]:
+    """`files` opens each file, given its array's name. `decode_name` gets that from a stem."""
     layout, document = Layout.from_json(metadata, path) if metadata else (Layout(), {})
-    names = {
-        file: document.get("files", {}).get(
-            file, decode_name(file.rpartition(".")[0] if "." in file else file)
-        )
-        for file in files
-    }
-    arrays = {name: files[file](name) for file, name in names.items()}
-    columns = selection.among(list(layout.schema) if metadata else column_names(arrays))
+    arrays = {}
+    for file, open_rows in files.items():
+        name = document.get("files", {}).get(file, decode_name(_stem(file)))
+        arrays[name] = open_rows(name)
+    columns = selection.among([*layout.schema, *column_names(_unclaimed(arrays, layout))])
     if document.get("records") == 0:
         return
     readers = {
-        name: ColumnReader(
-            name, arrays, metadata is not None and holds_strings(layout.schema[name])
-        )
-        for name in columns
+        name: ColumnReader(name, arrays, holds_strings(layout.feature(name))) for name in columns
     }
-    records = document.get("records", max((reader.size for reader in readers.values()), default=0))
+    records = _common_size(readers, document.get("records"))
+    for count in part_sizes(records, sum(reader.bytes for reader in readers.values())):
+        part = Part(count, {name: reader.read(count) for name, reader in readers.items()})
+        for name, values in part.columns.items():
+            if _is_padded(layout, name):
+                lengths = _companion(arrays, name + LENGTH_SUFFIX).read(count)
+                steps = values[np.arange(values.shape[1]) < lengths[:, None]]
+                part.columns[name] = unchecked_ragged(steps, splits_of(lengths))
+            elif len(layout.column(name).blanks) > 1:
+                part.blanks[name] = _companion(arrays, name + BLANKS).read(count)
+        yield layout, part.fill_in_blanks(layout)
+
+
+def _stem(file: str) -> str:
+    return file.rpartition(".")[0] if "." in file else file
+
+
+def _unclaimed(arrays: Mapping[str, Rows], layout: Layout) -> dict[str, Rows]:
+    """The arrays that the metadata knows nothing of, such as those that a user added later."""
+    columns = set(layout.schema)
+
+    def is_claimed(name: str) -> bool:
+        while name not in columns and name.endswith(_COLUMN_PARTS):
+            name = name.rpartition(":")[0]
+        return name in columns
+
+    return {name: rows for name, rows in arrays.items() if not is_claimed(name)}
+
+
+def _common_size(readers: Mapping[str, ColumnReader], records: int | None) -> int:
+    if records is None:
+        records = max((reader.size for reader in readers.values()), default=0)
     for name, reader in readers.items():
         if reader.size != records:
             raise SchemaError(
@@ -261,13 +218,10 @@ def read_arrays(
                 "of one length.",
                 key=name,
             )
-    for count in part_sizes(records, sum(reader.bytes for reader in readers.values())):
-        part = Part(count, {name: reader.read(count) for name, reader in readers.items()})
-        for name, values in part.columns.items():
-            if _is_padded(layout, name):
-                lengths = arrays[name + LENGTH_SUFFIX].read(count)
-                steps = values[np.arange(values.shape[1]) < lengths[:, None]]
-                part.columns[name] = unchecked_ragged(steps, splits_of(lengths))
-            elif len(layout.column(name).blanks) > 1:
-                part.blanks[name] = arrays[name + BLANKS].read(count)
-        yield layout, part.fill_in_blanks(layout)
+    return records
+
+
+def _companion(arrays: Mapping[str, Rows], name: str) -> Rows:
+    if name not in arrays:
+        raise TFRecordError(f"the array {quoted(name)} is missing.", key=name)
+    return arrays[name]

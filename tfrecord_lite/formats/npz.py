@@ -12,9 +12,11 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 
 from ..errors import TFRecordError
+from ..files.targets import METADATA_NAME
 from . import npy
 from .file_names import escaped
-from .layout import METADATA_NAME, Layout, Part
+from .layout import Layout, Part
+from .npy_file import ArrayRows
 from .selection import Selection
 
 _LONGEST_COMMENT = 0xFFFF
@@ -61,8 +63,8 @@ def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
             if METADATA_NAME in archive.namelist():
                 metadata = archive.read(METADATA_NAME)
 
-            def rows(member: str, name: str) -> npy.ArrayRows:
-                return npy.ArrayRows(
+            def rows(member: str, name: str) -> ArrayRows:
+                return ArrayRows(
                     name, partial(nullcontext, stack.enter_context(archive.open(member)))
                 )
 
@@ -74,5 +76,10 @@ def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
             if not files and not metadata and archive.namelist():
                 raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
             yield from npy.read_arrays(path, files, metadata, selection, str)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+    ) as error:  # The last: a password.
         raise TFRecordError(f"this is not a sound .npz file ({error}).") from error

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..codec.tables import to_columns
 from ..errors import SchemaError, TFRecordError, import_extra, quoted
+from ..files.targets import METADATA_NAME
 from ..schema.features import Feature
 from ..schema.ragged import Ragged
 from .arrays import holds_strings
-from .layout import METADATA_NAME, Blank, Layout, Part
+from .layout import Blank, Layout, Part
 from .selection import Selection
 
 pa = import_extra("pyarrow", "parquet", "Parquet")

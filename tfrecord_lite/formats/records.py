@@ -33,10 +33,8 @@ class Reframer:
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Framed:
         bounds = splits_of(payloads.lengths + FRAMING_BYTES)
-        framed, copies = (
-            new_buffer(int(bounds[-1])),
-            Spans(bounds[:-1] + HEADER_BYTES, payloads.lengths),
-        )
+        framed = new_buffer(int(bounds[-1]))
+        copies = Spans(bounds[:-1] + HEADER_BYTES, payloads.lengths)
         copy_spans(buffer, payloads, framed, copies.starts)
         seal(framed, copies)
         return framed[: bounds[-1]], bounds
@@ -61,26 +59,47 @@ class Sink:
 
 def to_frames(layout: Layout, part: Part, schema: Schema | None = None) -> Iterator[Framed]:
     """Encode a part under the user's schema, or else as its own layout says."""
+    if schema is None and any(
+        isinstance(layout.feature(name), features.RawFeature) for name in part.columns
+    ):
+        # Only an `Encoder` stores the keys that hold a raw array's dimensions.
+        schema = _schema_of(part, layout)
     if schema is not None:
-        columns = {
-            name: _for_encoding(part, name, Layout(schema).feature(name)) for name in part.columns
-        }
+        declared = Layout(schema)
+        columns = {name: _for_encoding(part, name, declared.feature(name)) for name in part.columns}
         return Encoder(schema).batch(columns, None)
-    groups: tuple[dict[str, FlatColumn], dict[str, FlatColumn]] = ({}, {})
+    context: dict[str, FlatColumn] = {}
+    feature_lists: dict[str, FlatColumn] = {}
     for name in part.columns:
-        feature = layout.feature(name)
-        column = _for_encoding(part, name, feature)
-        values = column.values if isinstance(column, WithNulls) else column
-        is_nested = isinstance(values, Ragged) and isinstance(values.values, Ragged)
-        has_steps = is_nested if feature is None else name in layout.schema.sequences
         try:
-            if layout.column(name).is_scalar and isinstance(column, WithNulls):
-                feature = features.RaggedFeature(feature.dtype)  # type: ignore[union-attr]
-            for key, flat in lower_column(name, feature, column, has_steps).items():
-                groups[has_steps][key] = _with_nulls(flat, layout, part, name)
+            has_steps, lowered = _lowered(layout, part, name)
         except SchemaError as error:
             raise named(error, name) from None
-    return encode_frames(groups[0], groups[1] or None, len(part))
+        for key, flat in lowered.items():
+            (feature_lists if has_steps else context)[key] = _with_nulls(flat, layout, part, name)
+    return encode_frames(context, feature_lists or None, len(part))
+
+
+def _schema_of(part: Part, layout: Layout) -> Schema:
+    """The layout's schema without the columns that were left out."""
+    groups = layout.schema.features, layout.schema.sequences
+    return Schema(
+        *({name: group[name] for name in group if name in part.columns} for group in groups)
+    )
+
+
+def _lowered(layout: Layout, part: Part, name: str) -> tuple[bool, dict[str, FlatColumn]]:
+    """Whether the column is a feature list, and what it stores under each key."""
+    feature = layout.feature(name)
+    column = _for_encoding(part, name, feature)
+    if feature is None:
+        values = column.values if isinstance(column, WithNulls) else column
+        has_steps = isinstance(values, Ragged) and isinstance(values.values, Ragged)
+    else:
+        has_steps = name in layout.schema.sequences
+    if feature is not None and layout.column(name).is_scalar and isinstance(column, WithNulls):
+        feature = features.RaggedFeature(feature.dtype)  # type: ignore[union-attr]
+    return has_steps, lower_column(name, feature, column, has_steps)
 
 
 def _for_encoding(part: Part, name: str, feature: features.Feature | None) -> Any:

@@ -33,6 +33,7 @@ from ..files.sources import is_url
 from ..schema.dtypes import Array
 from .census import Census, CensusTaker
 from .output import Output
+from .pool import leave_if_stopped
 
 ALL_THE_REST = 1 << 62
 OnRecords = Callable[[int], None] | None
@@ -166,7 +167,7 @@ def write_files(
     with closing(_events(assignment.pieces, settings)) as events:
         cursor = Cursor(events)
         for _ in cursor.take(assignment.skip):
-            pass
+            leave_if_stopped()
         for count in assignment.counts:
             own = _counting(cursor.take(count), done, on_records)
             with (
@@ -197,6 +198,7 @@ def _collecting(settings: Settings, done: Done) -> Settings:
 
 def _counting(events: Iterator[Event], done: Done, on_records: OnRecords) -> Generator[Event]:
     for event in events:
+        leave_if_stopped()
         if isinstance(event, Block):
             done.records += len(event)
             if on_records:

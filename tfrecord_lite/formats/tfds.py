@@ -143,9 +143,9 @@ def _kind_and_content(key: str, description: Mapping[str, Any]) -> tuple[str, di
     if content is None:
         content = json.loads(description.get("jsonFeature", {}).get("json", "{}"))
     if kind == "featuresDict":
-        return kind, content if "features" in content and "type" not in content["features"] else {
-            "features": content
-        }
+        # The oldest files list the features directly, and one of them may be called "features".
+        is_wrapped = "features" in content and "type" not in content["features"]
+        return kind, content if is_wrapped else {"features": content}
     content = _in_camel_case(content)
     return kind, {"variableLanguagesPerExample": class_name.endswith("Languages"), **content}
 
