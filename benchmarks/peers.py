@@ -218,9 +218,16 @@ def tfrecord_loader(files, workload, workers):
     return batches()
 
 
+_last_rows = {}
+
+
 def _rows_to_write(workload):
-    """About a second's work for TensorFlow."""
-    return list(in_groups(islice(workload.rows(), workload.records // 5), workload.batch_size))
+    """About a second's work for TensorFlow. Making them takes longer, so they are kept."""
+    if workload.row not in _last_rows:
+        _last_rows.clear()
+        rows = islice(workload.rows(), workload.records // 5)
+        _last_rows[workload.row] = list(in_groups(rows, workload.batch_size))
+    return _last_rows[workload.row]
 
 
 def _writing(open_writer, write, batches):

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from peers import lite_schema
 from workloads import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
@@ -50,16 +51,22 @@ def start_up(python: str, folder: Path, rounds: int) -> None:
         subprocess.run([python, "-c", code], check=True)
         return time.perf_counter() - start
 
+    def over_numpy(code: str) -> str:
+        each = [seconds(code) / seconds("import numpy") for _ in range(2 * rounds)]
+        return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+
     print("\nfrom the start of a process to the first batch, over `import numpy` (aim: at most 2)")
     for name, workload in WORKLOADS.items():
-        path = str(folder / f"{name}.tfrecord")
-        batches = f"tfr.read_batches({path!r}, batch_size={workload.batch_size})"
-        code = f"import tfrecord_lite as tfr; next({batches})"
-        each = [seconds(code) / seconds("import numpy") for _ in range(2 * rounds)]
-        print(
-            f"  {name:12} {statistics.median(each):.2f}  {min(each):.2f} to {max(each):.2f}",
-            flush=True,
+        path, size = str(folder / f"{name}.tfrecord"), workload.batch_size
+        imports = "FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, RawFeature, Schema"
+        declared, inferred = (
+            over_numpy(
+                f"from tfrecord_lite import {imports}, read_batches\n"
+                f"next(read_batches({path!r}, {schema!r}, batch_size={size}))"
+            )
+            for schema in (lite_schema(workload), None)
         )
+        print(f"  {name:12} with a schema {declared}, with none {inferred}", flush=True)
 
 
 def streaming(python: str, folder: Path, rounds: int) -> None:

@@ -37,7 +37,9 @@ def encode_frames(
     columns = [column for group in maps.values() for column in group.values()]
     size = sum(column.rough_bytes() for column in columns) + FRAMING_BYTES * count
     piece_bytes = max(_PIECE_BYTES, _PIECE_BYTES_PER_COLUMN * len(columns))
-    step = max(1, count * piece_bytes // max(1, size))
+    # Ints shrink as they are encoded. Other values keep their size, and should stay in the cache.
+    weight = size + 2 * sum(column.rough_bytes() for column in columns if column.kind != Kind.INT)
+    step = max(1, count * piece_bytes // max(1, weight))
     bounds = np.append(np.arange(0, count, step), count)
     if size > MAX_RECORD_BYTES // 2:
         for messages in _messages(maps, bounds):

@@ -15,10 +15,10 @@ from .batch_lowering import WithNulls, lower_column, unpadded
 from .columns import LENGTH_SUFFIX
 from .dimensions import Dimensions
 from .encoder import encode_frames, require_record_size
-from .entries import frame_of_parts, list_entry, map_parts, steps_entry
+from .entries import list_entry, map_parts, steps_entry
 from .flat import FlatColumn, is_listed, named
 from .lowering import is_required, lower
-from .shortcuts import Shortcut, shortcut_for
+from .shortcuts import Shortcuts, shortcuts_for
 from .spans import Bytes, Offsets
 from .tables import is_null, to_columns
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG
@@ -54,19 +54,16 @@ class Encoder:
             for has_steps, group in zip((False, True), self._groups, strict=True)
         ]
         self._dimensions = Dimensions(self._schema)
-        self._shortcuts: dict[str, Shortcut] = {}
+        self._shortcuts: dict[str, Shortcuts] = {}
 
     def record(self, row: Row, sequences: Row | None) -> bytes:
         """One payload: a SequenceExample if there are `sequences`, or the schema has some."""
-        parts = self._record_parts(row, sequences)
+        parts = self.record_parts(row, sequences)
         require_record_size(sum(map(len, parts)))
         return b"".join(parts)
 
-    def frame(self, row: Row, sequences: Row | None) -> bytearray:
-        """The same payload in its frame."""
-        return frame_of_parts(self._record_parts(row, sequences))
-
-    def _record_parts(self, row: Row, sequences: Row | None) -> list[bytes]:
+    def record_parts(self, row: Row, sequences: Row | None) -> list[bytes]:
+        """The same payload in pieces, for a caller that will join them with more."""
         if type(row) is not dict:
             _require_mapping(row)
         if sequences is not None:
@@ -84,7 +81,11 @@ class Encoder:
         entries: dict[str, bytes] = {}
         shortcuts = self._shortcuts
         for name, value in row.items():
-            entry = (shortcuts.get(name) or self._new_shortcut(name))(value)
+            item = value
+            if type(value) is list and len(value) == 1 and type(value[0]) is not np.ndarray:
+                (item,) = value
+            shortcut = (shortcuts.get(name) or self._new_shortcuts(name)).get(type(item))
+            entry = shortcut(item) if shortcut else None
             if entry is not None:
                 if entries.setdefault(name, entry) != entry:
                     raise _disagreement(name)
@@ -94,12 +95,12 @@ class Encoder:
             raise _missing(min(self._required[False] - entries.keys()), row, None)
         return entries
 
-    def _new_shortcut(self, name: str) -> Shortcut:
+    def _new_shortcuts(self, name: str) -> Shortcuts:
         _require_text(name)
-        shortcut = shortcut_for(name, self._schema.features.get(name))
+        shortcuts = shortcuts_for(name, self._schema.features.get(name))
         if len(self._shortcuts) < _MOST_SHORTCUTS:
-            self._shortcuts[name] = shortcut
-        return shortcut
+            self._shortcuts[name] = shortcuts
+        return shortcuts
 
     def _add_lowered(self, entries: dict[str, bytes], name: str, value: Any) -> None:
         try:

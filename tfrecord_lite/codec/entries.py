@@ -13,15 +13,16 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from crc32c import crc32c
 
 from ..proto import Int64List
 from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
 from .assembly import field_header
-from .checksums import checksum
+from .checksums import checksum, mask
 from .encoder import encode_steps, key_field, list_tag, require_record_size
 from .flat import Flat, FlatColumn
-from .frames import CHECKSUM_BYTES, HEADER_BYTES, LENGTH_BYTES
+from .frames import CHECKSUM_BYTES, LENGTH_BYTES
 from .varints import encode_varint
 from .wire import ITEM_TAG, VALUE_TAG
 
@@ -30,8 +31,7 @@ _FEW_STEPS = 24
 # Up to this many ints, protobuf is done before NumPy has found the largest.
 _FEW_INTS = 16
 _TABLE_BITS = 18
-_BLANK_CHECKSUM = bytes(CHECKSUM_BYTES)
-_pack_checksum = struct.Struct("<I").pack_into
+_pack_checksum = struct.Struct("<I").pack
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
 
@@ -46,12 +46,13 @@ def map_parts(tag: int, entries: Mapping[str, bytes]) -> list[bytes]:
     return parts
 
 
-def frame_of_parts(parts: list[bytes]) -> bytearray:
+def frame_of_parts(parts: list[bytes]) -> bytes:
     """What `frames.frame` makes of the joined parts, with one copy fewer."""
-    framed = bytearray().join([_frame_header(sum(map(len, parts))), *parts, _BLANK_CHECKSUM])
-    payload = memoryview(framed)[HEADER_BYTES:-CHECKSUM_BYTES]
-    _pack_checksum(framed, -CHECKSUM_BYTES, checksum(payload))
-    return framed
+    crc = size = 0
+    for part in parts:
+        crc = crc32c(part, crc)
+        size += len(part)
+    return b"".join([_frame_header(size), *parts, _pack_checksum(mask(crc))])
 
 
 @lru_cache(maxsize=4096)

@@ -20,8 +20,8 @@ from . import raw
 from .entries import item_header
 from .varints import encode_varint
 
-Shortcut: TypeAlias = Callable[[Any], bytes | None]
-_ByType: TypeAlias = dict[type, Shortcut]
+# By the type of the value.
+Shortcuts: TypeAlias = dict[type, Callable[[Any], bytes | None]]
 
 _INT_TYPES: list[type] = [int, bool, *(np.dtype(code).type for code in "?bhilqBHILQ")]
 _FLOAT_TYPES = (float, np.float32, np.float64)
@@ -30,19 +30,7 @@ _pack_float = struct.Struct("<f").pack
 
 
 @lru_cache(maxsize=4096)
-def shortcut_for(key: str, feature: features.Feature | None) -> Shortcut:
-    by_type = _shortcuts_by_type(key, feature)
-
-    def entry(value: Any) -> bytes | None:
-        if type(value) is list and len(value) == 1 and type(value[0]) is not np.ndarray:
-            value = value[0]
-        shortcut = by_type.get(type(value))
-        return None if shortcut is None else shortcut(value)
-
-    return entry
-
-
-def _shortcuts_by_type(key: str, feature: features.Feature | None) -> _ByType:
+def shortcuts_for(key: str, feature: features.Feature | None) -> Shortcuts:
     if feature is None:
         return _ints(key, np.dtype(np.int64)) | _floats(key) | _strings(key, bytes)
     if isinstance(feature, features.RawFeature):
@@ -62,7 +50,7 @@ def _dtype_of_single_value(feature: features.Feature) -> DType | None:
     return feature.dtype if isinstance(feature, features.VarLenFeature) else None
 
 
-def _ints(key: str, dtype: np.dtype[Any]) -> _ByType:
+def _ints(key: str, dtype: np.dtype[Any]) -> Shortcuts:
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     high, kind = min(high, 2**63 - 1), Kind.INT
     one_byte_header = item_header(key, kind, 1)
@@ -78,7 +66,7 @@ def _ints(key: str, dtype: np.dtype[Any]) -> _ByType:
     return dict.fromkeys(_INT_TYPES, entry)
 
 
-def _floats(key: str) -> _ByType:
+def _floats(key: str) -> Shortcuts:
     header = item_header(key, Kind.FLOAT, 4)
 
     def entry(value: float) -> bytes | None:
@@ -90,7 +78,7 @@ def _floats(key: str) -> _ByType:
     return dict.fromkeys(_FLOAT_TYPES, entry)
 
 
-def _strings(key: str, dtype: DType) -> _ByType:
+def _strings(key: str, dtype: DType) -> Shortcuts:
     kind = Kind.BYTES
 
     def bytes_entry(data: bytes) -> bytes:
@@ -105,7 +93,7 @@ def _strings(key: str, dtype: DType) -> _ByType:
     return {str: text_entry} if dtype is str else {str: text_entry, bytes: bytes_entry}
 
 
-def _raw_arrays(key: str, feature: features.RawFeature) -> _ByType:
+def _raw_arrays(key: str, feature: features.RawFeature) -> Shortcuts:
     shape, dtype = raw.fixed_shape(feature), feature.dtype
     if shape is None or feature.sequence or feature.compression:
         return {}

@@ -115,6 +115,14 @@ def copy_spans(source: Bytes, spans: Spans, target: Bytes, positions: Offsets) -
         target_items[places + excess] = source_items[runs.starts + excess]
 
 
+def each_bytes(buffer: Bytes, spans: Spans) -> Iterator[bytes]:
+    """Each run as `bytes`. Long ones are copied only when their turn comes."""
+    if spans.lengths.sum() <= _LONG_SPAN * len(spans):
+        return iter(to_bytes(buffer, spans).tolist())
+    view = buffer.data
+    return (view[start:end].tobytes() for start, end in spans.bounds())
+
+
 def to_bytes(buffer: Bytes, spans: Spans) -> Array:
     """An object array with each run as `bytes`."""
     if not len(spans):

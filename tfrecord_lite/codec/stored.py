@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import compress, islice, pairwise
+from itertools import compress, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from .lists import decode_lists, read_kinds
 from .repeats import split_items
 from .rewrite import decode_any_form
 from .scan import Entries, scan
-from .spans import Bytes, Offsets, Spans, to_bytes
+from .spans import Bytes, Offsets, Spans, each_bytes, to_bytes
 
 STEPS_SUFFIX = ":steps"
 
@@ -33,19 +33,24 @@ class StoredLists:
     counts: Offsets
     values: dict[Kind, Any]
 
-    def each(self, buffer: Bytes) -> list[Any]:
-        """Each list as an array of its own, a list of bytes, or `[]` if it has no kind."""
-        lists = np.empty(len(self.kinds), object)
-        for kind in (Kind.NONE, *self.values):
-            rows = (self.kinds == kind).nonzero()[0]
-            bounds = pairwise(splits_of(self.counts[rows]).tolist())
-            if kind in (Kind.INT, Kind.FLOAT):
-                numbers = self.values[kind]
-                lists[rows] = object_array([numbers[start:end].copy() for start, end in bounds])
+    def each(self, buffer: Bytes) -> Iterator[Any]:
+        """Each list as an array of its own, a list of bytes, or `[]` if it has no kind.
+
+        They are made as they are asked for, in memory that the last ones have just left warm.
+        """
+        by_kind: list[Iterator[Any]] = [iter(list, None)] * len(Kind)
+        for kind, values in self.values.items():
+            counts = self.counts[self.kinds == kind]
+            if kind == Kind.BYTES:
+                by_kind[kind] = map(
+                    list, map(islice, repeat(each_bytes(buffer, values)), counts.tolist())
+                )
             else:
-                strings = to_bytes(buffer, self.values[kind]).tolist() if kind else []
-                lists[rows] = object_array([strings[start:end] for start, end in bounds])
-        return lists.tolist()
+                splits = splits_of(counts).tolist()
+                by_kind[kind] = map(
+                    np.ndarray.copy, map(values.__getitem__, map(slice, splits, splits[1:]))
+                )
+        return map(next, map(by_kind.__getitem__, self.kinds.tolist()))
 
 
 @dataclass(slots=True)
@@ -78,7 +83,7 @@ class Stored:
 class StoredDecoder:
     """Decodes all keys, or only `names`."""
 
-    block_records = 4096
+    block_records = 2048
 
     def __init__(self, names: Collection[str] | None = None, wants_lists: bool = True) -> None:
         self._names = None if names is None else frozenset(names)
@@ -157,8 +162,7 @@ def _read_lists(buffer: Bytes, features: Spans) -> StoredLists:
 def _dicts(stored: Stored, entries: StoredMap) -> Iterator[dict[str, Any]]:
     values = entries.lists.each(stored.buffer)
     if entries.step_counts is not None:
-        steps = pairwise(splits_of(entries.step_counts).tolist())
-        values = [values[start:end] for start, end in steps]
+        values = map(list, map(islice, repeat(values), entries.step_counts.tolist()))
     pairs = zip(object_array(entries.keys).take(entries.key_ids).tolist(), values, strict=True)
     counts = np.bincount(entries.records, minlength=stored.size).tolist()
     return (dict(islice(pairs, count)) for count in counts)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..schema.dtypes import Array
@@ -12,6 +14,9 @@ from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer,
 MAX_VARINT_BYTES = 10
 # Runs are decoded in pieces whose temporaries stay in the cache.
 _PIECE_BYTES = 256 << 10
+# Varints up to this long fit 32 bits. Once only one in `_FEW` goes on, those are read apart.
+_NARROW_BYTES = 4
+_FEW = 32
 
 # By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
@@ -110,45 +115,44 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
         np.less(data[start : end - 1], 128, out=begins[1:])
         firsts = begins.nonzero()[0]
         piece = data[start : end + 2 * MAX_VARINT_BYTES]
-        narrow = _decode_narrow(piece, firsts)
-        values[done : done + len(firsts)] = (
-            _decode_wide(piece, firsts, start) if narrow is None else narrow
-        )
+        _decode_piece(piece, firsts, values[done : done + len(firsts)], start)
         inside = slice(*byte_splits.searchsorted((start, end)))
         value_splits[inside] = done + firsts.searchsorted(byte_splits[inside] - start)
         done += len(firsts)
     return values, value_splits
 
 
-def _decode_narrow(piece: Bytes, firsts: Offsets) -> Array | None:
-    """All the first bytes, then all the second ones, and so on, if no varint takes more than 4."""
-    if len(firsts) and firsts[-1] > 3 * len(firsts):
-        return None
+def _decode_piece(piece: Bytes, firsts: Offsets, values: Array, piece_start: int) -> None:
+    """Take all the first bytes, then all the second ones, for as long as many varints go on."""
+    if len(firsts) and firsts[-1] > _NARROW_BYTES * len(firsts):
+        values[:] = _decode_wide(piece, firsts, slice(None), piece_start)
+        return
     byte = piece.take(firsts)
-    values = (byte & np.uint8(127)).astype(np.uint32)
-    for place in range(1, 5):
+    narrow = (byte & np.uint8(127)).astype(np.uint32)
+    for place in range(1, _NARROW_BYTES + 1):
         continues = byte > 127
-        if not np.count_nonzero(continues):
-            return values
+        if place == _NARROW_BYTES or np.count_nonzero(continues) * _FEW <= len(firsts):
+            break
         byte = piece[place:].take(firsts)
         byte *= continues.view(np.uint8)
         group = (byte & np.uint8(127)).astype(np.uint32)
         group <<= np.uint32(7 * place)
-        values |= group
-    return None
+        narrow |= group
+    values[:] = narrow
+    if len(longer := continues.nonzero()[0]):
+        values[longer] = _decode_wide(piece, firsts, longer, piece_start)
 
 
-def _decode_wide(piece: Bytes, firsts: Offsets, piece_start: int) -> Array:
-    if not len(firsts):
-        return firsts
-    widths = np.empty_like(firsts)
-    widths[:-1] = lengths_of(firsts)
-    widths[-1] = np.append(piece[firsts[-1] :][:MAX_VARINT_BYTES] < 128, True).argmax() + 1
+def _decode_wide(piece: Bytes, firsts: Offsets, chosen: Any, piece_start: int) -> Array:
+    """The chosen varints, a word at a time."""
+    last_width = np.append(piece[firsts[-1] :][:MAX_VARINT_BYTES] < 128, True).argmax() + 1
+    starts = firsts[chosen]
+    widths = np.append(firsts[1:], firsts[-1] + last_width)[chosen] - starts
     if (longest := int(widths.max())) > MAX_VARINT_BYTES:
-        raise Irregular(firsts[widths > MAX_VARINT_BYTES] + piece_start)
-    words = windows(piece, "<u8")[firsts]
+        raise Irregular(starts[widths > MAX_VARINT_BYTES] + piece_start)
+    words = windows(piece, "<u8")[starts]
     words &= LOW_BYTES.take(widths, mode="clip")
-    return _decode_each(piece, Spans(firsts, widths), longest, words)
+    return _decode_each(piece, Spans(starts, widths), longest, words)
 
 
 def encode_varint(number: int) -> bytes:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from ..codec.encoding import Encoder
+from ..codec.entries import frame_of_parts
 from ..codec.flat import BYTES_TYPES
 from ..codec.frames import frame
 from ..codec.spans import Bytes, Offsets
@@ -80,7 +81,8 @@ class Writer:
     ) -> None:
         """Write a dict, a protobuf message or bytes. With `sequences`, write a SequenceExample."""
         if type(row) is dict or isinstance(row, Mapping) or sequences is not None:
-            self._write_frame(self._encoder.frame({} if row is None else row, sequences))
+            parts = self._encoder.record_parts({} if row is None else row, sequences)
+            self._write_frame(frame_of_parts(parts))
         else:
             self.write_record(_serialized(row))
 

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections import deque
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
 from ..codec.frames import HEADER_BYTES, is_sound_header
-from .handles import Readable, SourceFile, read_fully
+from .handles import Readable, SourceFile, fill, read_fully
 
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _MAGIC = {"gzip": re.compile(b"\x1f\x8b\x08"), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
 # The tag and the length that come before a protobuf value of bytes.
 _VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
-_CHUNK_BYTES = 1 << 16
-_MOST_OUTPUT_BYTES = 1 << 19
+_CHUNK_BYTES = 1 << 17
+_MOST_OUTPUT_BYTES = 1 << 20
 # After damage, the next member is sought from this far back: junk can inflate for a while.
-_HISTORY_BYTES = 1 << 20
+_HISTORY_CHUNKS = 16
 
 
 class InflateError(Exception):
@@ -49,7 +50,8 @@ class Inflater:
         self._raw, self._library = raw, library
         self._member: Any = None
         self._input = self._output = b""
-        self._history = bytearray()  # What the current member has consumed lately.
+        # What the current member has consumed lately.
+        self._history: deque[memoryview] = deque(maxlen=_HISTORY_CHUNKS)
         self._failure: InflateError | None = None
         self._delivered, self._is_first_member = 0, True
 
@@ -66,7 +68,7 @@ class Inflater:
 
     def _inflate(self, most: int) -> bool:
         """Make some output or a failure, or say that the stream has ended well."""
-        self._input = self._input or read_fully(self._raw, _CHUNK_BYTES)
+        self._input = self._input or self._next_chunk()
         if self._member is None and not self._begin_member():
             return False
         data, member = self._input, self._member
@@ -79,13 +81,17 @@ class Inflater:
             return True
         self._input = member.unused_data if member.eof else member.unconsumed_tail
         if self._library is zlib:
-            self._history += data[: len(data) - len(self._input)]
-            del self._history[:-_HISTORY_BYTES]
+            self._history.append(memoryview(data)[: len(data) - len(self._input)])
         if member.eof:
             self._member, self._is_first_member = None, False
         elif not data and not self._output:
             self._fail(f"the {self._compression} stream is cut short")
         return True
+
+    def _next_chunk(self) -> Any:
+        chunk = bytearray(_CHUNK_BYTES)
+        del chunk[fill(self._raw, memoryview(chunk)) :]
+        return chunk
 
     def _begin_member(self) -> bool:
         """False at the end of the file, which tapes and block devices pad with zeros."""
@@ -123,7 +129,7 @@ class Inflater:
 
     def recover(self) -> bool:
         """Move on to the next member, if there is one."""
-        data, position = bytes(self._history) + self._input, 1
+        data, position = b"".join([*self._history, self._input]), 1
         self._member = self._failure = None
         self._input, self._is_first_member = b"", False
         while True:

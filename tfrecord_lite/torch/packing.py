@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .shared_memory import HEADER_BYTES, Pool, borrow
 from .tensors import to_tensors
 
 _ALIGNMENT = 64
@@ -24,14 +25,14 @@ _COPIED_BYTES = 1 << 15
 class Packed:
     """NumPy batches that come out of the worker's queue as tensor batches."""
 
-    def __init__(self, batches: list[Any]) -> None:
+    def __init__(self, batches: list[Any], pool: Pool) -> None:
         buffers: list[pickle.PickleBuffer] = []
         self._skeleton = pickle.dumps(batches, protocol=5, buffer_callback=buffers.append)
-        views, self._bounds, size = [buffer.raw() for buffer in buffers], [], 0
+        views, self._bounds, size = [buffer.raw() for buffer in buffers], [], HEADER_BYTES
         for view in views:
             self._bounds.append((size, size + len(view)))
             size += -(-len(view) // _ALIGNMENT) * _ALIGNMENT
-        self._memory: Any = np.zeros(size, np.uint8) if size < _PIPED_BYTES else _shared(size)
+        self._memory: Any = np.zeros(size, np.uint8) if size < _PIPED_BYTES else pool.lend(size)
         target = np.asarray(self._memory).data
         for view, (start, end) in zip(views, self._bounds, strict=True):
             target[start:end] = view
@@ -40,14 +41,9 @@ class Packed:
         return _unpack, (self._skeleton, self._memory, self._bounds)
 
 
-def _shared(size: int) -> torch.Tensor:
-    # As in torch's own collate function: `share_memory_` would allocate and then copy.
-    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
 def _unpack(skeleton: bytes, memory: Any, bounds: list[tuple[int, int]]) -> Any:
-    is_shared, data = isinstance(memory, torch.Tensor), np.asarray(memory)
+    is_shared = isinstance(memory, torch.Tensor)
+    data = borrow(memory) if is_shared else memory
     buffers = [
         data[start:end] if is_shared and end - start >= _COPIED_BYTES else data[start:end].copy()
         for start, end in bounds

@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..data.chunks import Chunk
 from ..errors import CorruptRecordError, TFRecordError
 from .packing import Packed
+from .shared_memory import Pool
 from .supply import Step, Supply
 from .tensors import to_tensors
 
@@ -42,13 +43,13 @@ class Parcels(IterableDataset[Parcel]):
 
     def _parcels(self, epoch: int, position: int) -> Iterator[Parcel]:
         info = get_worker_info()
-        worker = 0 if info is None else info.id
+        worker, pool = (0, None) if info is None else (info.id, Pool())
         try:
             with closing(self._supply.chunks(epoch, position)) as chunks:
                 for chunk in chunks:
                     skipped = chunk.skipped
                     for steps in self._in_parcels(chunk):
-                        batches = self._batches(steps, travels=info is not None)
+                        batches = self._batches(steps, pool)
                         yield Parcel(worker, [step.size for step in steps], batches, skipped)
                         skipped = []
         except TFRecordError as error:
@@ -64,11 +65,12 @@ class Parcels(IterableDataset[Parcel]):
             return ([step] for step in steps)
         return iter([list(steps)])
 
-    def _batches(self, steps: list[Step], travels: bool) -> Any:
+    def _batches(self, steps: list[Step], pool: Pool | None) -> Any:
+        """With a pool, they are packed to travel."""
         if self._collate_fn:
             return [self._collate_fn(to_tensors(batch)) if size else None for size, batch in steps]
         batches = [step.batch for step in steps]
-        return Packed(batches) if travels else to_tensors(batches)
+        return Packed(batches, pool) if pool else to_tensors(batches)
 
 
 def unchanged(parcel: Any) -> Any:
