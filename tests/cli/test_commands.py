@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -326,3 +327,57 @@ def test_progress_shows_on_a_terminal_alone(run, data):
     assert b"4 records" in os.read(screen, 1000)
     os.close(screen)
     os.close(terminal)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize(("name", "send"), [("SIGINT", "killpg"), ("SIGTERM", "kill")])
+def test_workers_stop_quietly_and_leave_nothing(run, name, send):
+    # The first file keeps one worker busy for minutes, while the other is soon idle.
+    Path("long").write_bytes(gzip.compress(numbered(1) * 1_000_000) * 200)
+    Path("short").write_bytes(numbered(1))
+    with subprocess.Popen(
+        [*PROGRAM, "convert", "long", "short", "out/o.tfrecord.gz", "--workers", "2"],
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and len(list(Path().glob("out/.*/*"))) < 2:
+            time.sleep(0.01)
+        getattr(os, send)(process.pid, getattr(signal, name))
+        assert (process.stderr.read(), process.wait()) == (b"", 128 + getattr(signal, name))
+    assert os.listdir("out") == []
+
+
+def test_advice_names_flags(run, data):
+    Path("cut").write_bytes(numbered(3)[:-1])
+    Path("tfds").mkdir()
+    for name in "features.json", *(f"s-{split}.tfrecord-00000-of-00001" for split in "ab"):
+        Path("tfds", name).touch()
+    np.savez("in.npz", a=1)
+    for flag, arguments, status in [
+        ("--on-error skip", ["count", "cut"], 1),
+        ("--split", ["count", "tfds"], 1),
+        ("--max-record-bytes", ["count", data, "--max-record-bytes", 5], 1),
+        ("--compression auto", ["count", data, "--compression", "gzip"], 1),
+        ("use --overwrite", ["convert", data, "in.npz"], 1),
+        ("--keys", ["convert", "in.npz", "out.tfrecord"], 1),
+        ("--format", ["convert", data, "out"], 2),
+        ("--layout", ["convert", data, "out.npz", "--layout", "records"], 2),
+        ("--label", ["convert", data, "out.npz", "--label", "label"], 2),
+    ]:
+        assert flag in run(*arguments, status=status)
+
+
+def test_head_does_not_search_a_whole_dataset_for_a_mistyped_key(run):
+    Path("f").write_bytes(numbered(1000) + framed(example({"idd": ints(1)})))
+    message = run("head", "f", "--keys", "idd", status=1)
+    assert "first 1,000 records" in message and "Did you mean 'id'" in message
+    assert run("head", "f", "--keys", "idd", "-n", 1001, "--json").endswith('{}\n{"idd":[1]}\n')
+
+
+def test_an_unforeseen_error_is_one_line_too(run, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("the back end\nbroke")
+
+    monkeypatch.setattr("tfrecord_lite.cli.count.count_records", fail)
+    assert run("count", "f", status=1) == "tfrecord-lite: RuntimeError: the back end\\nbroke\n"

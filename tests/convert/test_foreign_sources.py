@@ -264,3 +264,51 @@ def test_decoded_images_make_one_array_where_they_can(tmp_path):
         assert (kept["same"].shape, kept["same"][:, 0, 0, 0].tolist()) == ((3, 3, 4, 3), [0, 1, 2])
         assert kept["odd:shapes"].tolist() == [[2, 1, 3], [2, 2, 3], [2, 3, 3]]
         assert (resized["odd"].shape, bytes(resized["t:values"])) == ((3, 5, 6, 3), b"xxx")
+
+
+def test_json_types_are_settled_over_all_the_files(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"x": 1, "l": []}')
+    (tmp_path / "b.jsonl").write_text('{"x": 1.5, "l": ["w"], "late": 2}')
+    assert imported(tmp_path / "*.jsonl") == parsed(
+        [
+            example({"x": floats(1), "l": strings()}),
+            example({"x": floats(1.5), "l": strings(b"w"), "late": ints(2)}),
+        ]
+    )
+    assert imported(tmp_path / "*.jsonl", ["late"])[0] == ({}, {})
+    (tmp_path / "c.jsonl").write_text('{"x": "text"}')
+    with pytest.raises(tfr.SchemaError, match=r"c\.jsonl, record 0: on line 1, 'x'"):
+        imported(tmp_path / "*.jsonl")
+
+
+def test_a_class_has_one_number_in_all_the_folders(tmp_path):
+    for name in "one/cat", "one/dog", "two/dog":
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.png").write_bytes(picture(0))
+    paths = tfr.convert([tmp_path / "one", tmp_path / "two"], tmp_path / "out.tfrecord")
+    assert tfr.load(paths)["label"].tolist() == [0, 1, 1]
+
+
+def test_an_array_added_to_our_folder_is_a_column(tmp_path):
+    (source := tmp_path / "in.tfrecord").write_bytes(framed(example({"a": strings(b"x")})))
+    tfr.convert(source, folder := tmp_path / "out.npy")
+    np.save(folder / "a%3Aguess.npy", [7])
+    assert imported(folder) == parsed([example({"a": strings(b"x"), "a:guess": ints(7)})])
+
+
+def test_records_are_not_written_under_another_formats_suffix(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"a": 1}')
+    with pytest.raises(ValueError, match=r"\.csv files cannot be written"):
+        tfr.convert(tmp_path / "in.jsonl", tmp_path / "out.csv")
+
+
+def test_an_empty_list_of_objects_leaves_no_stray_key(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"o": []}\n{"o": [{"x": 1}]}')
+    assert imported(path) == parsed([example({}), example({"o/x": ints(1)})])
+
+
+def test_sources_of_two_formats_are_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"x": 1}')
+    np.savez(tmp_path / "b.npz", x=[2])
+    with pytest.raises(tfr.TFRecordError, match=r"b\.npz: this is not jsonl"):
+        imported(tmp_path / "*")

@@ -2,8 +2,6 @@
 
 import gzip
 import os
-import subprocess
-import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +11,7 @@ from stored_form import records_in, varied
 from wire import flipped, framed, numbered, unframed
 
 import tfrecord_lite as tfr
+from tfrecord_lite.cli import main
 from tfrecord_lite.formats import exporting, tasks
 
 # Python 3.12 warns of a fork once any test has left a thread behind.
@@ -143,15 +142,13 @@ def test_a_dask_cluster_survives_losing_a_worker(sources, tmp_path):
         paths = tfr.convert(
             sources, tmp_path / "out" / "o.tfrecord", shards=4, executor=client.get_executor()
         )
-        command = [
-            sys.executable,
-            "-m",
-            "tfrecord_lite",
-            "convert",
-            str(sources[0].parent),
-            str(tmp_path / "o.npz"),
+        arguments = [
+            sources[0].parent,
+            tmp_path / "o.npz",
+            "--scheduler",
+            cluster.scheduler_address,
         ]
-        subprocess.run([*command, "--scheduler", cluster.scheduler_address], check=True)
+        assert main(["convert", *map(str, arguments)]) == 0
     assert (tmp_path / "died").exists()
     assert sorted(map(str, (tmp_path / "out").iterdir())) == paths
     assert records_in(*paths) == back(tmp_path / "o.npz", tmp_path) == records_in(*sources)

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -290,3 +291,39 @@ def test_the_source_is_never_the_target(source):
 def test_bad_arguments_are_refused(source, tmp_path, target, options, message):
     with pytest.raises(ValueError, match=message):
         tfr.convert(source, tmp_path / target, **options)
+
+
+def test_shards_replace_a_whole_target_with_its_metadata(source, tmp_path, suffix):
+    target = tmp_path / "out" / f"o.{suffix}"
+    tfr.convert(source, target)
+    paths = tfr.convert(source, target, ["big"], shards=2, overwrite=True)
+    assert sorted(map(str, target.parent.iterdir())) == paths
+
+
+def test_a_random_subset_is_the_same_in_both_passes(tmp_path):
+    payloads = [example({f"key {i}": ints(i)}) for i in range(50)]
+    (source := tmp_path / "in.tfrecord").write_bytes(framed(*payloads))
+    records = records_in(there_and_back(source, tmp_path, "npz", shuffle=True, limit=5))
+    assert len(records) == 5 and all(record in parsed(payloads) for record in records)
+
+
+@pytest.mark.parametrize("name", ["", "o.npy@3"])
+def test_npy_shards_are_found_and_must_all_be_there(source, tmp_path, name):
+    paths = tfr.convert(source, tmp_path / "out" / "o.npy", shards=3)
+    back = tfr.convert(tmp_path / "out" / name, tmp_path / "back.tfrecord")
+    assert records_in(*back) == records_in(source)
+    shutil.rmtree(paths[1])
+    with pytest.raises(FileNotFoundError, match="00001-of-00003"):
+        tfr.convert(tmp_path / "out" / name, tmp_path / "other.tfrecord")
+
+
+def test_having_no_images_to_decode_is_worth_a_warning(source, tmp_path):
+    with pytest.warns(UserWarning, match="none were decoded") as caught:
+        tfr.convert(source, tmp_path / "out.npz", decode_images=True)
+    assert caught[0].filename == __file__
+
+
+def test_a_key_with_no_values_stays_beside_a_longer_one(tmp_path, suffix):
+    payload = example({"a": NO_KIND, "a/b": ints(1), "c": ints(), "c/d": ints(2)})
+    (source := tmp_path / "in.tfrecord").write_bytes(framed(payload))
+    assert records_in(there_and_back(source, tmp_path, suffix)) == records_in(source)

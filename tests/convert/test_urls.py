@@ -1,6 +1,8 @@
 """fsspec's memory file system, and an HTTP server on loopback that can drop its connections."""
 
+import gc
 import gzip
+import io
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +14,10 @@ from stored_form import parsed, records_in, varied
 from wire import flipped, numbered, unframed
 
 import tfrecord_lite as tfr
+from tfrecord_lite.files import remote
 
 fsspec = pytest.importorskip("fsspec")
+RECORDS = numbered(5000)
 
 
 @pytest.fixture
@@ -61,6 +65,14 @@ def test_conversion_between_urls(memory, tmp_path, name, shards):
         tfr.convert("memory://in", f"memory://out/{name}")
 
 
+def test_remote_names_become_keys_and_none_is_dropped(memory, tmp_path):
+    np.save(array := io.BytesIO(), [5])
+    memory.pipe({"/y.npy": array.getvalue(), "/folder/12:30.npy": array.getvalue()})
+    for source, key in ("y.npy", "y"), ("folder", "12:30"):
+        paths = tfr.convert(f"memory://{source}", tmp_path / "out.tfrecord", overwrite=True)
+        assert list(tfr.load(paths)) == [key]
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -79,7 +91,9 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         body = self.server.files.get(self.path.partition("?")[0])
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if body is None or self.headers.get("Authorization") != self.server.password:
+        if self.headers.get("Authorization") != self.server.password:
+            status, body = 403, b""
+        elif body is None:
             status, body = 404, b""
         elif wanted and self.server.takes_ranges:
             status, body = 206, body[int(wanted[1]) : int(wanted[2] or len(body)) + 1]
@@ -92,10 +106,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
     pytest.importorskip("aiohttp")
+    monkeypatch.setattr(remote, "_FIRST_PAUSE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {"/a": numbered(5000), "/a.gz": gzip.compress(numbered(5000))}
+        server.files = {"/a": RECORDS, "/a.gz": gzip.compress(RECORDS, 1)}
         server.drops, server.drop_after, server.sent = 0, 9000, 0
         server.takes_ranges, server.password = True, None
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -105,6 +120,7 @@ def server():
         yield server
         server.shutdown()
         thread.join()
+    gc.collect()  # A connection that was left open warns now, and not in some later test.
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])
@@ -141,9 +157,17 @@ def test_random_access_without_an_index_or_ranges(server):
 
 def test_storage_options_reach_the_server(server):
     server.password = "open"
-    with pytest.raises(FileNotFoundError):
-        tfr.count_records(f"{server.url}/a")
+    for name in "a", "a?signature=secret":
+        with pytest.raises(PermissionError, match=r"/a: the server refused access \(HTTP 403"):
+            tfr.count_records(f"{server.url}/{name}")
     assert (
         tfr.count_records(f"{server.url}/a", storage_options={"headers": {"Authorization": "open"}})
         == 5000
     )
+
+
+@pytest.mark.parametrize("name", ["b", "b?signature=secret"])
+def test_a_missing_file_is_named_without_its_query(server, name):
+    with pytest.raises(FileNotFoundError) as caught:
+        tfr.count_records(f"{server.url}/{name}")
+    assert caught.value.filename == f"{server.url}/b"

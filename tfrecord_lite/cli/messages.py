@@ -15,6 +15,7 @@ _FOR_THE_COMMAND = {
     "with compression='auto'": "with --compression auto",
     "raise max_record_bytes": "raise --max-record-bytes",
     "raise max_inflated_bytes": "raise --max-inflated-bytes",
+    "max_shard_bytes must": "--max-shard-bytes must",
     "layout='records' is": "--layout records is",
     "or give a format:": "or give a --format:",
     "label names the subfolders": "--label names the subfolders",

@@ -120,6 +120,8 @@ class _Download:
             except Exception as error:  # Every back end has exceptions of its own.
                 self.close()
                 self._file.pause(failures := failures + 1, error, self._position)
+                # Back ends keep their errors, whose frames would keep the caller's buffer locked.
+                error.__traceback__ = None
             else:
                 target[: len(data)] = data
                 self._position += len(data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 import re
@@ -13,7 +14,7 @@ from ..data.options import Settings
 from ..errors import TFRecordError, listing
 from ..files.compression import holds_records
 from ..files.handles import LocalFile, SourceFile, read_fully
-from ..files.shard_names import SHARD, split_compression_suffix
+from ..files.shard_names import SHARD, SHARDED_NAME, shard_name, split_compression_suffix
 from ..files.sources import is_url
 from ..files.targets import METADATA_NAME, metadata_name
 from .file_names import escaped
@@ -59,7 +60,15 @@ def open_source(source: Any, settings: Settings, scratch: str) -> tuple[str, lis
     if folders and len(found := set(map(_folder_format, folders))) == 1 and (format := found.pop()):
         return format, folders
     files = [file if file.can_reopen else copied(file, scratch) for file in settings.files(source)]
-    return _file_format(files[0]), files
+    format = _file_format(files[0])
+    # Opening every TFRecord file would be slow, and their reader says what a stray file is.
+    for file in files[1:] if format != "tfrecord" else ():
+        if file.size != 0 and _file_format(file) != format:
+            problem = (
+                f"this is not {format}, as the first source is. Convert each format by itself."
+            )
+            raise TFRecordError(problem, path=file.name)
+    return format, files
 
 
 def _folders(source: Any, settings: Settings, scratch: str) -> list[str]:
@@ -71,8 +80,25 @@ def _folders(source: Any, settings: Settings, scratch: str) -> list[str]:
     name = os.path.expanduser(os.fsdecode(source))
     if is_url(name):
         return _downloaded_folder(name, settings, scratch)
-    matches = [name] if os.path.exists(name) else sorted(glob.glob(name))
+    matches = _shard_folders(name) or ([name] if os.path.exists(name) else sorted(glob.glob(name)))
     return matches if all(map(os.path.isdir, matches)) else []
+
+
+def _shard_folders(name: str) -> list[str]:
+    """The npy shards that `name@N` or their parent folder stands for. All must be there."""
+    if os.path.isdir(name):
+        inner = [SHARD.fullmatch(each) for each in os.listdir(name) if not each.startswith(".")]
+        sets = {f"{shard['stem']}@{int(shard['count'])}" if shard else "" for shard in inner}
+        name = os.path.join(name, sets.pop()) if len(sets) == 1 else ""
+    if not (sharded := SHARDED_NAME.fullmatch(name)) or os.path.exists(name):
+        return []
+    stem, count = sharded["stem"], int(sharded["count"])
+    if not os.path.isfile(os.path.join(shard_name(stem, 0, count), METADATA_NAME)):
+        return []
+    folders = [shard_name(stem, number, count) for number in range(count)]
+    if missing := next((folder for folder in folders if not os.path.isdir(folder)), None):
+        raise FileNotFoundError(errno.ENOENT, "This shard is missing", missing)
+    return folders
 
 
 def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 
 from ..data.inference import survey_sample
@@ -40,6 +41,8 @@ def fitted(
     survey, images = census.survey, [key for key, _ in census.image_keys()]
     if wants_images:
         return replace(output, image_keys=image_folder.Keys.find(survey, images, plan.label))
+    if plan.decode_images and survey.records and not images:
+        warnings.warn("no key holds encoded images throughout, so none were decoded", stacklevel=5)
     if any(tally.is_mixed for tally in [*survey.context.values(), *survey.feature_lists.values()]):
         survey_sample(files, settings, None, names)  # This finds the record to blame.
     survey.require_proportion(survey.records)

@@ -67,6 +67,12 @@ class Types:
 
 def read(path: str, types: dict[str, _Type]) -> Iterator[tuple[Layout, Part]]:
     layout = stored_layout(path)
+    # Beside `a/b`, an `a` that is always empty was a list of objects with none in it.
+    groups = {key[:place] for key in types for place, char in enumerate(key) if char == "/"}
+    spare = {
+        key for key in groups & types.keys() if not (types[key].leaves or key in layout.schema)
+    }
+    types = {key: known for key, known in types.items() if key not in spare}
     # A feature list that never has a step does not show how deep it is.
     feature_lists = types.keys() & layout.schema.sequences.keys() & layout.columns.keys()
     types = types | {

@@ -97,8 +97,6 @@ def _lowered(layout: Layout, part: Part, name: str) -> tuple[bool, dict[str, Fla
         has_steps = isinstance(values, Ragged) and isinstance(values.values, Ragged)
     else:
         has_steps = name in layout.schema.sequences
-    if feature is not None and layout.column(name).is_scalar and isinstance(column, WithNulls):
-        feature = features.RaggedFeature(feature.dtype)  # type: ignore[union-attr]
     return has_steps, lower_column(name, feature, column, has_steps)
 
 
