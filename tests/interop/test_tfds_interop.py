@@ -1,0 +1,204 @@
+"""TensorFlow Datasets describes and serializes the examples. Skipped where it is absent."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import tfrecord_lite as tfr
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    tf = pytest.importorskip("tensorflow")
+    tfds = pytest.importorskip("tensorflow_datasets")
+    features = tfds.features
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+RANDOM = np.random.default_rng(0)
+
+
+def numbers(*shape, dtype=np.int32):
+    return (RANDOM.random(shape) * 200).astype(dtype)
+
+
+def plain(value):
+    if isinstance(value, tfr.Ragged | list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+        return [plain(item) for item in value]
+    return value.item() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def we_read(folder, feature, values, **options):
+    """The records of a folder in which TFDS has stored each value under the key `x`."""
+    group = features.FeaturesDict({"x": feature})
+    group.save_config(str(folder))
+    with tf.io.TFRecordWriter(str(folder / "set-train.tfrecord-00000-of-00001")) as writer:
+        for value in values:
+            writer.write(group.serialize_example({"x": value}))
+    schema = tfr.schema_from_tfds(folder, **options)
+    return list(tfr.read(folder, schema, split="train"))
+
+
+def column(records, key="x"):
+    return [plain(record[key]) for record in records]
+
+
+@pytest.mark.parametrize("encoding", ["none", "bytes", "zlib"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64, np.float16, np.float32, np.bool_])
+@pytest.mark.parametrize("shape", [(), (2, 3), (None,), (None, 3), (2, None)], ids=str)
+def test_tensors(tmp_path, shape, dtype, encoding):
+    values = [numbers(*(size or free for size in shape), dtype=dtype) for free in (4, 1)]
+    feature = features.Tensor(shape=shape, dtype=dtype, encoding=encoding)
+    records = we_read(tmp_path, feature, values)
+    if (shape, encoding) == ((2, None), "none"):  # No feature has an open inner dimension.
+        values = [value.ravel() for value in values]
+    assert column(records) == plain(values)
+    assert records[0]["x"].dtype == dtype
+
+
+@pytest.mark.parametrize("encoding", ["none", "bytes"])
+def test_the_largest_unsigned_integers(tmp_path, encoding):
+    values = [np.array([2**64 - 1, 2**63, 5], np.uint64)]
+    feature = features.Tensor(shape=(3,), dtype=np.uint64, encoding=encoding)
+    if encoding == "bytes":
+        assert column(we_read(tmp_path, feature, values)) == plain(values)
+    else:  # They are stored as negative numbers, and our casts never wrap.
+        with pytest.raises(tfr.SchemaError, match="Read it as int64"):
+            we_read(tmp_path, feature, values)
+
+
+@pytest.mark.parametrize("encoding", ["bytes", "zlib"])
+def test_tensors_that_store_their_shape(tmp_path, encoding):
+    values = [numbers(2, 3, 2, dtype=np.float64), numbers(1, 4, 2, dtype=np.float64)]
+    feature = features.Tensor(shape=(None, None, 2), dtype=np.float64, encoding=encoding)
+    assert column(we_read(tmp_path, feature, values), "x/value") == plain(values)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((4, 5, 3), np.uint8),
+        ((None, None, 3), np.uint8),
+        ((None, None, 1), np.uint8),
+        ((4, 5, 4), np.uint8),
+        ((4, 5, 1), np.uint16),
+    ],
+    ids=str,
+)
+def test_images(tmp_path, shape, dtype):
+    values = [numbers(*(size or free for size in shape), dtype=dtype) for free in (2, 3)]
+    values = [value * 300 if dtype == np.uint16 else value for value in values]
+    feature = features.Image(shape=shape, dtype=dtype)
+    assert column(we_read(tmp_path, feature, values)) == plain(values)
+    encoded = column(we_read(tmp_path, feature, values, decode_images=False))
+    assert [tf.io.decode_png(data, dtype=dtype).numpy().tolist() for data in encoded] == plain(
+        values
+    )
+
+
+def test_text_labels_and_boxes_in_nested_dicts(tmp_path):
+    feature = {
+        "text": features.Text(),
+        "inner": {
+            "label": features.ClassLabel(names=["cat", "dog"]),
+            "n": features.Scalar(np.int8),
+        },
+        "box": features.BBoxFeature(),
+        "pair": features.Translation(["de", "en"]),
+    }
+    value = {
+        "text": "naïve",
+        "inner": {"label": "dog", "n": -3},
+        "box": features.BBox(0.0, 0.25, 0.5, 1.0),
+        "pair": {"de": "Kuh", "en": "cow"},
+    }
+    (record,) = we_read(tmp_path, feature, [value])
+    assert {key: plain(found) for key, found in record.items()} == {
+        "x/text": "naïve",
+        "x/inner/label": 1,
+        "x/inner/n": -3,
+        "x/box": [0, 0.25, 0.5, 1],
+        "x/pair/de": "Kuh",
+        "x/pair/en": "cow",
+    }
+
+
+@pytest.mark.parametrize(("length", "counts"), [(None, [3, 0, 1]), (2, [2, 2]), (1, [1])], ids=str)
+@pytest.mark.parametrize("encoding", ["none", "bytes", "zlib"])
+def test_sequences_of_tensors(tmp_path, encoding, length, counts):
+    tensor = features.Tensor(shape=(2, 3), dtype=np.int32, encoding=encoding)
+    values = [list(numbers(count, 2, 3)) for count in counts]
+    assert column(we_read(tmp_path, features.Sequence(tensor, length), values)) == plain(values)
+
+
+def test_a_sequence_of_objects(tmp_path):
+    feature = features.Sequence({"box": features.BBoxFeature(), "name": features.Text()})
+    thing = {"box": features.BBox(0.0, 0.25, 0.5, 1.0), "name": "é"}
+    records = we_read(tmp_path, feature, [[thing, thing], []])
+    assert column(records, "x/box") == [[[0, 0.25, 0.5, 1]] * 2, []]
+    assert column(records, "x/name") == [["é", "é"], []]
+
+
+@pytest.mark.parametrize(
+    ("inner", "depth", "values"),
+    [
+        (np.int64, 2, [[[1, 2], [], [3]], [], [[4]]]),
+        (np.int64, 3, [[[[1], [2, 3]], [[4]]], [[[5]]]]),
+        (features.Text(), 2, [[["a", "é"], ["c"]]]),
+        (features.Tensor(shape=(2,), dtype=np.int64), 2, [[[[1, 2], [3, 4]], [[5, 6]]]]),
+    ],
+    ids=["numbers", "three deep", "text", "tensors"],
+)
+def test_nested_sequences(tmp_path, inner, depth, values):
+    for _ in range(depth):
+        inner = features.Sequence(inner)
+    assert column(we_read(tmp_path, inner, values)) == values
+
+
+def test_episodes(tmp_path):
+    step = {
+        "action": features.Tensor(shape=(2,), dtype=np.float32),
+        "is_last": np.bool_,
+        "observation": {
+            "image": features.Image(shape=(4, 5, 3)),
+            "depth": features.Tensor(shape=(2, 2), dtype=np.float64, encoding="zlib"),
+        },
+    }
+    episodes = [
+        [
+            {
+                "action": numbers(2, dtype=np.float32),
+                "is_last": number == length - 1,
+                "observation": {
+                    "image": numbers(4, 5, 3, dtype=np.uint8),
+                    "depth": numbers(2, 2, dtype=np.float64),
+                },
+            }
+            for number in range(length)
+        ]
+        for length in (3, 1)
+    ]
+    records = we_read(tmp_path, features.Dataset(step), episodes)
+    for key in "action", "is_last":
+        expected = [[step[key] for step in steps] for steps in episodes]
+        assert column(records, f"x/{key}") == plain(expected)
+    for key in "image", "depth":
+        expected = [[step["observation"][key] for step in steps] for steps in episodes]
+        assert column(records, f"x/observation/{key}") == plain(expected)
+
+
+def test_audio_and_video(tmp_path):
+    samples, frames = [numbers(5, dtype=np.int64)], [numbers(3, 4, 5, 3, dtype=np.uint8)]
+    assert column(we_read(tmp_path, features.Audio(), samples)) == plain(samples)
+    assert column(we_read(tmp_path, features.Video((None, 4, 5, 3)), frames)) == plain(frames)
+
+
+def test_translations_into_any_languages(tmp_path):
+    feature = features.TranslationVariableLanguages(["de", "en"])
+    records = we_read(tmp_path, feature, [{"de": ["Kuh", "Rind"], "en": "cow"}])
+    assert column(records, "x/language") == [["de", "de", "en"]]
+    assert column(records, "x/translation") == [["Kuh", "Rind", "cow"]]
+
+
+def test_an_optional_value_that_is_absent(tmp_path):
+    feature = features.Tensor(shape=(), dtype=np.int32, optional=True)
+    assert column(we_read(tmp_path, feature, [3, None])) == [3, np.iinfo(np.int32).min]
