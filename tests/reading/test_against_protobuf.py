@@ -119,7 +119,7 @@ def test_the_other_packages_functions(dataset):
     assert exact(list(map(tfr.decode_example, payloads))) == exact(expected)
 
 
-@pytest.mark.skipif(protobuf.__version__.startswith("4.21."), reason="it crashes on some of these")
+@pytest.mark.skipif(protobuf.__version__.startswith("4.21."), reason="the oracle crashes")
 @pytest.mark.skipif(api_implementation.Type() != "upb", reason="the oracle is protobuf's upb")
 @given(datasets(), st.randoms(use_true_random=True))
 def test_a_changed_payload_is_read_as_protobuf_does_or_refused(dataset, random):
@@ -172,3 +172,12 @@ def test_only_the_unusual_record_is_rewritten():
         found = tfr.parse_example(payloads, {"a": tfr.RaggedFeature("int64")})
     assert found["a"].to_list() == [[1]] * 5 + [[5, 6]] + [[2]] * 5
     assert [call.args[0] for call in spy.call_args_list] == [unpacked]
+
+
+def test_an_entry_that_crashes_protobuf_4_21_is_refused():
+    payload = bytes.fromhex(
+        "0a170a050a016212000a8c80000a0162120712000a030a01787a020a000a8d000a0b0a016112061a040a0201"
+        "0212140a120a818000737a0b0a880012060a040000803f"
+    )
+    with pytest.raises(tfr.CorruptRecordError):
+        tfr.parse_single_sequence_example(payload, {}, {"s": tfr.RaggedFeature("float32")})

@@ -185,10 +185,11 @@ def test_runs_of_equal_size(last):
 @pytest.mark.parametrize("bits", [14, 28, 35, 64])
 def test_a_varint_across_the_end_of_a_piece(bits):
     wide = -1 if bits == 64 else 2**bits - 1
-    with spy_on(varints, "_decode_wide") as spy:
-        for before in range(varints._PIECE_BYTES - 10, varints._PIECE_BYTES + 2):
-            assert_decodes([[1] * before, [wide], [], [2, wide]][: 2 + before % 3])
-    assert spy.called == (bits > 28)
+    with mock.patch.object(varints, "_PIECE_BYTES", 600):
+        for other in (1, 300, 2**20, -5):  # Few varints go on, or most do.
+            for before in range(590, 602):
+                run = [other] * 50 + [1] * (before - 50 * len(varint(other)))
+                assert_decodes([run, [wide], [], [2, wide]][: 2 + before % 3])
 
 
 @pytest.mark.parametrize(

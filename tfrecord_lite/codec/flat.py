@@ -46,7 +46,10 @@ class FlatColumn:
     step_counts: Offsets | None = None
 
     def pieces(self, bounds: Offsets) -> Iterator[FlatColumn]:
-        """The column cut at these record numbers."""
+        """The column cut at these record numbers, which run from 0 to the end."""
+        if len(bounds) == 2:
+            yield self
+            return
         row_bounds = bounds if self.rows is None else self.rows.searchsorted(bounds)
         list_bounds = (
             row_bounds if self.step_counts is None else splits_of(self.step_counts)[row_bounds]

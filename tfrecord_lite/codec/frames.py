@@ -6,7 +6,9 @@ length (8 bytes) | checksum of the length (4) | payload | checksum of the payloa
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from crc32c import crc32c
@@ -25,6 +27,8 @@ _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 # Below this many frames, a plain loop is done before the array calls have started.
 _FEW_FRAMES = 16
+# NumPy copies payloads up to this long sooner than Python slices them.
+_SHORT_PAYLOAD = 2048
 
 
 def frame(payload: bytes) -> bytes:
@@ -35,12 +39,14 @@ def frame(payload: bytes) -> bytes:
 
 
 def seal(buffer: Bytes, payloads: Spans) -> None:
-    """Write the header and the checksum around each payload."""
+    """Write the header and the checksum around each payload. The frames lie end to end."""
     view, words = buffer.data, windows(buffer, "<u4")
     windows(buffer, "<i8")[payloads.starts - HEADER_BYTES] = payloads.lengths
     words[payloads.starts - CHECKSUM_BYTES] = header_checksums(payloads.lengths)
-    crcs = [crc32c(view[start:end]) for start, end in payloads.bounds()]
-    words[payloads.ends] = mask(np.array(crcs, np.uint32))
+    each: Iterable[Any] = (view[start:end] for start, end in payloads.bounds())
+    if (length := payloads.shared_length()) and length <= _SHORT_PAYLOAD:
+        each = windows(buffer, f"V{length}")[payloads.starts[0] :: length + FRAMING_BYTES].tolist()
+    words[payloads.ends] = mask(np.fromiter(map(crc32c, each), np.uint32, len(payloads)))
 
 
 def claimed_length(data: bytes | memoryview, position: int = 0) -> int:

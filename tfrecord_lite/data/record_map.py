@@ -111,11 +111,12 @@ class _Growing:
 def _hop_large_frames(file: SourceFile) -> Array | None:
     """The frames' bounds by reading headers alone; None if they are small or anything is amiss."""
     bounds, size = [0], file.size or 0
-    while bounds[-1] < size:
-        (header,) = file.read_ranges([bounds[-1]], [HEADER_BYTES])
-        if not frames.is_sound_header(header) or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
-            return None
-        bounds.append(bounds[-1] + frames.claimed_length(header) + FRAMING_BYTES)
+    with file.seeker() as read_at:
+        while bounds[-1] < size:
+            header = read_at(bounds[-1], HEADER_BYTES)
+            if not frames.is_sound_header(header) or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
+                return None
+            bounds.append(bounds[-1] + frames.claimed_length(header) + FRAMING_BYTES)
     count = len(bounds) - 1
     if not count or bounds[-1] != size or records_promised_past(file, count, bounds[-2], size):
         return None

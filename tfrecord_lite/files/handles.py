@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -50,6 +50,11 @@ class SourceFile:
     def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         """The bytes of each range; fewer, where the file ends."""
         raise NotImplementedError
+
+    @contextmanager
+    def seeker(self) -> Iterator[Callable[[int, int], bytes]]:
+        """A function from a start and a size to bytes, for ranges that depend on each other."""
+        yield lambda start, size: self.read_ranges([start], [size])[0]
 
     def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
         """Fill the target with the ranges, end to end. Zeros stand in past the file's end."""
@@ -103,6 +108,11 @@ class LocalFile(SourceFile):
             if hasattr(os, "pread") and max(sizes, default=0) < 1 << 30:
                 return list(map(os.pread, [file.fileno()] * len(starts), sizes, starts))
             return _read_by_seeking(file, starts, sizes)
+
+    @contextmanager
+    def seeker(self) -> Iterator[Callable[[int, int], bytes]]:
+        with self.open() as file:
+            yield lambda start, size: _read_by_seeking(file, [start], [size])[0]
 
     def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
         if len(target) < _LONG_RANGE_BYTES * len(starts):

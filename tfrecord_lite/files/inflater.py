@@ -90,8 +90,8 @@ class Inflater:
 
     def _next_chunk(self) -> Any:
         chunk = bytearray(_CHUNK_BYTES)
-        del chunk[fill(self._raw, memoryview(chunk)) :]
-        return chunk
+        count = fill(self._raw, memoryview(chunk))
+        return chunk if count == _CHUNK_BYTES else chunk[:count]
 
     def _begin_member(self) -> bool:
         """False at the end of the file, which tapes and block devices pad with zeros."""
