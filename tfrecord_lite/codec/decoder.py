@@ -45,9 +45,18 @@ class Decoded:
     def __len__(self) -> int:
         return self.size
 
+    def records_per_block(self) -> int:
+        """How many such records make a block's worth of columns."""
+        size = sum(map(_bytes_of_values, self.columns))
+        return max(1, _BLOCK_OUTPUT_BYTES * self.size // max(1, size))
+
     def __getitem__(self, rows: Any) -> Decoded:
         size = len(range(self.size)[rows] if isinstance(rows, slice) else rows)
         return Decoded(size, [column[rows] for column in self.columns])
+
+
+def _bytes_of_values(column: Values) -> int:
+    return _bytes_of_values(column.values) if isinstance(column, Ragged) else column.nbytes
 
 
 def concatenate(parts: Sequence[Decoded]) -> Decoded:

@@ -38,8 +38,13 @@ def decode_files(
     batch_size: int = 1,
 ) -> Generator[_Result]:
     """Everything that the settings ask for, decoded block by block."""
-    events = read_epochs(files, settings, Pace(batch_size, decoder.block_records))
-    return decode_events(events, decoder, settings, batch_size)
+    pace = Pace(batch_size, decoder.block_records)
+    events = read_epochs(files, settings, pace)
+    with closing(decode_events(events, decoder, settings, batch_size)) as parts:
+        for part in parts:
+            if isinstance(part, Decoded):  # Small ints take eight times their stored size.
+                pace.block_records = min(decoder.block_records, part.records_per_block())
+            yield part
 
 
 def decode_events(
