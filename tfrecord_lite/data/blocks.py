@@ -107,13 +107,14 @@ def resized(events: Iterable[Event], most_records: int, batch_size: int = 1) -> 
             yield event
         elif len(event):
             event_size = event.payload_bytes
-            if event_size >= BLOCK_BYTES // 2:
+            if is_large := event_size >= BLOCK_BYTES // 8:
                 yield from flush()
             pending.append(event)
             records, size = records + len(event), size + event_size
             # A thin selection of records still holds on to its whole buffer.
             held += len(event.buffer) * (len(pending) < 2 or event.buffer is not pending[-2].buffer)
-            if size >= BLOCK_BYTES // 2 or records >= step // 2 or held >= 8 * BLOCK_BYTES:
+            is_full = size >= BLOCK_BYTES // 4 or records >= step // 2 or held >= 4 * BLOCK_BYTES
+            if is_large or is_full:
                 yield from flush()
     yield from flush()
 
