@@ -18,7 +18,12 @@ from suites import SUITES, Job, Suite
 from worker import Place, Worker
 
 HERE = Path(__file__).resolve().parent
-SCALE_SUITES = {"start": scale.start_up, "stream": scale.streaming, "convert": scale.converting}
+SCALE_SUITES = {
+    "start": scale.start_up,
+    "stream": scale.streaming,
+    "convert": scale.converting,
+    "workers": scale.with_workers,
+}
 
 
 class Bench:

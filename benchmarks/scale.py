@@ -91,39 +91,33 @@ def streaming(python: str, folder: Path, rounds: int) -> None:
         )
 
 
+def convert(python: str, source: Path, target: Path, options: str = "") -> tuple[float, float]:
+    try:
+        return measure(python, f"tfr.convert({str(source)!r}, {str(target)!r}, {options})")
+    finally:
+        shutil.rmtree(target.parent, ignore_errors=True)
+
+
 def converting(python: str, folder: Path, rounds: int) -> None:
-    def convert(source: Path, target: Path, options: str = "") -> tuple[float, float]:
-        try:
-            return measure(python, f"tfr.convert({str(source)!r}, {str(target)!r}, {options})")
-        finally:
-            shutil.rmtree(target.parent, ignore_errors=True)
-
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        scratch = Path(name)
-        print("\nconverting 2 GB with no schema (aim: under 400 MiB)")
-        for workload in "embeddings", "photos":
-            source = folder / f"{workload}.tfrecord"
-            large = repeated(
-                source, scratch / "large", round(10 * SMALL_BYTES / source.stat().st_size)
-            )
+    print("\nconverting 2 GB with no schema (aim: under 400 MiB)")
+    for name in "embeddings", "photos":
+        source = folder / f"{name}.tfrecord"
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            copies = round(10 * SMALL_BYTES / source.stat().st_size)
+            large = repeated(source, Path(scratch, "large"), copies)
             for suffix in "npz", "npy", "parquet", "tfrecord":
-                seconds, peak = convert(large, scratch / "out" / f"data.{suffix}")
-                print(
-                    f"  {workload:12} {suffix:9} {seconds:5.1f} s, peak {peak:.0f} MiB", flush=True
-                )
-        large.unlink()
+                seconds, peak = convert(python, large, Path(scratch, "out", f"data.{suffix}"))
+                print(f"  {name:12} {suffix:9} {seconds:5.1f} s, peak {peak:.0f} MiB", flush=True)
 
-        print("\nworkers=2 against one, on four gzip shards of tabular (aim: 1.5)")
-        (shards := scratch / "shards").mkdir()
-        for number in range(4):
+
+def with_workers(python: str, folder: Path, rounds: int) -> None:
+    print("\nconvert with workers=2 against one, on two gzip shards of tabular (aim: 1.5)")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        (shards := Path(scratch, "shards")).mkdir()
+        for number in range(2):
             (shards / f"part-{number}.gz").symlink_to(folder / "tabular.tfrecord.gz")
         for suffix in "npz", "parquet", "tfrecord.gz":
-            target = scratch / "out" / f"data.{suffix}"
-            each = [
-                convert(shards, target)[0] / convert(shards, target, "workers=2")[0]
-                for _ in range(min(3, rounds))
-            ]
-            print(
-                f"  {suffix:12} {statistics.median(each):.2f}  {min(each):.2f} to {max(each):.2f}",
-                flush=True,
-            )
+            job = python, shards, Path(scratch, "out", f"data.{suffix}")
+            each = [convert(*job)[0] / convert(*job, "workers=2")[0] for _ in range(rounds)]
+            spread = f"{min(each):.2f} to {max(each):.2f}"
+            print(f"  {suffix:12} {statistics.median(each):.2f}  {spread}", flush=True)

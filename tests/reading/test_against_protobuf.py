@@ -174,6 +174,7 @@ def test_only_the_unusual_record_is_rewritten():
     assert [call.args[0] for call in spy.call_args_list] == [unpacked]
 
 
+@pytest.mark.skipif(api_implementation.Type() != "upb", reason="pure Python keeps the entry")
 def test_an_entry_that_crashes_protobuf_4_21_is_refused():
     payload = bytes.fromhex(
         "0a170a050a016212000a8c80000a0162120712000a030a01787a020a000a8d000a0b0a016112061a040a0201"
