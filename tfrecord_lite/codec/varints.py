@@ -13,10 +13,10 @@ from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer,
 
 MAX_VARINT_BYTES = 10
 # Runs are decoded in pieces whose temporaries stay in the cache.
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 128 << 10
 # Varints up to this long fit 32 bits. Once only one in `_FEW` goes on, those are read apart.
 _NARROW_BYTES = 4
-_FEW = 32
+_FEW = 6
 
 # By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
@@ -128,18 +128,21 @@ def _decode_piece(piece: Bytes, firsts: Offsets, values: Array, piece_start: int
         values[:] = _decode_wide(piece, firsts, slice(None), piece_start)
         return
     byte = piece.take(firsts)
-    narrow = (byte & np.uint8(127)).astype(np.uint32)
-    for place in range(1, _NARROW_BYTES + 1):
-        continues = byte > 127
-        if place == _NARROW_BYTES or np.count_nonzero(continues) * _FEW <= len(firsts):
-            break
+    narrow, place = byte & np.uint8(127), 1
+    while place < _NARROW_BYTES and np.count_nonzero(continues := byte > 127) * _FEW > len(firsts):
         byte = piece[place:].take(firsts)
         byte *= continues.view(np.uint8)
-        group = (byte & np.uint8(127)).astype(np.uint32)
-        group <<= np.uint32(7 * place)
-        narrow |= group
+        group = (byte & np.uint8(127)).astype(np.uint16 if place == 1 else np.uint32)
+        group *= group.dtype.type(1 << 7 * place)
+        group += narrow
+        narrow, place = group, place + 1
     values[:] = narrow
-    if len(longer := continues.nonzero()[0]):
+    longer = (byte > 127).nonzero()[0]
+    while place < _NARROW_BYTES and len(longer):
+        byte = piece[place:].take(firsts.take(longer))
+        values[longer] += (byte & np.uint8(127)).astype(np.int64) << 7 * place
+        longer, place = longer.compress(byte > 127), place + 1
+    if len(longer):
         values[longer] = _decode_wide(piece, firsts, longer, piece_start)
 
 
