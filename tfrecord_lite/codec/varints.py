@@ -128,11 +128,12 @@ def _decode_piece(piece: Bytes, firsts: Offsets, values: Array, piece_start: int
         values[:] = _decode_wide(piece, firsts, slice(None), piece_start)
         return
     byte = piece.take(firsts)
-    narrow, place = byte & np.uint8(127), 1
+    narrow: Array = byte & np.uint8(127)
+    place = 1
     while place < _NARROW_BYTES and np.count_nonzero(continues := byte > 127) * _FEW > len(firsts):
         byte = piece[place:].take(firsts)
         byte *= continues.view(np.uint8)
-        group = (byte & np.uint8(127)).astype(np.uint16 if place == 1 else np.uint32)
+        group: Array = (byte & np.uint8(127)).astype(np.uint16 if place == 1 else np.uint32)
         group *= group.dtype.type(1 << 7 * place)
         group += narrow
         narrow, place = group, place + 1
