@@ -92,11 +92,6 @@ class Table:
             self._decode_group(self._plan.groups[request])
         return self._decoded[request]
 
-    def kinds(self, key: str) -> Bytes:
-        """What each record holds under the key, whatever that is."""
-        cells = self._cells[False][self._plan.rows[False][key]]
-        return _mark_absent(read_kinds(self.buffer, cells)[0], cells)
-
     def steps(self, request: Request) -> Steps:
         """One list per step."""
         cells = self._cells[True][self._plan.rows[True][request.key]]

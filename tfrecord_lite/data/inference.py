@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from ..codec.columns import Column
 from ..codec.decoder import Decoded, Decoder, columns_of
 from ..codec.spans import Bytes, Spans, to_bytes
 from ..codec.stored import StoredDecoder
@@ -68,12 +67,10 @@ class PayloadDecoder(Decoder):
 class InferredDecoder(Decoder):
     """Keeps the shapes of a survey, and where a record does not fit says what would."""
 
-    def __init__(self, survey: Survey, names: Names, extra: Sequence[Column[Any]] = ()) -> None:
+    def __init__(self, survey: Survey, names: Names) -> None:
         self._survey, self._names = survey, names
         self.schema = survey.schema(names)
-        super().__init__(
-            [*columns_of(self.schema), *extra], is_inferred=True, is_complete=names is None
-        )
+        super().__init__(columns_of(self.schema), is_inferred=True, is_complete=names is None)
         survey.require_proportion(min(self.block_records, survey.records))
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
