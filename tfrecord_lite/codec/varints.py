@@ -13,10 +13,9 @@ from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer,
 
 MAX_VARINT_BYTES = 10
 # Runs are decoded in pieces whose temporaries stay in the cache.
-_PIECE_BYTES = 128 << 10
-# Varints up to this long fit 32 bits. Once only one in `_FEW` goes on, those are read apart.
+_PIECE_BYTES = 256 << 10
+# Varints up to this long fit 32 bits.
 _NARROW_BYTES = 4
-_FEW = 6
 
 # By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
@@ -123,28 +122,36 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
 
 
 def _decode_piece(piece: Bytes, firsts: Offsets, values: Array, piece_start: int) -> None:
-    """Take all the first bytes, then all the second ones, for as long as many varints go on."""
-    if len(firsts) and firsts[-1] > _NARROW_BYTES * len(firsts):
+    if not len(firsts):
+        return
+    if firsts[-1] > _NARROW_BYTES * len(firsts):
         values[:] = _decode_wide(piece, firsts, slice(None), piece_start)
         return
-    byte = piece.take(firsts)
-    narrow: Array = byte & np.uint8(127)
-    place = 1
-    while place < _NARROW_BYTES and np.count_nonzero(continues := byte > 127) * _FEW > len(firsts):
-        byte = piece[place:].take(firsts)
-        byte *= continues.view(np.uint8)
-        group: Array = (byte & np.uint8(127)).astype(np.uint16 if place == 1 else np.uint32)
-        group *= group.dtype.type(1 << 7 * place)
-        group += narrow
-        narrow, place = group, place + 1
-    values[:] = narrow
-    longer = (byte > 127).nonzero()[0]
-    while place < _NARROW_BYTES and len(longer):
-        byte = piece[place:].take(firsts.take(longer))
-        values[longer] += (byte & np.uint8(127)).astype(np.int64) << 7 * place
-        longer, place = longer.compress(byte > 127), place + 1
-    if len(longer):
-        values[longer] = _decode_wide(piece, firsts, longer, piece_start)
+    narrow, is_wide = _narrow_at_every_byte(piece)
+    values[:] = narrow.take(firsts)
+    if is_wide is not None and len(wide := is_wide.take(firsts).nonzero()[0]):
+        values[wide] = _decode_wide(piece, firsts, wide, piece_start)
+
+
+def _narrow_at_every_byte(piece: Bytes) -> tuple[Array, Array | None]:
+    """The low 28 bits of the varint that would start at each byte, and where it has more.
+
+    Arithmetic on all the bytes costs less than picking out each varint's second and third.
+    """
+    groups, goes_on = piece & np.uint8(127), (piece > 127).view(np.uint8)
+    pairs = (groups[1:] * goes_on[:-1]).astype(np.uint16)
+    pairs *= np.uint16(1 << 7)
+    pairs += groups[:-1]
+    goes_on = goes_on[:-1] & goes_on[1:]
+    if not np.count_nonzero(goes_on):
+        return pairs, None
+    quads = pairs[2:] * goes_on[:-2]
+    if quads.max() >= 1 << 2:  # Most vocabularies fit 16 bits.
+        quads = quads.astype(np.uint32)
+    quads *= quads.dtype.type(1 << 14)
+    quads += pairs[:-2]
+    goes_on = goes_on[:-2] & goes_on[2:]
+    return quads, goes_on.view(bool) if np.count_nonzero(goes_on) else None
 
 
 def _decode_wide(piece: Bytes, firsts: Offsets, chosen: Any, piece_start: int) -> Array:
