@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from wire import example, floats, ints, steps, strings
 
 import tfrecord_lite as tfr
-from tfrecord_lite.codec import table
+from tfrecord_lite.codec import scan, table
 from tfrecord_lite.codec.keys import KeyIndex
 from tfrecord_lite.proto import SequenceExample
 
@@ -59,12 +59,23 @@ def test_records_of_one_length_with_one_that_may_differ(random):
 def test_a_shared_layout_is_scanned_once_and_errors_still_name_their_record():
     payloads = [example({"a": floats(i), "b": strings(b"%03d" % i)}) for i in range(600)]
     schema = {"a": tfr.FixedLenFeature([], "float32"), "b": tfr.FixedLenFeature([], str)}
-    with mock.patch.object(table, "scan", wraps=table.scan) as scan:
+    with mock.patch.object(table, "scan", wraps=table.scan) as whole:
         assert tfr.parse_example(payloads, schema)["a"].tolist() == list(range(600))
-    assert [len(call.args[1]) for call in scan.call_args_list] == [1]
+    assert [len(call.args[1]) for call in whole.call_args_list] == [1]
     payloads[555] = example({"a": ints(1, 2, 3, 4), "b": strings(b"555")})
     with pytest.raises(tfr.SchemaError, match="record 555: 'a' holds int64"):
         tfr.parse_example(payloads, schema)
+
+
+@given(RANDOMS, st.integers(1, 30))
+def test_entries_are_scanned_in_slices(random, entries_per_slice):
+    def record():
+        keys = random.sample(KEYS, random.choice([0, 0, 1, 5, 8]))
+        lists = {"s": steps(ints(random.randrange(999)))} if random.random() < 0.5 else {}
+        return example({key: ints(random.randrange(999)) for key in keys}, lists)
+
+    with mock.patch.object(scan, "_SLICE_ENTRIES", entries_per_slice):
+        assert_parsed_as_by_protobuf([record() for _ in range(17)], random.sample(KEYS, 4))
 
 
 @given(RANDOMS)

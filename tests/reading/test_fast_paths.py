@@ -15,7 +15,7 @@ from tfrecord_lite.codec import frames, repeats, varints
 from tfrecord_lite.codec.checksums import all_match
 from tfrecord_lite.codec.fields import Irregular
 from tfrecord_lite.codec.keys import KeyIndex
-from tfrecord_lite.codec.lists import decode_if_plain, decode_lists, read_kinds
+from tfrecord_lite.codec.lists import decode_if_even, decode_if_plain, decode_lists, read_kinds
 from tfrecord_lite.codec.spans import PADDING, Spans, copy_spans, join, to_bytes
 from tfrecord_lite.schema.dtypes import Kind
 
@@ -78,16 +78,29 @@ def test_split_items(groups):
     assert_splits(groups)
 
 
-@pytest.mark.parametrize("patience", [None, 0, 2, 1000], ids="hops-{}".format)
-@given(item_groups())
-def test_walking_and_hopping(patience, groups):
-    buffer, bodies = bodies_of(groups)
-    if patience is None:
-        found = repeats._by_walking(buffer, bodies)
-    else:
-        found = repeats._by_hopping(buffer, bodies, patience)
+def assert_found(found, groups, bodies):
     assert found.positions.tolist() == tag_positions(groups, bodies)
     assert found.counts.tolist() == list(map(len, groups))
+
+
+@given(item_groups())
+def test_walking(groups):
+    buffer, bodies = bodies_of(groups)
+    assert_found(repeats._by_walking(buffer, bodies), groups, bodies)
+
+
+@pytest.mark.parametrize("patience", [0, 2, 1000], ids="hops-{}".format)
+@pytest.mark.parametrize("item_size", [2, 30, 500], ids="guessed-size-{}".format)
+@given(item_groups())
+def test_hopping(patience, item_size, groups):
+    buffer, bodies = bodies_of(groups)
+    assert_found(repeats._by_hopping(buffer, bodies, item_size, patience), groups, bodies)
+
+
+def test_a_small_item_before_a_large_one_does_not_start_a_search_of_every_byte():
+    with spy_on(repeats, "_by_tags") as search:
+        assert_splits([[b"label", bytes(100_000 + number)] for number in range(32)])
+    assert not search.called
 
 
 @given(item_groups())
@@ -100,15 +113,13 @@ def test_tag_search_is_right_or_declines(groups):
 @given(item_groups(make=lambda random, size: (b"xy\n\x01z" + bytes(size))[:size]))
 def test_tag_search_drops_false_tags(groups):
     buffer, bodies = bodies_of(groups)
-    found = repeats._by_tags(buffer, bodies)
-    assert found.positions.tolist() == tag_positions(groups, bodies)
-    assert found.counts.tolist() == list(map(len, groups))
+    assert_found(repeats._by_tags(buffer, bodies), groups, bodies)
 
 
 @pytest.mark.parametrize("size", SIZES + LARGE_SIZES)
 def test_equal_items_are_found_by_stride(size):
     random = Random(size)
-    with spy_on(repeats, "_find") as general:
+    with spy_on(repeats, "find_items") as general:
         assert_splits([[tricky_bytes(random, size) for _ in range(n)] for n in (3, 0, 1, 5)])
     assert not general.called
 
@@ -121,6 +132,7 @@ def test_a_stride_that_only_adds_up_is_not_trusted():
     ("way", "counts"),
     [
         ("_by_hopping", [4] * 400),
+        ("_hop_short_items", [30] * 400),
         ("_with_tails", [4] * 400 + [300]),
         ("_by_tags", [3000, 2000]),
         ("_by_walking", [5, 3]),
@@ -216,7 +228,8 @@ def feature_of(kind, random, size):
 
 def assert_plain(kind, pairs):
     buffer, spans = scattered([feature for feature, _ in pairs])
-    lists = decode_if_plain(buffer, kind, spans)
+    keys = next(count for count in (3, 2, 1) if not len(pairs) % count)
+    lists = decode_if_plain(buffer, kind, spans, keys)
     kinds, bodies = read_kinds(buffer, spans)
     assert lists.kinds.tolist() == kinds.tolist()
     for values, counts in (lists.values, lists.counts), decode_lists(buffer, kind, bodies):
@@ -229,7 +242,7 @@ KINDS = pytest.mark.parametrize("kind", [Kind.BYTES, Kind.FLOAT, Kind.INT], ids=
 
 
 @KINDS
-@given(RANDOMS, st.lists(st.integers(0, 12) | st.integers(120, 132), max_size=8))
+@given(RANDOMS, st.lists(st.integers(0, 12) | st.integers(120, 132), min_size=1, max_size=8))
 def test_plain_features(kind, random, sizes):
     empties = [(b"", []), (field(kind), [])]
     pairs = [feature_of(kind, random, size) for size in sizes] + empties[: random.randint(0, 2)]
@@ -261,6 +274,36 @@ def test_plain_features_end_near_16_kb(kind):
 def test_other_features_are_not_plain(kind, feature):
     buffer, spans = scattered([field(kind), feature])
     assert decode_if_plain(buffer, kind, spans) is None
+
+
+def steps_of(groups):
+    return bodies_of([[feature for feature, _ in group] for group in groups])
+
+
+@KINDS
+@given(RANDOMS, st.sampled_from([4, 8, *range(116, 133), 15_996]), st.data())
+def test_even_steps(kind, random, size, data):
+    counts = [*data.draw(st.lists(st.integers(0, 3), max_size=4)), 2]
+    groups = [[feature_of(kind, random, size) for _ in range(count)] for count in counts]
+    buffer, bodies = steps_of(groups)
+    lists, step_counts = decode_if_even(buffer, kind, bodies)
+    steps = [values for group in groups for _, values in group]
+    found = contents(buffer, lists.values) if kind == Kind.BYTES else lists.values.tolist()
+    assert found == [value for values in steps for value in values]
+    assert lists.counts.tolist() == list(map(len, steps))
+    assert step_counts.tolist() == counts and set(lists.kinds.tolist()) == {kind}
+
+
+@KINDS
+@pytest.mark.parametrize("size", [8, 124, 200])
+def test_steps_that_differ_in_any_byte_of_their_header_are_not_even(kind, size):
+    feature, _ = feature_of(kind, Random(0), size)
+    step = field(1, feature)
+    for place in range(3):
+        for position in range(len(step) - size):
+            body = step * place + flipped(step, position) + step * (2 - place)
+            buffer, bodies = scattered([step * 2, body])
+            assert decode_if_even(buffer, kind, bodies) is None
 
 
 def assert_looks_up(wanted, probes):

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
-from .fields import read_sole_field, refuse
-from .repeats import split_items
+from .fields import read_bodies, read_sole_field, refuse
+from .repeats import split_evenly, split_items
 from .spans import Bytes, Offsets, Spans, join, read_rows
-from .varints import LOW_BYTES, decode_runs
+from .varints import LOW_BYTES, decode_runs, encode_varint
 from .wire import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG, LENGTH_DELIMITED
 
 # The lengths in the header of a run up to this long take two bytes at most.
@@ -57,25 +57,31 @@ def decode_lists(buffer: Bytes, kind: Kind, bodies: Spans) -> tuple[Any, Offsets
         return split_items(buffer, bodies)
     tags, runs = read_sole_field(buffer, bodies)
     refuse((tags != ITEM_TAG) & (tags != 0), bodies)
-    return decode_runs(buffer, runs) if kind == Kind.INT else _decode_floats(buffer, runs)
+    return _decode_numbers(buffer, kind, runs)
 
 
-def decode_if_plain(buffer: Bytes, kind: Kind, features: Spans) -> Lists | None:
+def decode_if_plain(buffer: Bytes, kind: Kind, features: Spans, keys: int = 1) -> Lists | None:
     """The lists, if each Feature is empty or holds one short run or string of this kind.
 
     All that precedes the run, `kind length 0A length`, then follows from the Feature's own length,
-    so one comparison stands in for parsing two levels.
+    so one comparison stands in for parsing two levels. The Features of several `keys` come key
+    after key.
     """
     headers = _plain_headers(kind)
-    longest = int(features.lengths.max(initial=0))
-    if longest >= len(headers):
+    if not len(features) or (longest := int(features.lengths.max())) >= len(headers):
         return None
     expected = headers.take(features.lengths, mode="clip")
     header_sizes = (expected >> _SIZE_SHIFT).view(np.int64)
-    if header_sizes.max(initial=0) == _NO_SUCH_LENGTH:
+    if header_sizes.max() == _NO_SUCH_LENGTH:
         return None
-    words = read_rows(buffer, features.starts, 16).view("<u8")
-    if np.count_nonzero((words[:, 0] ^ expected) & LOW_BYTES.take(header_sizes)):
+    # Reading record after record is four times as fast as jumping through the block for each key.
+    by_record = read_rows(buffer, features.starts.reshape(keys, -1).T.ravel(), 16).data.cast("B")
+    shape, strides = (keys, len(features) // keys), (16, 16 * keys)
+
+    def words_at(offset: int) -> Array:
+        return np.ndarray(shape, "<u8", by_record, offset, strides).ravel()
+
+    if np.count_nonzero((words_at(0) ^ expected) & LOW_BYTES.take(header_sizes)):
         return None
     runs = Spans(features.starts + header_sizes, np.maximum(features.lengths - header_sizes, 0))
     kinds = (header_sizes > 0).view(np.uint8) * np.uint8(kind)
@@ -84,10 +90,37 @@ def decode_if_plain(buffer: Bytes, kind: Kind, features: Spans) -> Lists | None:
         values: Any = runs if np.count_nonzero(has_value) == len(runs) else runs[has_value]
         return Lists(kinds, has_value.astype(np.int64), values)
     # The same 16 bytes hold the whole of a single number.
-    firsts = np.ndarray(len(runs), "<u8", words.data, 4, (16,)) if 0 < longest < 16 else None
-    decode = decode_runs if kind == Kind.INT else _decode_floats
-    values, counts = decode(buffer, runs, firsts)
+    values, counts = _decode_numbers(buffer, kind, runs, words_at(4) if 0 < longest < 16 else None)
     return Lists(kinds, counts, values)
+
+
+def decode_if_even(buffer: Bytes, kind: Kind, bodies: Spans) -> tuple[Lists, Offsets] | None:
+    """The steps of some FeatureLists and their number in each, if all are plain and of one size.
+
+    Everything before a step's run, `0A length kind length 0A length`, is then the same in all.
+    """
+    if not np.count_nonzero(bodies.lengths):
+        return None
+    first = bodies.starts[bodies.lengths.argmax()]
+    length, headers = int(read_bodies(buffer, first[None]).lengths[0]), _plain_headers(kind)
+    plain = int(headers[length]).to_bytes(8, "little") if length < len(headers) else b"\0"
+    if not 2 < (header_size := plain[-1]) < _NO_SUCH_LENGTH:
+        return None
+    header = bytes([ITEM_TAG]) + encode_varint(length) + plain[:header_size]
+    if not (found := split_evenly(buffer, bodies, header, length - header_size)):
+        return None
+    runs, step_counts = found
+    kinds = np.full(len(runs), kind, np.uint8)
+    if kind == Kind.BYTES:
+        return Lists(kinds, np.ones(len(runs), np.int64), runs), step_counts
+    values, counts = _decode_numbers(buffer, kind, runs)
+    return Lists(kinds, counts, values), step_counts
+
+
+def _decode_numbers(
+    buffer: Bytes, kind: Kind, runs: Spans, words: Array | None = None
+) -> tuple[Array, Offsets]:
+    return (decode_runs if kind == Kind.INT else _decode_floats)(buffer, runs, words)
 
 
 @cache

@@ -12,13 +12,15 @@ import numpy as np
 
 from ..schema.splits import lengths_of, ranges, splits_of
 from .fields import Irregular, read_bodies, refuse
-from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer, windows
+from .spans import Bytes, Offsets, Spans, copy_spans, new_buffer, read_rows
 from .varints import LOW_BYTES
 from .wire import ITEM_TAG
 
 # Rough costs in nanoseconds. They choose the way, so only their ratios matter.
+_HOPPING_COST = 20_000
 _HOP_COST = 10_000  # moving all cursors once, before any cost per cursor
-_HOPPED_ITEM_COST = 20
+_SHORT_HOP_COST = 2_500
+_HOPPED_ITEM_COST = 12
 _WALKED_ITEM_COST = 350
 _TAG_SEARCH_COST = 150_000
 _TAGGED_ITEM_COST = 45
@@ -26,11 +28,16 @@ _TAGGED_BYTE_COST = 1.5
 # Hops that are spent on a few stragglers before the way is chosen anew.
 _PATIENCE = 6
 _MAX_PRUNINGS = 8
+# The longer the bodies, the dearer a wrong choice, and the more items are looked at to make it.
+_BYTES_PER_PROBE = 4096
+# Items of this mean size seldom have a length of two bytes, and are hopped in unchecked bursts.
+_SHORT_ITEM_BYTES = 64
+_FIRST_BURST, _LONGEST_BURST = 16, 64
 # A tag, and a length below 128.
-_HEADER_BYTES = np.uint8(2)
+_HEADER_BYTES = np.int64(2)
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """Where the items' tags are, body after body, and how many each body has."""
 
     positions: Offsets
@@ -41,106 +48,145 @@ def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
     """The items of all bodies in order, and the number that each body holds."""
     present = bodies.lengths > 0
     filled = bodies if np.count_nonzero(present) == len(bodies) else bodies[present.nonzero()[0]]
-    items = read_bodies(buffer, filled.starts)
-    if not np.count_nonzero(items.ends != filled.ends):
-        positions, counts = filled.starts, present.astype(np.int64)
-    else:
-        sizes = items.ends - filled.starts
-        if even := _by_stride(buffer, bodies, filled, items):
+    firsts = read_bodies(buffer, filled.starts)
+    if not np.count_nonzero(firsts.ends != filled.ends):
+        refuse(buffer.take(filled.starts) != ITEM_TAG, firsts)
+        return firsts, present.astype(np.int64)
+    if (length := firsts.shared_length()) is not None and buffer[filled.starts[0]] == ITEM_TAG:
+        header = buffer[filled.starts[0] : firsts.starts[0]].tobytes()
+        if even := split_evenly(buffer, bodies, header, length):
             return even
-        positions, counts = _find(buffer, bodies, float(sizes.sum()) / len(sizes))
-        items = read_bodies(buffer, positions)
+    positions, counts = find_items(buffer, bodies)
+    return read_items(buffer, positions), counts
+
+
+def read_items(buffer: Bytes, positions: Offsets) -> Spans:
+    items = read_bodies(buffer, positions)
     refuse(buffer.take(positions) != ITEM_TAG, items)
-    return items, counts
+    return items
 
 
-def _by_stride(
-    buffer: Bytes, bodies: Spans, filled: Spans, firsts: Spans
+def split_evenly(
+    buffer: Bytes, bodies: Spans, header: bytes, length: int
 ) -> tuple[Spans, Offsets] | None:
-    """Guess that every item has the header of the very first, and check the guess."""
-    if (length := firsts.shared_length()) is None:
-        return None
-    header = int(firsts.starts[0] - filled.starts[0])
-    stride, words = header + length, windows(buffer, "<u8")
+    """Guess that the bodies repeat this header and `length` more bytes, and check the guess.
+
+    Gives what follows each header, and the number in each body. A header has 16 bytes at most.
+    """
+    stride = len(header) + length
     counts, rest = np.divmod(bodies.lengths, stride)
-    if np.count_nonzero(rest) or buffer[filled.starts[0]] != ITEM_TAG:
+    if np.count_nonzero(rest):
         return None
+    wanted = np.frombuffer(header.ljust(16, b"\0"), "<u8")
+    masks = LOW_BYTES.take([len(header), len(header) - 8], mode="clip")
 
     def have_the_header(positions: Offsets) -> bool:
-        return not np.count_nonzero(
-            (words[positions] ^ words[filled.starts[0]]) & LOW_BYTES[header]
+        words = read_rows(buffer, positions, 16).view("<u8").T
+        return not any(
+            np.count_nonzero(words[place] & masks[place] != wanted[place])
+            for place in masks.nonzero()[0]
         )
 
     # A look at the last items turns most wrong guesses away before they cost anything.
-    if not have_the_header(filled.ends - stride):
+    if not have_the_header((bodies.ends - stride)[counts > 0]):
         return None
     splits = splits_of(counts) * stride
     positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], stride)
     if not have_the_header(positions):
         return None
-    return Spans(positions + header, np.full(len(positions), length)), counts
+    return Spans(positions + len(header), np.full(len(positions), length)), counts
 
 
-def _find(buffer: Bytes, bodies: Spans, item_size: float) -> _Found:
-    """Take the way that is cheapest if the items are about this size."""
-    size = int(bodies.lengths.sum())
-    items, hops = size / item_size, int(bodies.lengths.max()) / item_size
+def find_items(buffer: Bytes, bodies: Spans) -> Found:
+    """Take the way that is cheapest if all items are like those of the longest body.
+
+    Some body must hold an item. The tags are not checked: `read_items` does that.
+    """
+    size, longest = int(bodies.lengths.sum()), int(bodies.lengths.argmax())
+    start, length = int(bodies.starts[longest]), int(bodies.lengths[longest])
+    probed: list[int] = []
+    stop = _walk(buffer.data, start, start + length, probed, 16 + size // _BYTES_PER_PROBE)
+    item_size = (stop - start) / len(probed)
+    items, hops = size / item_size, length / item_size
+    hop_cost = _SHORT_HOP_COST if item_size < _SHORT_ITEM_BYTES else _HOP_COST
     # One long body among many short ones is a straggler, and is dealt with after them.
-    hopping = _HOP_COST * min(hops, 4 * items / len(bodies)) + _HOPPED_ITEM_COST * items
+    hopping = _HOPPING_COST + hop_cost * min(hops, 4 * items / len(bodies))
+    hopping += _HOPPED_ITEM_COST * items
     walking = _WALKED_ITEM_COST * max(items, 2 * len(bodies))
     searching = _TAG_SEARCH_COST + _TAGGED_ITEM_COST * items + _TAGGED_BYTE_COST * size
     if hopping < min(walking, searching):
-        return _by_hopping(buffer, bodies, patience=int(2 * min(walking, searching) / _HOP_COST))
+        patience = int(2 * min(walking, searching) / (hop_cost + _HOPPED_ITEM_COST * len(bodies)))
+        return _by_hopping(buffer, bodies, item_size, patience)
     return (_by_tags(buffer, bodies) if searching < walking else None) or _by_walking(
         buffer, bodies
     )
 
 
-def _by_hopping(buffer: Bytes, bodies: Spans, patience: int) -> _Found:
+def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, patience: int) -> Found:
     """Keep one cursor per body and move them all together, for as long as many are left."""
-    cursors, ends, length_bytes = bodies.starts, bodies.ends, buffer[1:]
-    visited: list[Offsets] = []
-    while (live_count := np.count_nonzero(live := cursors < ends)) and len(visited) <= patience:
-        visited.append(cursors)
-        byte = length_bytes.take(cursors, mode="clip")
-        if live_count < len(live):
-            byte *= live.view(np.uint8)
-        if not all_below_128(byte):
-            cursors = np.where(live, read_bodies(buffer, cursors, live).ends, cursors)
-        else:
-            byte += (
-                _HEADER_BYTES if live_count == len(live) else live.view(np.uint8) * _HEADER_BYTES
-            )
-            cursors = byte.astype(np.int64) + cursors
+    cursors, ends = bodies.starts, bodies.ends
+    parts, hops, burst = [cursors[None]], 0, _FIRST_BURST
+    while (live_count := np.count_nonzero(live := cursors < ends)) and hops <= patience:
         if live_count * 8 <= len(bodies):
-            patience = min(patience, len(visited) + _PATIENCE)
+            patience = min(patience, hops + _PATIENCE)
+        if item_size < _SHORT_ITEM_BYTES and burst > 1:
+            needed = int((ends - cursors).max() / item_size) + 1
+            wanted = min(burst, needed, patience + 1 - hops)
+            parts.append(_hop_short_items(buffer, cursors, ends, wanted))
+            burst = min(2 * burst, _LONGEST_BURST) if len(parts[-1]) == wanted else 0
+        else:
+            parts.append(read_bodies(buffer, cursors, live).ends[None])
+            burst += 1
+        if len(parts[-1]):
+            cursors, hops = parts[-1][-1], hops + len(parts[-1])
+    trails = np.concatenate(parts)
+    inside = trails[:-1] < ends
+    counts = inside.sum(axis=0, dtype=np.int32).astype(np.int64)
+    cursors = trails[counts, np.arange(len(bodies))]
     refuse(cursors > ends, bodies)
-
-    trails = np.array(visited)
-    inside = trails < ends
     if np.count_nonzero(inside) == inside.size:
-        found = _Found(trails.T.ravel(), np.full(len(bodies), len(visited)))
+        found = Found(trails[:-1].T.ravel(), counts)
     else:
-        found = _Found(trails.T.ravel()[inside.T.ravel()], inside.sum(axis=0))
+        found = Found(trails[:-1].T[inside.T], counts)
     if not live_count:
         return found
     stragglers = live.nonzero()[0]
-    tails = Spans(cursors, ends - cursors)[stragglers]
-    item_size = int((tails.starts - bodies.starts[stragglers]).sum()) / (live_count * len(visited))
-    return _with_tails(found, stragglers, _find(buffer, tails, item_size))
+    return _with_tails(
+        found, stragglers, find_items(buffer, Spans(cursors, ends - cursors)[stragglers])
+    )
 
 
-def _with_tails(heads: _Found, stragglers: Offsets, tails: _Found) -> _Found:
+def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
+    """The cursors after each hop, up to where one meets a length of more than a byte.
+
+    Nothing is checked on the way, and a cursor that has left its body runs on through junk.
+    """
+    trails = np.empty((hops + 1, len(cursors)), np.int64)
+    sizes = np.empty((hops, len(cursors)), np.uint8)
+    trails[0], take_lengths = cursors, buffer[1:].take
+    for size, moved in zip(sizes, trails[1:], strict=True):
+        take_lengths(cursors, None, size, "clip")
+        moved[:] = size
+        moved += cursors
+        moved += _HEADER_BYTES
+        cursors = moved
+    is_long = (sizes > 127) & (trails[:-1] < ends)
+    if np.count_nonzero(is_long):
+        hops = int(is_long.argmax()) // len(cursors)
+    return trails[1 : hops + 1]
+
+
+def _with_tails(heads: Found, stragglers: Offsets, tails: Found) -> Found:
     counts = heads.counts.copy()
     counts[stragglers] += tails.counts
     splits = splits_of(counts)
     positions = np.empty(splits[-1], np.int64)
     positions[ranges(splits[:-1], heads.counts)] = heads.positions
     positions[ranges(splits[1:][stragglers] - tails.counts, tails.counts)] = tails.positions
-    return _Found(positions, counts)
+    return Found(positions, counts)
 
 
-def _by_tags(buffer: Bytes, bodies: Spans) -> _Found | None:
+def _by_tags(buffer: Bytes, bodies: Spans) -> Found | None:
     """Take every 0A byte for an item, drop those that nothing leads to, and check the chain."""
     splits = splits_of(bodies.lengths)
     size = int(splits[-1])
@@ -160,25 +206,34 @@ def _by_tags(buffer: Bytes, bodies: Spans) -> _Found | None:
     if np.count_nonzero(chain[1:] != successors) or np.count_nonzero(chain[firsts] != splits):
         return None
     counts = lengths_of(firsts)
-    return _Found(tags + (bodies.starts - splits[:-1]).repeat(counts), counts)
+    return Found(tags + (bodies.starts - splits[:-1]).repeat(counts), counts)
 
 
-def _by_walking(buffer: Bytes, bodies: Spans) -> _Found:
+def _by_walking(buffer: Bytes, bodies: Spans) -> Found:
     """One item at a time: best for a few large items, and linear whatever the bytes are."""
-    view, positions, splits = buffer.data, [], [0]
-    for position, end in bodies.bounds():
-        while position < end:
-            positions.append(position)
-            position += 2
-            length = byte = view[position - 1]
-            shift = 7
-            while byte > 127 and shift < 35:
-                byte = view[position]
-                length += (byte - 1) << shift  # the 1 takes back the continuation bit before it
-                position += 1
-                shift += 7
-            position += length
-            if position > end or byte > 127:
-                raise Irregular(np.array(positions[-1:]))
+    view, splits = buffer.data, [0]
+    positions: list[int] = []
+    for start, end in bodies.bounds():
+        _walk(view, start, end, positions, end)
         splits.append(len(positions))
-    return _Found(np.array(positions, np.int64), lengths_of(np.array(splits)))
+    return Found(np.array(positions, np.int64), lengths_of(np.array(splits)))
+
+
+def _walk(view: memoryview, position: int, end: int, positions: list[int], most: int) -> int:
+    """Add the positions of up to `most` items, and give the position after them."""
+    for _ in range(most):
+        if position == end:
+            break
+        positions.append(position)
+        position += 2
+        length = byte = view[position - 1]
+        shift = 7
+        while byte > 127 and shift < 35:
+            byte = view[position]
+            length += (byte - 1) << shift  # the 1 takes back the continuation bit before it
+            position += 1
+            shift += 7
+        position += length
+        if position > end or byte > 127:
+            raise Irregular(np.array(positions[-1:]))
+    return position

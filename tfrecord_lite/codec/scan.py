@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..schema.splits import ranges
+from ..schema.splits import ranges, splits_of
 from .fields import Irregular, read_bodies, refuse
-from .repeats import split_items
+from .repeats import Found, find_items, read_items
 from .spans import Bytes, Offsets, Spans, to_bytes, windows
 from .varints import LOW_BYTES
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG, KEY_TAG, VALUE_TAG
+
+# The arrays for this many entries, and the bytes that they point to, fit the L2 cache.
+_SLICE_ENTRIES = 1 << 15
 
 
 @dataclass(slots=True)
@@ -29,13 +33,31 @@ class Entries:
 
 def scan(buffer: Bytes, payloads: Spans) -> tuple[Entries, Entries]:
     """The entries of the features and of the feature lists."""
+    context, feature_lists = (
+        _read_entries(buffer, *_find_entries(buffer, maps)) for maps in find_maps(buffer, payloads)
+    )
+    return context, feature_lists
+
+
+def find_maps(buffer: Bytes, payloads: Spans) -> tuple[Spans, Spans]:
+    """The body of each record's features, and of its feature lists."""
     context, rest = _optional_field(buffer, payloads, CONTEXT_TAG)
     feature_lists = rest
     if np.count_nonzero(rest.lengths):
         feature_lists, rest = _optional_field(buffer, rest, FEATURE_LISTS_TAG)
         if np.count_nonzero(rest.lengths):
             raise Irregular(payloads.starts[rest.lengths != 0])
-    return _read_entries(buffer, context), _read_entries(buffer, feature_lists)
+    return context, feature_lists
+
+
+def scan_in_slices(buffer: Bytes, maps: Spans) -> Iterator[tuple[int, Entries]]:
+    """The entries of a few records at a time, with the number of the first."""
+    positions, counts = _find_entries(buffer, maps)
+    if len(positions):
+        splits, step = splits_of(counts), -(-len(maps) // (len(positions) // _SLICE_ENTRIES + 1))
+        for first in range(0, len(maps), step):
+            own = positions[splits[first] : splits[min(first + step, len(maps))]]
+            yield first, _read_entries(buffer, own, counts[first : first + step])
 
 
 def share_a_layout(buffer: Bytes, payloads: Spans, first: tuple[Entries, Entries]) -> bool:
@@ -69,11 +91,16 @@ def _optional_field(buffer: Bytes, parents: Spans, tag: int) -> tuple[Spans, Spa
     return bodies, Spans(rest_starts, parents.ends - rest_starts)
 
 
-def _read_entries(buffer: Bytes, maps: Spans) -> Entries:
+def _find_entries(buffer: Bytes, maps: Spans) -> Found:
+    has_any = np.count_nonzero(maps.lengths)
+    return find_items(buffer, maps) if has_any else Found(maps.starts[:0], maps.lengths)
+
+
+def _read_entries(buffer: Bytes, positions: Offsets, counts: Offsets) -> Entries:
     """Each entry reads `0A length key 12 length value`, and nothing more."""
-    if not np.count_nonzero(maps.lengths):
-        return Entries(maps[:0], maps[:0], maps.lengths)
-    entries, counts = split_items(buffer, maps)
+    if not len(positions):
+        return Entries(Spans(positions, positions), Spans(positions, positions), counts)
+    entries = read_items(buffer, positions)
     keys = read_bodies(buffer, entries.starts)
     key_ends = keys.ends
     values = read_bodies(buffer, key_ends)

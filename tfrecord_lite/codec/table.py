@@ -9,13 +9,13 @@ import numpy as np
 
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..schema.dtypes import KIND_NAMES, Kind
-from ..schema.splits import row_holding, row_ids, splits_of
+from ..schema.splits import row_holding, splits_of
 from .fields import refuse
 from .keys import KeyIndex
-from .lists import Lists, decode_if_plain, decode_lists, read_kinds
+from .lists import Lists, decode_if_even, decode_if_plain, decode_lists, read_kinds
 from .repeats import split_items
-from .scan import Entries, scan, share_a_layout
-from .spans import Bytes, Offsets, Spans
+from .scan import Entries, find_maps, scan, scan_in_slices, share_a_layout
+from .spans import Bytes, Offsets, Spans, to_bytes
 
 _ABSENT_LENGTH = -1
 # Lists that a schema declares to be longer than this are worth a decoding call of their own.
@@ -80,10 +80,13 @@ class Table:
             shifts = payloads.starts - payloads.starts[0]
             self._cells = [
                 Spans(cells.starts + shifts, cells.lengths.repeat(self.size, axis=1))
-                for cells in map(self._arrange, entries, (False, True))
+                for cells in map(self._arrange, ([(0, e)] for e in entries), (1, 1), (False, True))
             ]
         else:
-            self._cells = list(map(self._arrange, scan(buffer, payloads), (False, True)))
+            self._cells = [
+                self._arrange(scan_in_slices(buffer, maps), self.size, has_steps)
+                for maps, has_steps in zip(find_maps(buffer, payloads), (False, True), strict=True)
+            ]
         self._decoded: dict[Request, Lists] = {}
 
     def lists(self, request: Request) -> Lists:
@@ -95,9 +98,10 @@ class Table:
     def steps(self, request: Request) -> Steps:
         """One list per step."""
         cells = self._cells[True][self._plan.rows[True][request.key]]
-        features, counts = split_items(
-            self.buffer, Spans(cells.starts, np.maximum(cells.lengths, 0))
-        )
+        bodies = Spans(cells.starts, np.maximum(cells.lengths, 0))
+        if even := decode_if_even(self.buffer, request.kind, bodies):
+            return Steps(*even, cells.lengths == _ABSENT_LENGTH)
+        features, counts = split_items(self.buffer, bodies)
         lists = self._decode(
             request.kind,
             features,
@@ -126,21 +130,27 @@ class Table:
             )
         return SchemaError(f"{problem} {advice}".strip(), record=record, key=request.key)
 
-    def _arrange(self, entries: Entries, has_steps: bool) -> Spans:
+    def _arrange(self, slices: Iterable[tuple[int, Entries]], size: int, has_steps: bool) -> Spans:
         """The value of each wanted key in each record, as `Spans` of shape `[keys, records]`."""
-        size, key_count = len(entries.counts), len(self._plan.rows[has_steps])
+        key_count, index = len(self._plan.rows[has_steps]), self._plan.indexes[has_steps]
         # One more row takes the entries that nobody asked for.
         shape = (key_count + 1, size)
         cells = Spans(np.zeros(shape, np.int64), np.full(shape, _ABSENT_LENGTH))
-        if len(entries.keys) and (key_count or self._plan.is_complete):
-            index, keys, values = self._plan.indexes[has_steps], entries.keys, entries.values
-            records = row_ids(entries.counts)
-            if len(keys) > _MOSTLY_UNWANTED * key_count * size and not self._plan.is_complete:
+        for first, entries in slices:
+            keys, values, counts = entries.keys, entries.values, entries.counts
+            if not len(keys) or not (key_count or self._plan.is_complete):
+                continue
+            records = np.arange(first, first + len(counts)).repeat(counts)
+            if (
+                len(keys) > _MOSTLY_UNWANTED * key_count * len(counts)
+                and not self._plan.is_complete
+            ):
                 chosen = index.candidates(self.buffer, keys)
                 keys, values, records = keys[chosen], values[chosen], records[chosen]
             places = index.lookup(self.buffer, keys)
             if self._plan.is_complete and places.max() == key_count:
-                raise self._unexpected(entries, int(places.argmax()))
+                entry = int(places.argmax())
+                raise self._unexpected(keys[entry : entry + 1], int(records[entry]))
             places *= size
             places += records
             # Where a key repeats the last assignment stays, as the last entry does in protobuf.
@@ -148,10 +158,8 @@ class Table:
             cells.lengths.reshape(-1)[places] = values.lengths
         return cells
 
-    def _unexpected(self, entries: Entries, entry: int) -> SchemaError:
-        ((start, end),) = entries.keys[entry : entry + 1].bounds()
-        key = self.buffer[start:end].tobytes().decode(errors="replace")
-        record = int(row_holding(splits_of(entries.counts), entry))
+    def _unexpected(self, key_bytes: Spans, record: int) -> SchemaError:
+        key = to_bytes(self.buffer, key_bytes)[0].decode(errors="replace")
         return SchemaError(f"the key {quoted(key)} is new.", record=record, key=key)
 
     def _decode_group(self, group: list[Request]) -> None:
@@ -159,7 +167,10 @@ class Table:
         cells = self._cells[False][rows if len(rows) > 1 else rows[0]]
         cells = Spans(cells.starts.ravel(), cells.lengths.ravel())
         lists = self._decode(
-            group[0].kind, cells, lambda cell: (group[cell // self.size], cell % self.size)
+            group[0].kind,
+            cells,
+            lambda cell: (group[cell // self.size], cell % self.size),
+            len(group),
         )
         _mark_absent(lists.kinds, cells)
         if len(group) == 1:
@@ -174,10 +185,14 @@ class Table:
             self._decoded[request] = Lists(kinds[row], counts[row], own_values)
 
     def _decode(
-        self, kind: Kind, features: Spans, place: Callable[[int], tuple[Request, int]]
+        self,
+        kind: Kind,
+        features: Spans,
+        place: Callable[[int], tuple[Request, int]],
+        keys: int = 1,
     ) -> Lists:
         """`place` gives the request and the record of a Feature, for an error."""
-        if plain := decode_if_plain(self.buffer, kind, features):
+        if plain := decode_if_plain(self.buffer, kind, features, keys):
             return plain
         kinds, bodies = read_kinds(self.buffer, features)
         is_other = (kinds != np.uint8(kind)) & (kinds != 0)
