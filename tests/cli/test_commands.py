@@ -381,3 +381,16 @@ def test_an_unforeseen_error_is_one_line_too(run, monkeypatch):
 
     monkeypatch.setattr("tfrecord_lite.cli.count.count_records", fail)
     assert run("count", "f", status=1) == "tfrecord-lite: RuntimeError: the back end\\nbroke\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize(("command", "target"), [("convert", "a.jsonl"), ("preview", "a.png")])
+def test_a_pipe_is_never_replaced_by_a_file(run, data, command, target):
+    os.mkfifo(target)
+    assert f"{target}: The target is a pipe" in run(command, data, target, "--overwrite", status=1)
+    assert Path(target).is_fifo() and sorted(os.listdir()) == [target, data]
+
+
+def test_preview_refuses_a_folder(run, data):
+    Path("sheet.png").mkdir()
+    assert "sheet.png: The target is a folder" in run("preview", data, "sheet.png", status=1)

@@ -63,10 +63,9 @@ def run(options: argparse.Namespace) -> None:
     settings = to_settings(
         common.read_options(options) | {"shuffle": options.shuffle, "seed": options.seed}
     )
-    files, target = (
-        settings.files(common.sources(options)),
-        Target(options.target, settings.storage_options),
-    )
+    files = settings.files(common.sources(options))
+    target = Target(options.target, settings.storage_options)
+    target.require_no_folder()
     require_free(target, files, options.overwrite)
     maker = TileMaker(options.key, options.label, options.raw)
     with closing(_tiles(files, settings, maker, options.limit + _PATIENCE)) as made:

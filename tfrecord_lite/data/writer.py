@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import os
 import threading
@@ -22,7 +21,7 @@ from ..files.compression import to_compression
 from ..files.pace import keep_freed_memory
 from ..files.shard_names import compression_by_name
 from ..files.sources import Location
-from ..files.targets import Target, remove_local
+from ..files.targets import Target, is_device, remove_local
 from ..schema.features import Feature
 from ..schema.schema import Schema
 from .options import optional_number
@@ -188,10 +187,7 @@ def _name_of(target: Any) -> str:
 
 
 def _is_device(target: Any) -> bool:
-    """Whether the path leads to a pipe or a device, which a rename must not replace."""
-    if _is_file_object(target) or not os.path.exists(target):
-        return False
-    return not (os.path.isfile(target) or os.path.isdir(target))
+    return not _is_file_object(target) and is_device(target)
 
 
 def _open_device(path: Any) -> IO[bytes]:
@@ -199,9 +195,8 @@ def _open_device(path: Any) -> IO[bytes]:
 
 
 def _locate(location: Any, storage_options: Mapping[str, Any] | None) -> Target:
-    target, name = Target(location, storage_options), os.fsdecode(location)
-    if target.is_folder() or name.endswith(("/", os.sep)):
-        raise IsADirectoryError(errno.EISDIR, "The target is a folder; name a file in it", name)
+    target = Target(location, storage_options)
+    target.require_no_folder()
     return target
 
 

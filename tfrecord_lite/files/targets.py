@@ -23,13 +23,18 @@ def metadata_name(name: str) -> str:
     return f".{name}.{METADATA_NAME}"
 
 
+def is_device(path: Location) -> bool:
+    """Whether the path leads to a pipe or a device, which a rename must not replace."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
 class Target:
     """A name in a folder, local or behind a URL. Remote files are staged in a temporary folder."""
 
     def __init__(
         self, location: Location, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        given = os.fsdecode(location)
+        given = self._given = os.fsdecode(location)
         self._system: Any = None
         if is_url(given):
             from .remote import filesystem
@@ -56,6 +61,10 @@ class Target:
 
     def partial(self, name: str) -> str:
         """The local path at which to write what will have this name."""
+        if is_device(os.path.expanduser(self._given)):
+            raise OSError(
+                errno.EINVAL, "The target is a pipe or a device; name a file", self._given
+            )
         if self._staging is None:
             self._staging = tempfile.mkdtemp(prefix="tfrecord_lite-")
         os.makedirs(self._staging, exist_ok=True)
@@ -63,6 +72,11 @@ class Target:
 
     def is_folder(self) -> bool:
         return (self._system.isdir if self._system else os.path.isdir)(self._folder + self.name)
+
+    def require_no_folder(self) -> None:
+        if self.is_folder() or self._given.endswith(("/", os.sep)):
+            message = "The target is a folder; name a file in it"
+            raise IsADirectoryError(errno.EISDIR, message, self._given)
 
     def earlier(self) -> list[str]:
         """The names that the target already has: itself, its shards, their indexes and metadata."""
