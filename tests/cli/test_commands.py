@@ -394,3 +394,9 @@ def test_a_pipe_is_never_replaced_by_a_file(run, data, command, target):
 def test_preview_refuses_a_folder(run, data):
     Path("sheet.png").mkdir()
     assert "sheet.png: The target is a folder" in run("preview", data, "sheet.png", status=1)
+
+
+@pytest.mark.parametrize("arguments", [["convert", "--format", "jsonl"], ["repair"]])
+def test_a_dash_is_not_taken_for_the_name_of_a_target(run, data, arguments):
+    assert "standard output" in run(*arguments, data, "-", status=2)
+    assert os.listdir() == [data]

@@ -42,6 +42,11 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_target(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("target", type=_target, metavar="TARGET", help=help)
+    parser.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
+
+
 def add_damage_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-error", choices=["raise", "skip"], help="whether to go on past damage, with a warning"
@@ -110,6 +115,12 @@ def height_and_width(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch("([1-9][0-9]*)(?:[x,]([1-9][0-9]*))?", text.lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _target(text: str) -> str:
+    if text == "-":
+        raise argparse.ArgumentTypeError("it cannot be standard output; name a file")
+    return text
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -21,13 +21,12 @@ EXAMPLES = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_sources(parser)
     add, number = parser.add_argument, common.at_least
-    add("target", metavar="TARGET", help="its suffix tells the format")
+    common.add_target(parser, "its suffix tells the format")
     add(
         "--format",
         choices=["tfrecord", "npz", "npy", "pickle", "parquet", "jsonl", "images"],
-        help="if it does not",
+        help="the target's format, if its suffix does not tell it",
     )
-    add("--overwrite", action="store_true", help="replace the target if it exists")
     columns = parser.add_mutually_exclusive_group()
     common.add_keys(columns)
     columns.add_argument("--schema", metavar="FILE", help="from Schema.to_json or inspect --json")

@@ -30,8 +30,8 @@ _PATIENCE = 1000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_sources(parser)
+    common.add_target(parser, "the PNG to write")
     add = parser.add_argument
-    add("target", metavar="TARGET", help="the PNG to write")
     add(
         "-n",
         "--limit",
@@ -50,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--shuffle", action="store_true", help="draw random records")
     add("--seed", type=int, help="for the same records again")
-    add("--overwrite", action="store_true", help="replace the target if it exists")
     common.add_damage_options(parser)
 
 

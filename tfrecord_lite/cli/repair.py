@@ -15,10 +15,7 @@ EXAMPLES = ["repair broken.tfrecord saved.tfrecord"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_sources(parser)
-    parser.add_argument(
-        "target", metavar="TARGET", help="the new file, compressed as its suffix says"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
+    common.add_target(parser, "the new file, compressed as its suffix says")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
 
 
