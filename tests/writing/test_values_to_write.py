@@ -67,6 +67,8 @@ REFUSED = [
     ([1, 2], R("int64", partitions=[R.RowLengths("p")]), "nested"),
     ([[1], []], R("int64", partitions=[R.ValueRowIds("p")]), "empty row"),
     (tfr.Sparse([[3]], [1], [4]), tfr.SparseFeature("i", "v", "int64", 3), "outside"),
+    (tfr.Sparse([[2]], [1], [3]), tfr.VarLenFeature("int64"), "gaps"),
+    (tfr.Sparse([[1], [0]], [1, 2], [2]), tfr.VarLenFeature("int64"), "gaps"),
     ([300], tfr.RawFeature([1], "uint8"), "exactly"),
     (b"abc", tfr.RawFeature([-1], "uint16"), "3 bytes"),
     (b"abc", tfr.RawFeature(["n"], "uint8"), "'n' must tell"),
@@ -172,3 +174,12 @@ def test_a_null_inside_an_arrow_list_is_refused_also_by_way_of_pandas():
     for each in table, table.to_pandas(types_mapper=pd.ArrowDtype):
         with pytest.raises(tfr.SchemaError, match="'k' has a null inside"):
             by_batch(each)
+
+
+def test_a_batch_of_tensors_from_a_loader_is_written_back(tmp_path):
+    pytest.importorskip("torch")
+    schema = {"k": tfr.VarLenFeature("int64"), "r": R("int64"), "s": tfr.VarLenFeature(bytes)}
+    data = by_batch({"k": [[], [1, 2]], "r": [[3], []], "s": [[b"a"], []]}, schema)
+    (tmp_path / "data").write_bytes(data)
+    (batch,) = tfr.torch.TFRecordLoader(tmp_path / "data", schema, batch_size=2)
+    assert by_batch(batch, schema) == data

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from .casts import rows_holding
 from .flat import Flat, is_listed, is_masked, join_flats
 from .lowering import lower, stored_keys
 from .spans import Offsets
+from .sparse_rows import sorted_by_row, sparse_rows, sparse_to_ragged
 from .tensors import to_tensor_array
 
 
@@ -59,7 +60,7 @@ def each_row(column: Any) -> list[Any]:
     if isinstance(column, WithNulls):
         values = iter(each_row(column.values))
         return [next(values) if is_present else None for is_present in column.is_present]
-    return list(_sparse_to_ragged(column) if isinstance(column, Sparse) else column)
+    return list(sparse_to_ragged(column) if isinstance(column, Sparse) else column)
 
 
 def unpadded(column: Any, lengths: Any) -> Ragged:
@@ -91,12 +92,12 @@ def _holds_objects(column: Any) -> bool:
 def _lower_lists(name: str, feature: features.Feature | None, column: Any) -> Lowered:
     if isinstance(column, Sparse):
         is_wanted = isinstance(feature, features.SparseFeature)
-        column = _sorted_by_row(column) if is_wanted else _sparse_to_ragged(column)
+        column = sorted_by_row(column) if is_wanted else sparse_to_ragged(column)
     with suppress(SchemaError):
         if (lowered := lower_at_once(name, feature, column)) is not None:
             return lowered
     by_key: dict[str, list[Flat]] = {}
-    for row, value in enumerate(_sparse_rows(column) if isinstance(column, Sparse) else column):
+    for row, value in enumerate(sparse_rows(column) if isinstance(column, Sparse) else column):
         try:
             for key, flat in lower(name, feature, value).items():
                 by_key.setdefault(key, []).append(flat)
@@ -110,7 +111,7 @@ def _lower_steps(name: str, feature: features.Feature | None, column: Any) -> Lo
     """The steps of all records, lowered as one column of lists."""
     if isinstance(feature, features.FixedLenSequenceFeature):
         feature = features.FixedLenFeature(feature.shape, feature.dtype)
-    steps, counts = _all_steps(_sparse_to_ragged(column) if isinstance(column, Sparse) else column)
+    steps, counts = _all_steps(sparse_to_ragged(column) if isinstance(column, Sparse) else column)
     if feature is None and _holds_objects(steps):
         steps = [[] if step is None else step for step in steps]
     if len(steps):
@@ -129,7 +130,7 @@ def _all_steps(column: Any) -> tuple[Any, Offsets]:
     if isinstance(column, np.ndarray) and column.ndim > 1:
         steps = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
         return steps, np.full(len(column), column.shape[1], np.int64)
-    records = [_sparse_to_ragged(steps) if isinstance(steps, Sparse) else steps for steps in column]
+    records = [sparse_to_ragged(steps) if isinstance(steps, Sparse) else steps for steps in column]
     for row, steps in enumerate(records):
         if not is_listed(steps):
             raise SchemaError("is a feature list, so it takes a list of steps.", record=row)
@@ -140,39 +141,3 @@ def _all_steps(column: Any) -> tuple[Any, Offsets]:
     if are_arrays and len({(steps.dtype, steps.shape[1:]) for steps in records}) == 1:
         return np.concatenate(records), counts
     return list(chain.from_iterable(records)), counts
-
-
-def _sparse_to_ragged(sparse: Sparse) -> Any:
-    """The rows of a `Sparse` whose values are packed to the left, as a VarLenFeature's are."""
-    _require_inside(sparse)
-    indices, values = sparse.indices, sparse.values
-    levels, owners, count = [], indices[:, 0], len(sparse)
-    for axis in range(1, indices.shape[1]):
-        lengths = np.zeros(count, np.int64)
-        np.maximum.at(lengths, owners, indices[:, axis] + 1)
-        levels.append(splits_of(lengths))
-        owners, count = levels[-1][owners] + indices[:, axis], int(levels[-1][-1])
-    if count != len(owners) or not np.array_equal(owners, np.arange(count)):
-        raise SchemaError("is a Sparse with gaps in its rows. Give it a SparseFeature.")
-    for splits in reversed(levels):
-        values = unchecked_ragged(values, splits)
-    return values
-
-
-def _require_inside(sparse: Sparse) -> None:
-    if np.count_nonzero((sparse.indices < 0) | (sparse.indices >= sparse.dense_shape)):
-        raise SchemaError(f"has an index outside its shape, {sparse.dense_shape.tolist()}.")
-
-
-def _sorted_by_row(sparse: Sparse) -> Sparse:
-    _require_inside(sparse)
-    order = sparse.indices[:, 0].argsort(kind="stable")
-    return Sparse(sparse.indices[order], sparse.values[order], sparse.dense_shape)
-
-
-def _sparse_rows(sparse: Sparse) -> list[Sparse]:
-    splits = sparse.indices[:, 0].searchsorted(np.arange(len(sparse) + 1))
-    return [
-        Sparse(sparse.indices[start:end, 1:], sparse.values[start:end], sparse.dense_shape[1:])
-        for start, end in pairwise(splits.tolist())
-    ]

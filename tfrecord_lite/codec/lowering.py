@@ -14,6 +14,7 @@ from ..schema.ragged import Ragged, Sparse
 from ..schema.splits import row_ids, splits_of
 from .blob_lowering import to_blob
 from .flat import Flat, is_listed, to_flat
+from .sparse_rows import gapless_values
 
 Lowered = dict[str, Flat]
 
@@ -31,7 +32,8 @@ def lower(name: str, feature: features.Feature | None, value: Any) -> Lowered:
         _require_whole_rows(len(flat[1]), math.prod(feature.shape))
         return {name: flat}
     if isinstance(feature, features.VarLenFeature):
-        return {name: to_flat(value.values if isinstance(value, Sparse) else value, feature.dtype)}
+        values = gapless_values(value) if isinstance(value, Sparse) else value
+        return {name: to_flat(values, feature.dtype)}
     if isinstance(feature, features.RaggedFeature):
         return _lower_ragged(name, feature, value)
     if isinstance(feature, features.SparseFeature):

@@ -57,7 +57,9 @@ def _plain(name: str, column: Any) -> Iterator[tuple[str, Any]]:
         yield from _from_arrow(name, pa.array(column))
     elif library == "pandas" and getattr(column, "ndim", 0) == 1:
         yield name, _from_pandas(column)
-    elif hasattr(column, "__array__") and not isinstance(column, np.ndarray | np.generic | Sparse):
+    elif isinstance(column, Sparse):  # A loader's holds tensors.
+        yield name, Sparse(column.indices, column.values, column.dense_shape)
+    elif hasattr(column, "__array__") and not isinstance(column, np.ndarray | np.generic):
         yield name, to_array(column)
     else:
         yield name, column
