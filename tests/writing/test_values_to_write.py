@@ -75,6 +75,7 @@ REFUSED = [
     (np.zeros((3, 2)), tfr.RawFeature([2, 3], "float64"), "shape"),
     ([1, 2], tfr.TensorFeature("int32", [3]), "shape"),
     ([1], tfr.TensorFeature("string"), "tensor"),
+    (np.ma.array([1, 2], mask=[0, 1]), tfr.TensorFeature(), "masked"),
     (b"no tensor", tfr.TensorFeature("int32"), "tensor"),
     ("cat.png", tfr.ImageFeature(), "path"),
     (np.ones((2, 2, 5), np.uint8), tfr.ImageFeature(), "shape"),
@@ -183,3 +184,17 @@ def test_a_batch_of_tensors_from_a_loader_is_written_back(tmp_path):
     (tmp_path / "data").write_bytes(data)
     (batch,) = tfr.torch.TFRecordLoader(tmp_path / "data", schema, batch_size=2)
     assert by_batch(batch, schema) == data
+
+
+def test_the_null_of_pandas_in_a_plain_column_leaves_the_key_out():
+    pd = pytest.importorskip("pandas")
+    columns = {key: [first, pd.NA] for key, (first, _) in COLUMNS.items()}
+    assert by_batch(columns) == by_batch(columns | {"s": np.array(columns["s"])}) == WITH_NULLS
+
+
+def test_a_null_inside_one_value_does_not_turn_its_ints_into_floats():
+    pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    for value in pa.array([1, None]), pd.Series([1, None], dtype="Int64"), [1, pd.NA]:
+        with pytest.raises(tfr.SchemaError, match="'k' has None inside a list"):
+            tfr.encode_example({"k": value})
+    assert tfr.encode_example({"k": pd.Series([np.nan])}) == tfr.encode_example({"k": np.nan})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..schema.ragged import Ragged, Sparse, unchecked_ragged
 from ..schema.splits import splits_of
 from .bulk_lowering import Lowered, lower_at_once
 from .casts import rows_holding
-from .flat import Flat, is_listed, is_masked, join_flats
+from .flat import Flat, any_null, is_listed, is_masked, is_null, join_flats
 from .lowering import lower, stored_keys
 from .spans import Offsets
 from .sparse_rows import sorted_by_row, sparse_rows, sparse_to_ragged
@@ -77,9 +77,9 @@ def unpadded(column: Any, lengths: Any) -> Ragged:
 def _without_nulls(column: Any) -> Any:
     if is_masked(column) and column.ndim == 1:
         return WithNulls(column.compressed(), ~np.ma.getmaskarray(column))
-    if _holds_objects(column) and type(None) in set(map(type, column)):
-        is_present = np.array([item is not None for item in column])
-        return WithNulls([item for item in column if item is not None], is_present)
+    if _holds_objects(column) and any_null(column):
+        is_present = np.array([not is_null(item) for item in column])
+        return WithNulls(list(compress(column, is_present)), is_present)
     return column
 
 
@@ -112,8 +112,8 @@ def _lower_steps(name: str, feature: features.Feature | None, column: Any) -> Lo
     if isinstance(feature, features.FixedLenSequenceFeature):
         feature = features.FixedLenFeature(feature.shape, feature.dtype)
     steps, counts = _all_steps(sparse_to_ragged(column) if isinstance(column, Sparse) else column)
-    if feature is None and _holds_objects(steps):
-        steps = [[] if step is None else step for step in steps]
+    if feature is None and _holds_objects(steps) and any_null(steps):
+        steps = [[] if is_null(step) else step for step in steps]
     if len(steps):
         with rows_holding(counts):
             lowered = _lower_lists(name, feature, steps)

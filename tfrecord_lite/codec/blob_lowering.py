@@ -13,7 +13,7 @@ from ..errors import SchemaError, TFRecordError
 from ..schema import features
 from ..schema.dtypes import Array, out_of_range
 from . import raw
-from .flat import BYTES_TYPES, to_flat
+from .flat import BYTES_TYPES, is_masked, to_flat
 from .tensors import as_declared, fits_shape, parse_tensor, serialize_tensor, to_tensor_array
 
 
@@ -41,6 +41,8 @@ def given_bytes(value: Any) -> bytes | None:
 
 
 def _tensor_bytes(feature: features.TensorFeature, value: Any) -> bytes:
+    if is_masked(value):
+        raise SchemaError("it has masked values.")
     if not isinstance(feature.dtype, np.dtype):
         array = to_tensor_array(value)
         if feature.dtype is not None:
@@ -86,7 +88,7 @@ def require_raw_size(size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> N
 
 def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """The value as an array of this dtype. Floats may round; nothing else may change."""
-    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
+    if is_masked(value):
         raise SchemaError("has masked values, which an array cannot store.")
     try:
         array = np.asarray(value)

@@ -16,11 +16,11 @@ from .columns import LENGTH_SUFFIX
 from .dimensions import Dimensions
 from .encoder import encode_frames, require_record_size
 from .entries import list_entry, map_parts, steps_entry
-from .flat import FlatColumn, is_listed, named
+from .flat import FlatColumn, is_listed, is_null, named
 from .lowering import is_required, lower
 from .shortcuts import Shortcuts, shortcuts_for
 from .spans import Bytes, Offsets
-from .tables import is_null, to_columns
+from .tables import to_columns
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG
 
 Row = Mapping[str, Any]

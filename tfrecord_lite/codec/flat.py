@@ -5,7 +5,7 @@ Errors here do not name the key, which the caller adds with `named`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -28,6 +28,8 @@ BYTES_TYPES = (bytes, bytearray, memoryview)
 _STRING_TYPES = (str, *BYTES_TYPES)
 _NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
 SCALAR_TYPES = (*_STRING_TYPES, *_NUMBER_TYPES)
+# By name, so that pandas need not be imported.
+_NULL_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
 
 
 @dataclass
@@ -96,6 +98,15 @@ def is_listed(value: Any) -> bool:
     return getattr(value, "ndim", 0) > 0 and not isinstance(value, memoryview)
 
 
+def is_null(value: Any) -> bool:
+    """Whether this is None, or what pandas or a masked array has in its place."""
+    return type(value).__name__ in _NULL_TYPES
+
+
+def any_null(items: Iterable[Any]) -> bool:
+    return any(cls.__name__ in _NULL_TYPES for cls in set(map(type, items)))
+
+
 def is_masked(value: Any) -> bool:
     # `np.ma` is imported on first use, which plain arrays need not pay for.
     is_subclass = type(value) is not np.ndarray and isinstance(value, np.ndarray)
@@ -161,6 +172,8 @@ def _leaves(value: Any, depth: int) -> list[Any]:
     if isinstance(value, list | tuple | range):
         items = list(value)
     elif hasattr(value, "__array__") and not hasattr(value, "getbands"):
+        if _hides_nulls(value):
+            raise _unstorable(None)
         array = to_array(value)
         if array.dtype.kind in "mMV":
             return list(array.flat)  # `tolist` would turn some times into plain integers.
@@ -170,6 +183,13 @@ def _leaves(value: Any, depth: int) -> list[Any]:
     if all(issubclass(cls, SCALAR_TYPES) for cls in set(map(type, items))):
         return items
     return [leaf for item in items for leaf in _leaves(item, depth + 1)]
+
+
+def _hides_nulls(array: Any) -> bool:
+    """Whether an Arrow or pandas array has nulls, for which NumPy would turn its ints to floats."""
+    if hasattr(array, "is_valid"):
+        return bool(getattr(array, "null_count", 0))
+    return hasattr(array, "isna") and array.ndim == 1 and any_null(array)
 
 
 def to_array(value: Any) -> Array:
@@ -236,7 +256,7 @@ def _too_large(number: int) -> SchemaError:
 def _unstorable(item: Any) -> SchemaError:
     if isinstance(item, _STRING_TYPES):
         return SchemaError("mixes strings with numbers, and a list has one kind.")
-    if item is None:
+    if is_null(item):
         return SchemaError("has None inside a list, which cannot hold a null.")
     advice = "Convert it to ints, floats, bytes or str."
     if isinstance(item, Mapping):

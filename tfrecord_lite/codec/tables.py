@@ -14,14 +14,8 @@ from ..schema.splits import splits_of
 from .batch_lowering import WithNulls
 from .flat import named, to_array
 
-_NULL_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
 _ARROW_VIEWS = {"string_view", "binary_view"}
 _ARROW_STRINGS = {"string", "large_string", "binary", "large_binary", *_ARROW_VIEWS}
-
-
-def is_null(value: Any) -> bool:
-    """Whether this is None, or what pandas or a masked array has in its place."""
-    return type(value).__name__ in _NULL_TYPES
 
 
 def to_columns(table: Any) -> dict[str, Any]:
