@@ -104,13 +104,17 @@ def unchecked_ragged(values: Any, row_splits: Any) -> Ragged:
 
 
 class Sparse:
-    """An array of shape `dense_shape` that holds `values` at `indices`, as TensorFlow's does."""
+    """An array of shape `dense_shape` that holds `values` at `indices`, as TensorFlow's does.
+
+    `indices` has one row for each value and one column for each dimension.
+    """
 
     def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
         self.values: Any = _to_array(values)
         self.dense_shape: Any = np.asarray(dense_shape, np.int64)
         indices, shape = np.asarray(indices, np.int64), (len(self.values), len(self.dense_shape))
-        if indices.size != shape[0] * shape[1]:
+        is_transposed = indices.ndim > 1 and indices.size and indices.shape != shape
+        if is_transposed or indices.size != shape[0] * shape[1]:
             raise SchemaError(f"indices must have the shape {shape}, not {indices.shape}.")
         self.indices: Any = indices.reshape(shape)
 
