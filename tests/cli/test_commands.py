@@ -400,3 +400,9 @@ def test_preview_refuses_a_folder(run, data):
 def test_a_dash_is_not_taken_for_the_name_of_a_target(run, data, arguments):
     assert "standard output" in run(*arguments, data, "-", status=2)
     assert os.listdir() == [data]
+
+
+def test_index_advises_only_what_it_can_do(run):
+    Path("cut").write_bytes(numbered(3)[:-1])
+    message = run("index", "cut", status=1)
+    assert "repair" in message and "skip" not in message

@@ -198,3 +198,18 @@ def test_a_null_inside_one_value_does_not_turn_its_ints_into_floats():
         with pytest.raises(tfr.SchemaError, match="'k' has None inside a list"):
             tfr.encode_example({"k": value})
     assert tfr.encode_example({"k": pd.Series([np.nan])}) == tfr.encode_example({"k": np.nan})
+
+
+@pytest.mark.parametrize(
+    ("feature", "remedy"),
+    [
+        (INT, "give it a default_value"),
+        (tfr.FixedLenSequenceFeature([], "int64"), "pass allow_missing=True"),
+        (tfr.ImageFeature(), "pass sequence=True"),
+    ],
+)
+def test_a_missing_key_gets_advice_that_its_feature_can_take(feature, remedy):
+    with pytest.raises(tfr.SchemaError, match=f"absent, {remedy}"):
+        by_rows([{"other": 1}], {"k": feature})
+    with pytest.raises(tfr.SchemaError, match=f"absent, {remedy}"):
+        by_batch({"other": [1]}, {"k": feature})

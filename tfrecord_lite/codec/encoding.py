@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError, did_you_mean, plural, quoted
-from ..schema.features import Feature, FixedLenSequenceFeature
+from ..schema.features import BlobFeature, Feature, FixedLenSequenceFeature
 from ..schema.ragged import Ragged, Sparse
 from ..schema.schema import Schema, to_schema
 from .batch_lowering import WithNulls, lower_column, unpadded
@@ -92,7 +92,8 @@ class Encoder:
             elif not is_null(value):
                 self._add_lowered(entries, name, value)
         if not entries.keys() >= self._required[False]:
-            raise _missing(min(self._required[False] - entries.keys()), row, None)
+            name = min(self._required[False] - entries.keys())
+            raise _missing(name, self._schema.features[name], row, None)
         return entries
 
     def _new_shortcuts(self, name: str) -> Shortcuts:
@@ -165,7 +166,8 @@ class Encoder:
         for name in sorted(self._required[has_steps]):
             rows = lowered[name].rows if name in lowered else np.empty(0, np.int64)
             if rows is not None and len(rows) < count:
-                raise _missing(name, columns, int(np.setdiff1d(np.arange(count), rows)[0]))
+                row = int(np.setdiff1d(np.arange(count), rows)[0])
+                raise _missing(name, self._groups[has_steps][name], columns, row)
         return lowered
 
 
@@ -194,8 +196,8 @@ def _row_count(columns: list[tuple[str, Any]]) -> int | None:
         _require_text(name)
         if not (is_listed(column) or isinstance(column, Sparse | WithNulls)):
             raise SchemaError(
-                f"{quoted(name)} is a {type(column).__name__}, not a column with one value for "
-                "each record.",
+                f"{quoted(name)} is of type {type(column).__name__}, not a column with one value "
+                "for each record.",
                 key=name,
             )
         counts.setdefault(len(column), name)
@@ -227,11 +229,15 @@ def _disagreement(key: str) -> SchemaError:
     )
 
 
-def _missing(name: str, given: Row, row: int | None) -> SchemaError:
+def _missing(name: str, feature: Feature, given: Row, row: int | None) -> SchemaError:
+    remedy = "give it a default_value"
+    if isinstance(feature, FixedLenSequenceFeature):
+        remedy = "pass allow_missing=True"
+    elif isinstance(feature, BlobFeature):
+        remedy = "pass sequence=True, and write lists of values"
     return SchemaError(
         f"{quoted(name)} is missing, and the schema could not read the record without it."
-        f"{did_you_mean(name, given)} If it may be absent, give it a default_value or "
-        "allow_missing.",
+        f"{did_you_mean(name, given)} If it may be absent, {remedy}.",
         key=name,
         record=row,
     )

@@ -39,6 +39,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no damage. A report is true just when this is."""
         return not self.damage
 
     def __bool__(self) -> bool:
@@ -138,7 +139,9 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
     with Progress(settings.progress, "indexed") as progress:
         for file in files:
             if file.identity() is None:
-                raise ValueError(f"an index goes beside a file, and {file.name} has no folder")
+                raise ValueError(
+                    f"an index goes beside a file, so give a path or a URL: {file.name} is a stream"
+                )
             paths.append(file.name + INDEX_SUFFIX)
             with (
                 Target(paths[-1], settings.storage_options).replacing() as partial,
@@ -146,6 +149,8 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
             ):
                 for item in read_frames(file, framing, Pace()):
                     if not isinstance(item, Frames):
+                        # An index lists every frame, so there is no skipping here.
+                        item.args = (item.args[0].replace("on_error='skip' or ", ""),)
                         raise item
                     index.write(format_lines(item.offsets, item.payloads.lengths + FRAMING_BYTES))
                     progress.add(len(item.offsets))

@@ -40,7 +40,7 @@ _SIGNATURES = [
     (rb"Obj\x01", "an Avro file", ""),
     (rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f", "an ArrayRecord or Riegeli file", ""),
     (rb"\x0a\x23\xd7\xce", "an MXNet RecordIO file", ""),
-    (rb"\x93NUMPY", "a NumPy .npy file", ""),
+    (rb"\x93NUMPY", "a NumPy .npy file", _CONVERT),
     (rb"....\0\0\0\0\{\"[ -~]{8}", "a safetensors file", ""),
     (rb"\x89HDF", "an HDF5 file", ""),
     (rb"SQLite format 3", "an SQLite database", ""),

@@ -268,8 +268,9 @@ class RawFeature(Feature):
         if isinstance(shape, str):
             self.shape = shape
         else:
+            advice = " Each is a size, -1 if it varies, or the name of an int feature."
             self.shape = tuple(
-                dimension if isinstance(dimension, str) else _size(dimension, shape, least=-1)
+                dimension if isinstance(dimension, str) else _size(dimension, shape, -1, advice)
                 for dimension in _dimensions(shape)
             )
             if self.shape.count(-1) > 1:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import SchemaError
+from ..errors import SchemaError, plural
 from .dtypes import Array, to_default
 from .splits import lengths_of, ranges, splits_of
 
@@ -62,7 +62,9 @@ class Ragged:
         if isinstance(index, tuple):
             raise TypeError("index a Ragged one dimension at a time, as in ragged[2][0]")
         if not isinstance(index, slice) and np.ndim(index) == 0:
-            row = range(len(self))[operator.index(index)]
+            if not -len(self) <= (row := operator.index(index)) < len(self):
+                raise IndexError(f"index {row} is out of range for {plural(len(self), 'row')}")
+            row %= len(self)
             return self.values[splits[row] : splits[row + 1]]
         lengths = self.lengths[index]
         values = self.values[ranges(splits[:-1][index], lengths)]

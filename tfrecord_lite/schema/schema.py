@@ -68,7 +68,7 @@ class Schema:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Schema:
-        """The schema that `to_json` wrote."""
+        """The schema in the text that `to_json` gave."""
         import json
 
         try:
@@ -87,7 +87,9 @@ class Schema:
         except SchemaError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise SchemaError(f"this is not the JSON of a Schema: {error!r}.") from error
+            # The repr of a decoding error would hold the whole text.
+            reason = f"{type(error).__name__}: {error}"
+            raise SchemaError(f"this is not the JSON of a Schema ({reason}).") from error
         return cls(features, sequences)
 
 
