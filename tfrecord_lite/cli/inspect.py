@@ -36,9 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     settings = to_settings(common.read_options(options, shows_progress=options.sample == 0))
-    findings, schema = find(
-        Sample(settings.files(common.sources(options)), settings, options.sample)
-    )
+    files = settings.files(common.sources(options))
+    findings, schema = find(Sample(files, settings, options.sample))
     print(json.dumps(findings, indent=2) if options.json else "\n".join(_lines(findings, schema)))
 
 
@@ -49,21 +48,17 @@ def _lines(found: dict[str, Any], schema: Schema | None) -> Iterator[str]:
     yield f"compression  {found['compression']}"
     if found["records"] is None:
         yield f"records      at least {found['records_seen']:,}"
+    elif found["records_exact"]:
+        yield f"records      {found['records']:,}"
     else:
-        yield (
-            f"records      {found['records']:,}"
-            if found["records_exact"]
-            else f"records      about {found['records']:,} (estimated)"
-        )
+        yield f"records      about {found['records']:,} (estimated)"
     if found["sampled"]:
-        records, files = (
-            plural(found["records_seen"], "record"),
-            plural(found["files_seen"], "file"),
-        )
+        records = plural(found["records_seen"], "record")
+        files = plural(found["files_seen"], "file")
         yield f"sample       {records} of {files}; --all looks at every one"
     if schema is None:
-        sizes = _span(found["payload_bytes"] or [0])
-        yield f"payload      other: not Example, {sizes} bytes each. `head` shows them."
+        sizes = _span_of(found["payload_bytes"] or [0], "byte")
+        yield f"payload      other: not Example, {sizes} each. `head` shows them."
         return
     yield f"payload      {found['payload'] or 'none'}"
     keys = [*found["features"].items(), *found["sequences"].items()]
@@ -81,12 +76,13 @@ def _lines(found: dict[str, Any], schema: Schema | None) -> Iterator[str]:
 def _row(name: str, key: dict[str, Any], records: int) -> tuple[str, ...]:
     shape = [] if key["length"] == [1, 1] else [_span(key["length"])]
     if key["steps"]:
-        shape.insert(0, f"{_span(key['steps'])} steps")
-    values = [key["looks_like"]]
-    values += [f"{_span(key['value_bytes'])} bytes" if key["value_bytes"] else None]
-    values += [_span(key["range"]) if key["range"] else None]
-    values += [
-        f"{key[word.lower()]:,} {word}" if key[word.lower()] else None for word in ("NaN", "null")
+        shape.insert(0, _span_of(key["steps"], "step"))
+    values = [
+        key["looks_like"],
+        key["value_bytes"] and _span_of(key["value_bytes"], "byte"),
+        key["range"] and _span(key["range"]),
+        key["nan"] and f"{key['nan']:,} NaN",
+        key["null"] and f"{key['null']:,} null",
     ]
     absent = f"{key['absent']:,} ({key['absent'] / records:.0%})" if key["absent"] else "-"
     return (
@@ -102,6 +98,10 @@ def _span(ends: list[Any]) -> str:
     return " to ".join(
         dict.fromkeys(f"{end:.6g}" if isinstance(end, float) else str(end) for end in ends)
     )
+
+
+def _span_of(ends: list[int], noun: str) -> str:
+    return f"{_span(ends)} {noun}" + ("" if set(ends) == {1} else "s")
 
 
 def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
