@@ -73,15 +73,11 @@ def main(folder: Path, sheet: str | None) -> None:
         with timed(f"converted it to {name}", RECORDS):
             tfr.convert(path, folder / name)
     with np.load(folder / "demo.npz") as arrays:
-        is_same = np.array_equal(labels, columns["label"]) and np.array_equal(
-            arrays["embedding"], columns["embedding"]
-        )
-    if not is_same:
+        returned = {"label": labels, "embedding": arrays["embedding"]}
+    if not all(np.array_equal(array, columns[key]) for key, array in returned.items()):
         sys.exit("what came back differs from what was written")
-    print(
-        "the labels and embeddings came back as they were written\n\n$ tfrecord-lite inspect "
-        "demo.tfrecord"
-    )
+    print("the labels and embeddings came back as they were written")
+    print("\n$ tfrecord-lite inspect demo.tfrecord")
     command(["inspect", str(path)])
     if sheet:
         with tfr.Writer(folder / "shapes.tfrecord") as writer:

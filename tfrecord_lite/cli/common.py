@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ..data.options import CheckOptions
 from ..errors import SchemaError, placed
 from ..schema.schema import Schema
 
@@ -74,13 +75,10 @@ def sources(options: argparse.Namespace) -> list[Any]:
     return [sys.stdin.buffer if source == "-" else source for source in options.sources]
 
 
-def read_options(options: argparse.Namespace, shows_progress: bool = False) -> Any:
-    names = (
-        "split compression storage_options max_record_bytes max_inflated_bytes on_error checksums"
-    )
-    given = {
-        name: value for name in names.split() if (value := getattr(options, name, None)) is not None
-    }
+def read_options(options: argparse.Namespace, *, shows_progress: bool = False) -> Any:
+    """The reading flags that were given, as keyword arguments."""
+    names = CheckOptions.__annotations__
+    given = {name: value for name in names if (value := getattr(options, name, None)) is not None}
     return given | {"progress": True} if shows_progress and sys.stderr.isatty() else given
 
 

@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
     from ..formats.plan import Plan
 
     order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
-    settings = to_settings(common.read_options(options, True) | order)
+    settings = to_settings(common.read_options(options, shows_progress=True) | order)
     arguments = {field.name: getattr(options, field.name) for field in fields(Plan)}
     arguments["schema"] = common.load_schema(options.schema) if options.schema else options.keys
     conversion = Conversion(common.sources(options), options.target, Plan(**arguments), settings)

@@ -20,8 +20,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    print(
-        count_records(
-            common.sources(options), options.stop_at, **common.read_options(options, True)
-        )
-    )
+    reading = common.read_options(options, shows_progress=True)
+    print(count_records(common.sources(options), options.stop_at, **reading))

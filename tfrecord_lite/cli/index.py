@@ -17,5 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    for path in build_index(common.sources(options), **common.read_options(options, True)):
+    for path in build_index(
+        common.sources(options), **common.read_options(options, shows_progress=True)
+    ):
         print(printable(path))

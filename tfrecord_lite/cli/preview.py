@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..data.blocks import Cursor
 from ..data.damage import Reporter
@@ -18,6 +19,9 @@ from ..files.handles import SourceFile
 from ..files.pace import Pace
 from ..files.targets import Target
 from . import common
+
+if TYPE_CHECKING:
+    from .tiles import Tile, TileMaker
 
 SUMMARY = "Draw a PNG contact sheet of the images, with their labels and boxes."
 EXAMPLES = [
@@ -79,14 +83,15 @@ def run(options: argparse.Namespace) -> None:
     )
 
 
-def _tiles(files: list[SourceFile], settings: Settings, maker: Any, most_records: int) -> Any:
+def _tiles(
+    files: list[SourceFile], settings: Settings, maker: TileMaker, most_records: int
+) -> Generator[Tile]:
     with (
         closing(read_epochs(files, settings, Pace())) as events,
         Reporter(settings.on_error) as report,
     ):
         for block in report.sound(Cursor(events).take(most_records)):
             for row in range(len(block)):
-                for _, tiles in report.sound(
-                    decode_around_errors(maker, block[row : row + 1], settings.skips)
-                ):
+                results = decode_around_errors(maker, block[row : row + 1], settings.skips)
+                for _, tiles in report.sound(results):
                     yield from (tile._replace(record=int(block.numbers[row])) for tile in tiles)

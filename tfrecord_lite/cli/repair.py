@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
         common.sources(options),
         options.target,
         overwrite=options.overwrite,
-        **common.read_options(options, True),
+        **common.read_options(options, shows_progress=True),
     )
     show(report, options.json)
     if not options.json:

@@ -20,30 +20,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = verify(common.sources(options), **common.read_options(options, True))
+    report = verify(common.sources(options), **common.read_options(options, shows_progress=True))
     show(report, options.json)
     return 0 if report.ok else 1
 
 
 def show(report: Report, as_json: bool) -> None:
-    if as_json:
-        fields = ("path", "record", "offset", "size", "kind")
-        damage = [
-            {name: getattr(error, name) for name in fields} | {"message": error.args[0]}
-            for error in report.damage
-        ]
-        print(
-            json.dumps(
-                {
-                    "ok": report.ok,
-                    "records": report.records,
-                    "files": report.files,
-                    "damage": damage,
-                },
-                indent=2,
-            )
-        )
-        return
+    (_show_json if as_json else _show_text)(report)
+
+
+def _show_json(report: Report) -> None:
+    fields = ("path", "record", "offset", "size", "kind")
+    damage = [
+        {name: getattr(error, name) for name in fields} | {"message": error.args[0]}
+        for error in report.damage
+    ]
+    document = {"ok": report.ok, "records": report.records, "files": report.files, "damage": damage}
+    print(json.dumps(document, indent=2))
+
+
+def _show_text(report: Report) -> None:
     by_file: dict[str, list[CorruptRecordError]] = {}
     for error in report.damage:
         by_file.setdefault(str(error.path), []).append(error)

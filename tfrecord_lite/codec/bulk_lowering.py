@@ -81,12 +81,14 @@ def _values_and_counts(column: Any) -> tuple[Any, Offsets] | None:
     types = set(map(type, column))
     if types <= {list, tuple} and _are_scalars(items := list(chain.from_iterable(column))):
         return items, np.fromiter(map(len, column), np.int64, len(column))
-    if types == {np.ndarray} and {row.dtype for row in column} == {column[0].dtype} - {
-        np.dtype("O")
-    }:
+    if types == {np.ndarray} and _share_a_plain_dtype(column):
         sizes = np.array([row.size for row in column], np.int64)
         return np.concatenate(list(column), axis=None), sizes
     return None
+
+
+def _share_a_plain_dtype(arrays: Any) -> bool:
+    return arrays[0].dtype != object and len({array.dtype for array in arrays}) == 1
 
 
 def _are_scalars(items: Any) -> bool:
@@ -155,8 +157,7 @@ def _raw(feature: features.RawFeature, column: Any) -> FlatColumn | None:
         return FlatColumn(Kind.BYTES, rows.view(np.uint8), counts)
     if set(map(type, values)) == {list} and set(map(len, values)) == {1}:
         values = list(chain.from_iterable(values))
-    if set(map(type, values)) == {bytes} and set(map(len, values)) == {
-        size * feature.dtype.itemsize
-    }:
+    row_bytes = size * feature.dtype.itemsize
+    if set(map(type, values)) == {bytes} and set(map(len, values)) == {row_bytes}:
         return FlatColumn(Kind.BYTES, list(values), counts)
     return None

@@ -38,9 +38,8 @@ def _draw(
     iterators: list[Iterator[_Item]], shares: np.ndarray, random: np.random.RandomState
 ) -> Iterator[_Item]:
     while shares.any():
-        for choice in random.choice(
-            len(shares), _DRAWS_AT_A_TIME, p=shares / shares.sum()
-        ).tolist():
+        choices = random.choice(len(shares), _DRAWS_AT_A_TIME, p=shares / shares.sum())
+        for choice in choices.tolist():
             try:
                 item = next(iterators[choice])
             except StopIteration:

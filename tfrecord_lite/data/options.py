@@ -98,14 +98,13 @@ class Settings:
 
     @property
     def framing(self) -> Framing:
-        checks = bool(self.checksums)
         return Framing(
             self.compression,
             self.max_record_bytes,
             self.max_inflated_bytes,
-            checks,
-            checks,
-            self.skips,
+            checks_headers=bool(self.checksums),
+            checks_payloads=bool(self.checksums),
+            recovers=self.skips,
         )
 
     def files(self, source: Source) -> list[SourceFile]:

@@ -170,8 +170,8 @@ def _tallies(entries: StoredMap) -> dict[str, Tally]:
     # Lists by key, by whether they have values, and by kind.
     cells = list_keys * 8 + (lengths > 0) * 4 + kinds
     census = np.bincount(cells, minlength=8 * size).reshape(size, 2, 4)
-    bits = (census > 0) @ np.array([0, 2, 4, 8])
-    columns = (
+    bits = (census > 0) @ np.array([0, 1 << Kind.BYTES, 1 << Kind.FLOAT, 1 << Kind.INT])
+    columns = (  # In the order of Tally's fields.
         np.bincount(entry_keys, minlength=size).tolist(),
         census[:, 0, Kind.NONE].tolist(),
         (bits[:, 0] | bits[:, 1]).tolist(),

@@ -15,6 +15,8 @@ from .handles import Readable, SourceFile
 _ATTEMPTS = 4
 _FIRST_PAUSE_SECONDS = 0.1
 _READ_BYTES = 1 << 22
+# What the back ends call the detail that changes when a file is replaced.
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 
 
 def filesystem(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
@@ -96,9 +98,6 @@ class RemoteFile(SourceFile):
                 f"({type(error).__name__})."
             ) from error
         time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
-
-
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 
 
 class _Download:
