@@ -220,3 +220,12 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         write(tmp_path / "pipe", 3)
     assert received.result() == numbered(3)
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_an_http_target_is_refused_at_once_and_without_its_query(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfrecord_lite.files.remote.filesystem", None)  # Nothing may connect.
+    write(source := tmp_path / "a", 1)
+    for start in tfr.Writer, lambda url: tfr.convert(source, url), lambda u: tfr.repair(source, u):
+        with pytest.raises(OSError, match="HTTP is for reading only") as caught:
+            start("https://files.invalid/b.tfrecord?signature=secret")
+        assert "secret" not in str(caught.value)

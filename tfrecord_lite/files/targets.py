@@ -37,8 +37,11 @@ class Target:
         given = self._given = os.fsdecode(location)
         self._system: Any = None
         if is_url(given):
-            from .remote import filesystem
+            from .remote import filesystem, is_http
 
+            if is_http(given):
+                message = "HTTP is for reading only; write to a path or another kind of URL"
+                raise OSError(errno.EROFS, message, given.partition("?")[0])
             self._system, path = filesystem(given, storage_options)
             self._prefix, self.name = _split_last(given.rstrip("/"))
             self._folder = _split_last(path.rstrip("/"))[0]
