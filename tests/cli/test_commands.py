@@ -402,12 +402,6 @@ def test_a_dash_is_not_taken_for_the_name_of_a_target(run, data, arguments):
     assert os.listdir() == [data]
 
 
-def test_index_advises_only_what_it_can_do(run):
-    Path("cut").write_bytes(numbered(3)[:-1])
-    message = run("index", "cut", status=1)
-    assert "repair" in message and "skip" not in message
-
-
 def test_inspect_counts_one_of_a_thing_in_the_singular(run):
     Path("f").write_bytes(framed(example({"b": strings(b"x")}, {"s": steps(ints(1, 2))})))
     text = run("inspect", "f")

@@ -1,7 +1,10 @@
 """Easy mistakes with schemas and containers, and what the user is told."""
 
+import io
+
 import numpy as np
 import pytest
+from wire import numbered
 
 import tfrecord_lite as tfr
 
@@ -12,6 +15,7 @@ def test_sparse_indices_with_a_row_per_dimension_are_not_reshaped():
         tfr.Sparse(np.nonzero(dense), [1, 2, 3], dense.shape)
     assert np.array_equal(tfr.Sparse(np.argwhere(dense), [1, 2, 3], dense.shape), dense)
     assert tfr.Sparse([0, 2], [1, 2], [3]).to_dense().tolist() == [1, 0, 2]
+    assert tfr.Sparse(np.nonzero([1, 0, 2]), [1, 2], [3]).to_dense().tolist() == [1, 0, 2]
     assert tfr.Sparse([[]], [], [1, 1]).to_dense().tolist() == [[0]]
 
 
@@ -32,3 +36,9 @@ def test_binary_data_in_place_of_a_schema_is_not_quoted_back():
     with pytest.raises(tfr.SchemaError, match="not the JSON") as caught:
         tfr.Schema.from_json(b"\x80" * 10_000)
     assert len(str(caught.value)) < 200
+
+
+def test_a_dataset_is_not_taken_for_a_list_of_paths():
+    dataset = tfr.Dataset(io.BytesIO(numbered(2)))
+    with pytest.raises(TypeError, match="this Dataset gives records"):
+        tfr.load(dataset)

@@ -140,9 +140,11 @@ def test_sound_records_come_before_the_error(tmp_path, schema, bad):
     assert error.key is None and str(error).startswith(f"{tmp_path / 'b'}, record 2")
 
 
-def test_a_first_record_that_does_not_parse_is_damage_if_its_checksum_is_wrong():
+@pytest.mark.parametrize("read", [tfr.read, tfr.Dataset])
+@pytest.mark.parametrize("schema", [None, {"id": tfr.FixedLenFeature([], "int64")}])
+def test_a_first_record_that_does_not_parse_is_damage_if_its_checksum_is_wrong(read, schema):
     with pytest.raises(tfr.CorruptRecordError, match="does not parse"):
-        list(tfr.read(io.BytesIO(flipped(numbered(3), 13, 6)), checksums=False))
+        list(read(io.BytesIO(flipped(numbered(3), 13, 6)), schema, checksums=False))
 
 
 def test_a_message_says_where_what_and_what_to_do(tmp_path, monkeypatch):

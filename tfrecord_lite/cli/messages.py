@@ -11,7 +11,7 @@ PROGRAM = "tfrecord-lite"
 _FOR_THE_COMMAND = {
     "use overwrite=True or --overwrite": "use --overwrite",
     "Choose one with split=.": "Choose one with --split.",
-    "on_error='skip' or": "--on-error skip or",
+    "with on_error='skip'": "with --on-error skip",
     "with compression='auto'": "with --compression auto",
     "raise max_record_bytes": "raise --max-record-bytes",
     "raise max_inflated_bytes": "raise --max-inflated-bytes",

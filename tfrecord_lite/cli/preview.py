@@ -92,6 +92,8 @@ def _tiles(
     ):
         for block in report.sound(Cursor(events).take(most_records)):
             for row in range(len(block)):
-                results = decode_around_errors(maker, block[row : row + 1], settings.skips)
+                results = decode_around_errors(
+                    maker, block[row : row + 1], settings.skips, settings.checksums
+                )
                 for _, tiles in report.sound(results):
                     yield from (tile._replace(record=int(block.numbers[row])) for tile in tiles)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from crc32c import crc32c
-
 from ..schema.dtypes import Array
+from .crc import crc32c
 from .spans import Bytes, Offsets, windows
 
 _Crc = TypeVar("_Crc", int, Array)

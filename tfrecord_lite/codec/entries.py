@@ -13,13 +13,13 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 
 from ..proto import Int64List
 from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
 from .assembly import field_header
 from .checksums import checksum, mask
+from .crc import crc32c
 from .encoder import encode_steps, key_field, list_tag, require_record_size
 from .flat import Flat, FlatColumn
 from .frames import CHECKSUM_BYTES, LENGTH_BYTES

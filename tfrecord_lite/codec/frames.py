@@ -11,10 +11,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 
 from ..schema.dtypes import Array
 from .checksums import all_match, checksum, mask, unmask
+from .crc import crc32c
 from .spans import Bytes, Offsets, Spans, windows
 
 LENGTH_BYTES = 8
@@ -77,11 +77,11 @@ def find_payloads(buffer: Bytes, start: int, end: int, stop: int) -> Spans:
     positions: list[int] = []
     add = positions.append
     while position <= last:
-        add(position)
         position += read_length(view, position)[0] + FRAMING_BYTES
-    if position <= end:
         add(position)
-    bounds = np.concatenate([even[:-1], np.array(positions, np.int64)])
+    if position > end:
+        positions.pop()
+    bounds = np.concatenate([even, np.array(positions, np.int64)]) if positions else even
     return Spans(bounds[:-1] + HEADER_BYTES, bounds[1:] - bounds[:-1] - FRAMING_BYTES)
 
 

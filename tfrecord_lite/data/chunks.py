@@ -44,12 +44,12 @@ class Chunk(NamedTuple):
     failure: TFRecordError | None = None
 
 
-def decode_chunk(decoder: Decoder, fetched: Fetched, skips: bool) -> Chunk:
+def decode_chunk(decoder: Decoder, fetched: Fetched, skips: bool, is_checked: bool) -> Chunk:
     """A skipped record leaves its batch short. A batch that holds a failure is left out."""
     parts, skipped, failure = [], [], None
     sound_places, place = [np.empty(0, np.int64)], 0
     for event in fetched.events:
-        for result in decode_around_errors(decoder, event, skips):
+        for result in decode_around_errors(decoder, event, skips, is_checked):
             if not isinstance(result, TFRecordError):
                 parts.append(result[1])
                 sound_places.append(np.arange(place, place + len(parts[-1])))

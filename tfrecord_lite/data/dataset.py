@@ -63,6 +63,7 @@ class Dataset:
         files = settings.files(source)
         indexes = _index_files(index, files, settings.storage_options)
         self._decoder = decoder_or_payloads(files, schema, settings, sample)
+        self._is_checked = settings.checksums
         self._collator = Collator(self._decoder, transform)
         with Reporter(settings.on_error) as report:
             mapped = _map_files(files, indexes, settings.framing, Cache(cache_dir), report)
@@ -118,7 +119,7 @@ class Dataset:
             blocks = self._records.read_in_blocks(indices, Pace())
             events = resized(blocks, self._decoder.block_records)
         for event in events:
-            for result in decode_around_errors(self._decoder, event, skips=False):
+            for result in decode_around_errors(self._decoder, event, False, self._is_checked):
                 if isinstance(result, TFRecordError):
                     raise result
                 yield result[1]

@@ -99,7 +99,7 @@ class Feed:
         skips, refiller = self.settings.skips, Refiller(self._streams, self._decoder)
 
         def decode(fetched: Fetched) -> tuple[Chunk, Fetched]:
-            return decode_chunk(self._decoder, fetched, skips), fetched
+            return decode_chunk(self._decoder, fetched, skips, self.settings.checksums), fetched
 
         with (
             closing(fetch(epoch, position, worker, workers)) as undecoded,

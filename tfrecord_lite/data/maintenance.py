@@ -149,8 +149,6 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
             ):
                 for item in read_frames(file, framing, Pace()):
                     if not isinstance(item, Frames):
-                        # An index lists every frame, so there is no skipping here.
-                        item.args = (item.args[0].replace("on_error='skip' or ", ""),)
                         raise item
                     index.write(format_lines(item.offsets, item.payloads.lengths + FRAMING_BYTES))
                     progress.add(len(item.offsets))

@@ -27,7 +27,7 @@ from .window import Window
 _CAUTIOUS_BYTES = 1 << 11
 # Searching inside bad payloads checks their bytes again, but never more often than this on average.
 _MOST_RECHECKS = 4
-_SALVAGE_ADVICE = "on_error='skip' or `tfrecord-lite repair` saves the sound records."
+_SALVAGE_ADVICE = "Save the sound records with on_error='skip' or `tfrecord-lite repair`."
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,13 @@ class _Reader:
         window, caution, wanted = self._window, 0, pace.read_bytes()
         self._has_told_failure = False
         while self._end is None or window.offset < self._end:
-            if not caution:
-                window.fill(wanted)
+            window.fill(1 if caution else wanted)
+            if not len(window):
+                break
             payloads, is_last = self._find(caution or max(wanted, len(window) // 8))
             if len(payloads):
-                pace.observe(payloads.lengths)
+                if not is_last:
+                    pace.observe(payloads.lengths)
                 if not (caution or is_last):
                     payloads = payloads[: pace.cut(len(payloads), len(window))]
                     if not len(payloads):
@@ -120,8 +122,6 @@ class _Reader:
                     caution = 2 * caution if caution < pace.block_bytes else 0
                     wanted = pace.read_bytes()
                     continue
-            if not window.fill(1):
-                break
             if error := self._examine(is_known_bad=len(payloads) > 0):
                 yield error
                 if not self._framing.recovers:

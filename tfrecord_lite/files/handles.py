@@ -112,7 +112,12 @@ class LocalFile(SourceFile):
     @contextmanager
     def seeker(self) -> Iterator[Callable[[int, int], bytes]]:
         with self.open() as file:
-            yield lambda start, size: _read_by_seeking(file, [start], [size])[0]
+
+            def read_at(start: int, size: int) -> bytes:
+                file.seek(start)
+                return file.read(size)
+
+            yield read_at
 
     def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
         if len(target) < _LONG_RANGE_BYTES * len(starts):
@@ -125,8 +130,9 @@ class LocalFile(SourceFile):
                 target = target[size:]
 
     def beside(self, name: str) -> SourceFile | None:
-        path = os.path.join(os.path.dirname(self.path), name)
-        return local_file(path) if os.path.isfile(path) else None
+        path = self.path[: self.path.rindex(os.sep) + 1] + name
+        # Most such files do not exist, which `access` says in a third of the time.
+        return local_file(path) if os.access(path, os.F_OK) and os.path.isfile(path) else None
 
     def modified(self) -> float:
         return os.path.getmtime(self.path)

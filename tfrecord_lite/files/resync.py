@@ -11,9 +11,8 @@ three things tell the outer file's frames from the inner ones.
 
 from __future__ import annotations
 
-from crc32c import crc32c
-
 from ..codec.checksums import mask, unmask
+from ..codec.crc import crc32c
 from ..codec.frames import (
     CHECKSUM_BYTES,
     FRAMING_BYTES,

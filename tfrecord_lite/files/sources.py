@@ -93,12 +93,18 @@ def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) 
         raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
     if isinstance(source, str | bytes | os.PathLike):
         name = os.fsdecode(source)
-        name = name if os.path.exists(name) else os.path.expanduser(name)
+        if name.startswith("~") and not os.path.exists(name):
+            name = os.path.expanduser(name)
         return _resolve_name(system_for(name, options), name, split)
     if not isinstance(source, Iterable):
         raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
     parts = sorted(source) if isinstance(source, set | frozenset) else source
-    return [file for part in parts for file in _resolve(part, split, options)]
+    files = []
+    for part in parts:
+        if isinstance(part, Mapping):
+            raise TypeError(f"a source names files, but this {type(source).__name__} gives records")
+        files += _resolve(part, split, options)
+    return files
 
 
 def _is_file_object(source: object) -> bool:

@@ -115,7 +115,7 @@ class Sparse:
         self.values: Any = _to_array(values)
         self.dense_shape: Any = np.asarray(dense_shape, np.int64)
         indices, shape = np.asarray(indices, np.int64), (len(self.values), len(self.dense_shape))
-        is_transposed = indices.ndim > 1 and indices.size and indices.shape != shape
+        is_transposed = min(shape) > 1 and indices.shape == shape[::-1] != shape
         if is_transposed or indices.size != shape[0] * shape[1]:
             raise SchemaError(f"indices must have the shape {shape}, not {indices.shape}.")
         self.indices: Any = indices.reshape(shape)
