@@ -102,7 +102,8 @@ def count_sound(buffer: Bytes, payloads: Spans) -> int:
     """How many frames pass both checksums before one fails. The frames lie end to end."""
     if len(payloads) >= _FEW_FRAMES:
         ends = payloads.ends
-        slots = np.concatenate([payloads.starts - CHECKSUM_BYTES, ends])
+        slots = np.empty(2 * len(payloads), np.int64)
+        slots[::2], slots[1::2] = payloads.starts - CHECKSUM_BYTES, ends
         if all_match(buffer, payloads.starts[0] - HEADER_BYTES, ends[-1] + CHECKSUM_BYTES, slots):
             return len(payloads)
     view = buffer.data

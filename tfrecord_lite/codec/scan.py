@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..schema.splits import ranges, splits_of
+from ..schema.splits import splits_of
 from .fields import Irregular, read_bodies, refuse
 from .repeats import Found, find_items, read_items
-from .spans import Bytes, Offsets, Spans, to_bytes, windows
-from .varints import LOW_BYTES
+from .spans import Bytes, Offsets, Spans, read_rows, to_bytes
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG, KEY_TAG, VALUE_TAG
 
 # The arrays for this many entries, and the bytes that they point to, fit the L2 cache.
@@ -65,16 +64,17 @@ def share_a_layout(buffer: Bytes, payloads: Spans, first: tuple[Entries, Entries
 
     Their keys and values then lie at the same offsets, and the others need no scan.
     """
-    origin, words = int(payloads.starts[0]), windows(buffer, "<u8")
+    origin = int(payloads.starts[0])
     value_starts = np.concatenate([*(each.values.starts for each in first), payloads.ends[:1]])
     gap_starts = np.concatenate([[origin], *(each.values.ends for each in first)])
-    word_counts = (value_starts - gap_starts + 7) // 8
-    positions = ranges(0, word_counts) * 8 + gap_starts.repeat(word_counts)
-    masks = LOW_BYTES.take(value_starts.repeat(word_counts) - positions, mode="clip")
+    gaps = Spans(gap_starts, value_starts - gap_starts)
 
     def agree(starts: Offsets) -> bool:
-        found = words[starts[:, None] + (positions - origin)]
-        return not np.count_nonzero((found ^ words[positions]) & masks)
+        return all(
+            read_rows(buffer, starts + (start - origin), end - start).tobytes()
+            == buffer[start:end].tobytes() * len(starts)
+            for start, end in gaps.bounds()
+        )
 
     # A few records show most blocks of shuffled keys for what they are.
     return agree(payloads.starts[1:8]) and agree(payloads.starts)
