@@ -55,6 +55,8 @@ def start_up(python: str, folder: Path, rounds: int) -> None:
         each = [seconds(code) / seconds("import numpy") for _ in range(2 * rounds)]
         return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
 
+    # As pip does when it installs, and has done for NumPy.
+    subprocess.run([python, "-m", "compileall", "-q", HERE.parent / "tfrecord_lite"], check=True)
     print("\nfrom the start of a process to the first batch, over `import numpy` (aim: at most 2)")
     for name, workload in WORKLOADS.items():
         path, size = str(folder / f"{name}.tfrecord"), workload.batch_size

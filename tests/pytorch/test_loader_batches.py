@@ -10,6 +10,7 @@ from order.record_files import UNEVEN_SCHEMA, plain, write_numbered, write_parts
 from pytorch.loaders import ABOUT_THE_MACHINE, TFRecordDataset, TFRecordLoader, id_batches, torch
 
 import tfrecord_lite as tfr
+from tfrecord_lite.torch.tensors import TensorRagged, TensorSparse
 
 pytestmark = ABOUT_THE_MACHINE
 DataLoader = torch.utils.data.DataLoader
@@ -154,6 +155,18 @@ def test_ragged_tensors_behave_as_ragged_arrays(batches, key):
 def test_sparse_tensors_become_dense(batches, key):
     tensors, arrays = (batch[key] for batch in batches)
     assert tensors.to_dense(-1).equal(torch.from_numpy(arrays.to_dense(-1)))
+
+
+@pytest.mark.parametrize("key", ["tokens", "sparse"])
+def test_a_fill_is_never_rounded(key):
+    values = torch.tensor([1, 2])
+    rows = {
+        "tokens": TensorRagged(values, torch.tensor([0, 0, 2])),
+        "sparse": TensorSparse(torch.tensor([[1, 0], [1, 1]]), values, torch.tensor([2, 2])),
+    }[key]
+    assert rows.to_dense(torch.tensor(7)).tolist() == [[7, 7], [1, 2]]
+    with pytest.raises(tfr.SchemaError, match="not a value of dtype int64"):
+        rows.to_dense(0.5)
 
 
 def test_sparse_strings(path):

@@ -10,7 +10,7 @@ from importlib.util import module_from_spec
 from typing import Any
 
 
-def _load() -> Callable[[Any], int]:
+def _load() -> Callable[..., int]:
     """The package's `__init__` takes as long as all our imports, so try its extension alone."""
     if "crc32c" not in sys.modules:
         with suppress(AttributeError, ImportError):

@@ -12,7 +12,7 @@ from ..errors import CorruptRecordError, SchemaError, quoted
 from ..limits import EXPANSION_ALLOWANCE, MAX_EXPANSION, check_expansion
 from ..schema.dtypes import Array, object_array
 from ..schema.features import RawFeature
-from .spans import Bytes, Spans, pack, read_rows
+from .spans import Bytes, Spans, join, pack
 
 
 def fixed_shape(feature: RawFeature) -> tuple[int, ...] | None:
@@ -37,8 +37,7 @@ def decode_raw(
     if np.count_nonzero(values.lengths != width):
         place = int((values.lengths != width).argmax())
         raise _wrong_size(key, feature, shape, int(values.lengths[place]), place)
-    rows = read_rows(buffer, values.starts, width)
-    return _as_dtype(rows.reshape(-1), feature).reshape(len(values), *shape)
+    return _as_dtype(join(buffer, values), feature).reshape(len(values), *shape)
 
 
 def _each_in_its_shape(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..schema.dtypes import Array, object_array
 from ..schema.splits import splits_of
+from .memory import new_values, offered_bytes
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Offsets: TypeAlias = NDArray[np.int64]
@@ -21,6 +22,8 @@ Offsets: TypeAlias = NDArray[np.int64]
 PADDING = 32
 # Past this length, one Python-level slice per span costs less than the second copy of a gather.
 _LONG_SPAN = 2048
+# Past this length, the slice costs nothing beside the copy.
+_LONG_ROW = 1 << 15
 
 
 @dataclass(slots=True)
@@ -84,13 +87,20 @@ def read_rows(buffer: Bytes, starts: Offsets, width: int) -> Bytes:
 
 
 def join(buffer: Bytes, spans: Spans) -> Bytes:
-    """A new array of all the runs, end to end."""
-    if (width := spans.shared_length()) is not None:
+    """A new array of all the runs, end to end, for the values of a column."""
+    width = spans.shared_length()
+    if width is None or width > _LONG_ROW:
+        splits = splits_of(spans.lengths)
+        joined = new_values(int(splits[-1]), np.uint8)
+        copy_spans(buffer, spans, joined, splits[:-1])
+        return joined
+    if (offered := offered_bytes(len(spans) * width)) is None:
         return read_rows(buffer, spans.starts, width).reshape(-1)
-    splits = splits_of(spans.lengths)
-    joined = np.empty(splits[-1], np.uint8)
-    copy_spans(buffer, spans, joined, splits[:-1])
-    return joined
+    # A gather cannot be told where to write. In pieces, its result is copied from the cache.
+    rows, step = offered.reshape(len(spans), width), 8 * _LONG_ROW // width
+    for first in range(0, len(spans), step):
+        rows[first : first + step] = read_rows(buffer, spans.starts[first : first + step], width)
+    return offered
 
 
 def copy_spans(source: Bytes, spans: Spans, target: Bytes, positions: Offsets) -> None:

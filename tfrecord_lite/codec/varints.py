@@ -9,6 +9,7 @@ import numpy as np
 from ..schema.dtypes import Array
 from ..schema.splits import lengths_of, row_holding, splits_of
 from .fields import Irregular, refuse
+from .memory import new_values
 from .spans import Bytes, Offsets, Spans, all_below_128, copy_spans, new_buffer, read_rows, windows
 
 MAX_VARINT_BYTES = 10
@@ -42,18 +43,24 @@ def decode_runs(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple
     if (width := runs.shared_length()) and all_below_128(buffer[runs.starts[0] :][:width]):
         rows = read_rows(buffer, runs.starts, width).reshape(-1)
         if all_below_128(rows):
-            return rows.astype(np.int64), runs.lengths
+            return _widened(rows), runs.lengths
     byte_splits = splits_of(runs.lengths)
     size = int(byte_splits[-1])
     data = new_buffer(size)
     copy_spans(buffer, runs, data, byte_splits[:-1])
     if all_below_128(data[:size]):
-        return data[:size].astype(np.int64), runs.lengths
+        return _widened(data[:size]), runs.lengths
     try:
         values, value_splits = _decode_joined(data, byte_splits)
     except Irregular as overlong:
         raise Irregular(runs.starts[row_holding(byte_splits, overlong.positions)]) from None
     return values, lengths_of(value_splits)
+
+
+def _widened(numbers: Bytes) -> Array:
+    values = new_values(len(numbers), np.int64)
+    values[:] = numbers
+    return values
 
 
 def _own_bytes(widths: Offsets, longest: int) -> Array:
@@ -103,7 +110,7 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
     """Decode runs that lie end to end. Gives the values, and where each run's values start."""
     size = int(byte_splits[-1])
     data[size:] = 0
-    values = np.empty(np.count_nonzero(data[:size] < 128), np.int64)
+    values = new_values(int(np.count_nonzero(data[:size] < 128)), np.int64)
     value_splits = np.full(len(byte_splits), len(values))
     done = 0
     for start in range(0, size, _PIECE_BYTES):

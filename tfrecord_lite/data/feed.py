@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..codec.decoder import Decoder
+from ..codec.memory import Offer, offering
 from ..errors import CorruptRecordError, TFRecordError
 from ..files.handles import SourceFile
 from ..files.pace import BLOCK_BYTES, Pace
@@ -91,15 +92,21 @@ class Feed:
             total = min(total, self.settings.limit)
         return replace(self._rules, start=start, total=total)
 
-    def run(self, epoch: int, position: int, worker: int, workers: int) -> Generator[Chunk]:
-        """The batches from `position` on, of which this worker makes every `workers`-th."""
+    def run(
+        self, epoch: int, position: int, worker: int, workers: int, offer: Offer | None = None
+    ) -> Generator[Chunk]:
+        """The batches from `position` on, of which this worker makes every `workers`-th.
+
+        Memory from `offer` goes into the very next chunk, and into nothing that outlives it.
+        """
         if self.needs_counts(workers):
             self.ensure_counts()
         fetch = self._fetch_streamed if self.records is None else self._fetch_by_number
         skips, refiller = self.settings.skips, Refiller(self._streams, self._decoder)
 
         def decode(fetched: Fetched) -> tuple[Chunk, Fetched]:
-            return decode_chunk(self._decoder, fetched, skips, self.settings.checksums), fetched
+            with offering(offer if self.settings.threads == 1 else None):
+                return decode_chunk(self._decoder, fetched, skips, self.settings.checksums), fetched
 
         with (
             closing(fetch(epoch, position, worker, workers)) as undecoded,

@@ -14,7 +14,7 @@ from ..errors import CorruptRecordError
 from ..files.frame_reader import Frames, read_frames
 from ..files.handles import SourceFile
 from ..files.index import INDEX_SUFFIX, format_lines
-from ..files.pace import Pace
+from ..files.pace import CACHED_BYTES, Pace
 from ..files.shard_names import is_shard_of
 from ..files.sources import Location, Source
 from ..files.targets import PARTIAL_SUFFIX, Target
@@ -112,7 +112,7 @@ def _is_open_source(target: Any, source: Source, files: Sequence[SourceFile]) ->
 def _judge(
     files: Sequence[SourceFile], settings: Settings, keep: Callable[[Frames], None]
 ) -> Report:
-    framing, pace = replace(settings.framing, recovers=True), Pace(block_bytes=1 << 20)
+    framing, pace = replace(settings.framing, recovers=True), Pace(block_bytes=CACHED_BYTES)
     report = Report()
     with Progress(settings.progress, "checked") as progress:
         for file in files:

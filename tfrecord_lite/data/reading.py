@@ -14,7 +14,7 @@ from ..codec.parsing import name_filter
 from ..codec.stored import StoredDecoder
 from ..errors import CorruptRecordError
 from ..files.handles import SourceFile, left_in_place
-from ..files.pace import Pace
+from ..files.pace import CACHED_BYTES, Pace
 from ..files.sources import Source
 from ..schema.schema import Schema, SchemaLike
 from .blocks import Cursor, Event
@@ -114,7 +114,7 @@ def count_records(
     stop_at = optional_number("stop_at", stop_at)
     if settings.epochs is None and stop_at is None:
         raise ValueError("count_records cannot take epochs=None: the data would never end")
-    events = read_epochs(files, settings, Pace(block_bytes=1 << 20))
+    events = read_epochs(files, settings, Pace(block_bytes=CACHED_BYTES))
     total = 0
     with (
         left_in_place(files),

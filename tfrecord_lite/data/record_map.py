@@ -17,7 +17,7 @@ from ..errors import CorruptRecordError
 from ..files.frame_reader import Frames, Framing, read_frames
 from ..files.handles import SourceFile
 from ..files.index import indexes_beside, records_promised_past, sound_bounds
-from ..files.pace import Pace
+from ..files.pace import CACHED_BYTES, Pace
 from ..schema.dtypes import Array
 from ..schema.splits import lengths_of, row_holding, splits_of
 from .blocks import Block, Event
@@ -80,7 +80,7 @@ def scan_file(
     offsets, sizes = _Growing(np.int64), _Growing(np.uint32)
     gaps: list[int] = []
     framing = replace(framing, max_record_bytes=min(framing.max_record_bytes, _LONGEST_PAYLOAD))
-    with closing(read_frames(file, framing, Pace())) as items:
+    with closing(read_frames(file, framing, Pace(block_bytes=CACHED_BYTES))) as items:
         for item in items:
             if isinstance(item, Frames):
                 offsets.extend(item.offsets)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 # Past this, reading straight into place saves more than the extra call to seek costs.
-_LONG_RANGE_BYTES = 1 << 13
+_LONG_RANGE_BYTES = 1 << 12
 
 
 class Readable(Protocol):

@@ -12,6 +12,8 @@ from ..codec.frames import FRAMING_BYTES
 from ..codec.spans import Offsets
 
 BLOCK_BYTES = 8 << 20
+# For a pass that decodes nothing, and so gains more from the cache than from long arrays.
+CACHED_BYTES = 1 << 20
 # A block grows past its size, up to this, so as to end where a batch does.
 _MAX_ALIGNED_BYTES = 24 << 20
 _FIRST_READ_BYTES = 1 << 18

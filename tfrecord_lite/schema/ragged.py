@@ -62,13 +62,16 @@ class Ragged:
         if isinstance(index, tuple):
             raise TypeError("index a Ragged one dimension at a time, as in ragged[2][0]")
         if not isinstance(index, slice) and np.ndim(index) == 0:
-            if not -len(self) <= (row := operator.index(index)) < len(self):
-                raise IndexError(f"index {row} is out of range for {plural(len(self), 'row')}")
-            row %= len(self)
+            row = self._row_at(index)
             return self.values[splits[row] : splits[row + 1]]
         lengths = self.lengths[index]
         values = self.values[ranges(splits[:-1][index], lengths)]
         return unchecked_ragged(values, splits_of(lengths).astype(splits.dtype))
+
+    def _row_at(self, index: Any) -> int:
+        if not -len(self) <= (row := operator.index(index)) < len(self):
+            raise IndexError(f"index {row} is out of range for {plural(len(self), 'row')}")
+        return row % len(self)
 
     def __repr__(self) -> str:
         return f"Ragged(values={self.values!r}, row_splits={self.row_splits!r})"

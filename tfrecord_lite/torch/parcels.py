@@ -15,8 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..data.chunks import Chunk
 from ..errors import CorruptRecordError, TFRecordError
-from .packing import Packed
-from .shared_memory import Pool
+from .packing import Packer
 from .supply import Step, Supply
 from .tensors import to_tensors
 
@@ -36,6 +35,7 @@ class Parcels(IterableDataset[Parcel]):
 
     def __init__(self, supply: Supply, collate_fn: Callable[[Any], Any] | None) -> None:
         self._supply, self._collate_fn = supply, collate_fn
+        self._calls_user_code = supply.has_transform or collate_fn is not None
         self.place = torch.zeros(2, dtype=torch.int64, device="cpu")
 
     def __iter__(self) -> Iterator[Parcel]:
@@ -43,13 +43,15 @@ class Parcels(IterableDataset[Parcel]):
 
     def _parcels(self, epoch: int, position: int) -> Iterator[Parcel]:
         info = get_worker_info()
-        worker, pool = (0, None) if info is None else (info.id, Pool())
+        worker, packer = (0, None) if info is None else (info.id, Packer())
+        # The user's functions might keep what they are given.
+        offer = packer.offer if packer and not self._calls_user_code else None
         try:
-            with closing(self._supply.chunks(epoch, position)) as chunks:
+            with closing(self._supply.chunks(epoch, position, offer)) as chunks:
                 for chunk in chunks:
                     skipped = chunk.skipped
                     for steps in self._in_parcels(chunk):
-                        batches = self._batches(steps, pool)
+                        batches = self._batches(steps, packer)
                         yield Parcel(worker, [step.size for step in steps], batches, skipped)
                         skipped = []
         except TFRecordError as error:
@@ -61,16 +63,16 @@ class Parcels(IterableDataset[Parcel]):
     def _in_parcels(self, chunk: Chunk) -> Iterator[list[Step]]:
         """The user's functions may be slow or make large arrays, so their batches go one by one."""
         steps, has_steps = self._supply.steps(chunk), len(chunk.splits) > 1
-        if has_steps and (self._supply.has_transform or self._collate_fn):
+        if has_steps and self._calls_user_code:
             return ([step] for step in steps)
         return iter([list(steps)])
 
-    def _batches(self, steps: list[Step], pool: Pool | None) -> Any:
-        """With a pool, they are packed to travel."""
+    def _batches(self, steps: list[Step], packer: Packer | None) -> Any:
+        """With a packer, they are packed to travel."""
         if self._collate_fn:
             return [self._collate_fn(to_tensors(batch)) if size else None for size, batch in steps]
         batches = [step.batch for step in steps]
-        return Packed(batches, pool) if pool else to_tensors(batches)
+        return packer.pack(batches) if packer else to_tensors(batches)
 
 
 def unchanged(parcel: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from ..codec.memory import Offer
 from ..data.chunks import Chunk
 from ..data.collate import Collator
 from ..data.feed import Feed
@@ -36,12 +37,12 @@ class Supply:
             if not file.can_travel:
                 raise ValueError(f"workers cannot share the file object {file.name}: give its path")
 
-    def chunks(self, epoch: int, position: int) -> Generator[Chunk]:
+    def chunks(self, epoch: int, position: int, offer: Offer | None = None) -> Generator[Chunk]:
         """The share of the worker that calls this."""
         if (worker := get_worker_info()) is None:
             return self.feed.run(epoch, position, 0, 1)
         self.require_shareable()
-        return self.feed.run(epoch, position, worker.id, worker.num_workers)
+        return self.feed.run(epoch, position, worker.id, worker.num_workers, offer)
 
     def steps(self, chunk: Chunk) -> Iterator[Step]:
         """The chunk's NumPy batches, after any transforms."""

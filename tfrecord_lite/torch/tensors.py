@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..schema.dtypes import to_default
 from ..schema.ragged import Ragged, Sparse
 
 
@@ -67,7 +67,7 @@ class TensorRagged(Ragged):
     def __getitem__(self, index: Any) -> Any:
         splits = self.row_splits
         if not isinstance(index, slice) and np.ndim(index) == 0:
-            row = range(len(self))[operator.index(index)]
+            row = self._row_at(index)
             return self.values[int(splits[row]) : int(splits[row + 1])]
         rows = index.cpu().numpy() if isinstance(index, torch.Tensor) else index
         chosen = Ragged(np.arange(len(self.values)), splits.cpu().numpy())[rows]
@@ -88,7 +88,7 @@ class TensorRagged(Ragged):
             return Ragged(_objects(values), self.row_splits.cpu().numpy()).to_dense(fill).tolist()
         lengths = self.lengths.to(values.device)
         longest = int(lengths.max()) if len(self) else 0
-        dense = values.new_full((len(self), longest, *values.shape[1:]), fill or 0)
+        dense = values.new_full((len(self), longest, *values.shape[1:]), _as_fill(fill, values))
         dense[torch.arange(longest, device=values.device) < lengths[:, None]] = values
         return dense
 
@@ -119,9 +119,17 @@ class TensorSparse(Sparse):
                 self.indices.cpu().numpy(), _objects(self.values), self.dense_shape.tolist()
             )
             return sparse.to_dense(fill).tolist()
-        dense = self.values.new_full(self.dense_shape.tolist(), fill or 0)
+        dense = self.values.new_full(self.dense_shape.tolist(), _as_fill(fill, self.values))
         dense[tuple(self.indices.T)] = self.values
         return dense
+
+
+def _as_fill(fill: Any, values: torch.Tensor) -> Any:
+    """Torch would cut 0.5 to 0 without a word."""
+    if fill is None or values.is_floating_point() or values.is_complex():
+        return fill or 0
+    number = fill.item() if isinstance(fill, torch.Tensor) else fill
+    return to_default(number, np.dtype(str(values.dtype).removeprefix("torch."))).item()
 
 
 def _to_lists(value: Any) -> Any:
