@@ -3,10 +3,14 @@
 import gzip
 import io
 import random
+import struct
+import zlib
 
 import pytest
 import wire
 from damaged import COMPRESSORS, Unseekable, salvaged, until_error
+
+from tfrecord_lite.files import member_search
 
 each_compression = pytest.mark.parametrize("compression", COMPRESSORS)
 each_kind_of_file = pytest.mark.parametrize("opened", [io.BytesIO, Unseekable])
@@ -96,3 +100,92 @@ def test_the_next_file_follows_a_damaged_one(tmp_path):
     (tmp_path / "2.tfrecord.gz").write_bytes(data)
     payloads, (error,) = salvaged(tmp_path)
     assert (payloads, error.path) == ([b"a", b"a"], str(tmp_path / "1.tfrecord.gz"))
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The bytes that each call to zlib takes and gives."""
+    counts, begin = [], zlib.decompressobj
+
+    class Counting:
+        def __init__(self, member):
+            self._member = member
+
+        def __getattr__(self, name):
+            return getattr(self._member, name)
+
+        def copy(self):
+            return Counting(self._member.copy())
+
+        def decompress(self, data, *most):
+            counts.append(len(data))
+            output = self._member.decompress(data, *most)
+            counts[-1] += len(output)
+            return output
+
+    monkeypatch.setattr(zlib, "decompressobj", lambda *bits: Counting(begin(*bits)))
+    return counts
+
+
+def nested_members(compression, count):
+    """Each member stores all the later ones, so each inflates up to the damage at the end."""
+    start, data = COMPRESSORS[compression](b"")[: 10 if compression == "gzip" else 2], b""
+    for _ in range(count):
+        size = len(data) + 16
+        data = start + struct.pack("<BHH", 0, size, size ^ 0xFFFF) + wire.framed(b"") + data
+    return data + b"\xff" * 8
+
+
+JUNK = {
+    "gzip magic": ("gzip", lambda scale: b"\x1f\x8b\x08" * 1000 * scale),
+    "endless names": ("gzip", lambda scale: b"\x1f\x8b\x08\x08" * 1000 * scale),
+    "zlib magic": ("zlib", lambda scale: b"\x78\x01\x78\x9c" * 1000 * scale),
+    "stored blocks": ("zlib", lambda scale: b"\x78\x01\0\xff\xff\0\0" * 1000 * scale),
+    "nested gzip": ("gzip", lambda scale: nested_members("gzip", 20 * scale)),
+    "nested zlib": ("zlib", lambda scale: nested_members("zlib", 20 * scale)),
+}
+
+
+@pytest.mark.parametrize("name", JUNK)
+def test_skipping_junk_takes_work_in_proportion(work, monkeypatch, name):
+    monkeypatch.setattr(member_search, "_FIRST_BUDGET_BYTES", 0)  # It would hide the growth.
+    compression, junk = JUNK[name]
+    a, b, *_ = groups = groups_of(3)
+    first, last, *_ = members_of(groups, compression)
+    totals = []
+    for scale in (1, 10):
+        work.clear()
+        payloads, errors = salvaged(Unseekable(wire.flipped(first, -1) + junk(scale) + last))
+        assert errors and (payloads[:3], payloads[-3:]) == (a, b)
+        totals.append(sum(work))
+    assert totals[1] < 20 * totals[0]
+
+
+@each_compression
+def test_many_damaged_members_take_work_in_proportion(work, compression):
+    member, totals = wire.flipped(COMPRESSORS[compression](wire.framed(b"a")), -1), []
+    for count in (200, 1000):
+        work.clear()
+        payloads, errors = salvaged(Unseekable(member * count))
+        assert (payloads, len(errors)) == ([b"a"] * count, count)
+        totals.append(sum(work))
+    assert totals[1] < 10 * totals[0]
+
+
+@each_compression
+@pytest.mark.parametrize("shift", range(-3, 2))
+def test_a_member_is_found_across_the_reads_of_the_search(compression, shift):
+    a, b, *_ = groups = groups_of(3)
+    first, last, *_ = members_of(groups, compression)
+    data = first.ljust((1 << 18) + shift, b"?") + last + b"\0" * (1 << 18) + last
+    payloads, errors = salvaged(data)
+    assert (payloads, len(errors)) == (a + b + b, 1)
+
+
+@each_compression
+def test_members_that_begin_inside_records_are_found(compression):
+    records = groups_of(30)[0]
+    stream = wire.framed(*records)
+    members = [COMPRESSORS[compression](stream[at : at + 1000]) for at in (0, 1000, 2000)]
+    payloads, _ = salvaged(b"".join([wire.flipped(members[0], -1), *members[1:]]))
+    assert payloads == records[:10] + records[11:]

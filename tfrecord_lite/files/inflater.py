@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections import deque
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-from ..codec.frames import HEADER_BYTES, is_sound_header
 from .handles import Readable, SourceFile, fill, read_fully
+from .member_search import WINDOW_BITS as WINDOW_BITS
+from .member_search import MemberSearch
 
-WINDOW_BITS = {"gzip": 31, "zlib": 15}
-_MAGIC = {"gzip": re.compile(b"\x1f\x8b\x08"), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
-# The tag and the length that come before a protobuf value of bytes.
-_VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
 _CHUNK_BYTES = 1 << 17
 _MOST_OUTPUT_BYTES = 1 << 20
 # After damage, the next member is sought from this far back: junk can inflate for a while.
@@ -129,37 +125,15 @@ class Inflater:
 
     def recover(self) -> bool:
         """Move on to the next member, if there is one."""
-        data, position = b"".join([*self._history, self._input]), 1
+        if not isinstance(self._raw, MemberSearch):
+            self._raw = MemberSearch(self._raw, self._compression)
+        data = b"".join([*self._history, self._input])
+        # Also after a failed call, zlib tells how much of the input it did not get to.
+        unread = min(len(self._input), len(self._member.unconsumed_tail))
+        self._input = self._raw.next_member(data, len(data) - unread)
         self._member = self._failure = None
-        self._input, self._is_first_member = b"", False
-        while True:
-            more = read_fully(self._raw, _CHUNK_BYTES) if len(data) < 2 * _CHUNK_BYTES else None
-            data += more or b""
-            # A candidate is judged by what follows it, so the last chunk waits for the next round.
-            end = len(data) if more == b"" else max(position, len(data) - _CHUNK_BYTES)
-            for magic in _MAGIC[self._compression].finditer(data, position, end + 2):
-                if _starts_member(data, magic.start(), self._compression):
-                    self._input = data[magic.start() :]
-                    return True
-            if more == b"":
-                return False
-            position = min(end, HEADER_BYTES)
-            data = data[end - position :]
-
-
-def _starts_member(data: bytes, start: int, compression: str) -> bool:
-    """Tell a member of the file from chance, and from a stream that is stored inside a payload."""
-    before, sample = data[max(0, start - HEADER_BYTES) : start], data[start : start + _CHUNK_BYTES]
-    trial = zlib.decompressobj(WINDOW_BITS[compression])
-    try:
-        output = trial.decompress(sample, _MOST_OUTPUT_BYTES)
-    except zlib.error:  # It may be a member that is damaged too.
-        output = _inflate_up_to_damage(zlib.decompressobj(WINDOW_BITS[compression]), sample)
-        is_inner = is_sound_header(before) or _VALUE_PREFIX.search(before)
-        return is_sound_header(output) and not is_inner
-    # A stream inside a payload is followed by more of the payload, not by a member.
-    rest = trial.unused_data.lstrip(b"\0")
-    return len(output) > HEADER_BYTES and (len(rest) < 3 or bool(_MAGIC[compression].match(rest)))
+        self._is_first_member = False
+        return bool(self._input)
 
 
 def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
