@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from ..codec.spans import Bytes, Offsets, Spans, join
@@ -12,7 +13,21 @@ from ..files.index import INDEX_SUFFIX, format_lines
 from ..files.shard_names import shard_name
 from ..files.sinks import PartialFile, Sink, send_all
 from ..files.targets import Target
-from ..schema.splits import lengths_of, splits_of
+from ..schema.splits import lengths_of, row_holding, splits_of
+
+
+def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
+    """The record numbers at which shards begin and end, given the bounds of the frames.
+
+    A record that is larger than a shard gets one to itself. The first shard already holds `used`
+    bytes, so it may get no more.
+    """
+    cuts = [0]
+    while (start := cuts[-1]) < len(bounds) - 1:
+        limit = min(int(bounds[start]) + most_bytes - used, int(bounds[-1]))
+        cuts.append(max(start if used else start + 1, int(row_holding(bounds, limit))))
+        used = 0
+    return cuts
 
 
 class Shard:
@@ -112,13 +127,11 @@ class Shards:
         self._records += len(bounds) - 1
 
     def _fill(self, data: Bytes, bounds: Offsets, most_bytes: int) -> None:
-        sizes, start = lengths_of(bounds), 0
-        while start < len(sizes):
-            shard = self._with_room_for(int(sizes[start]), most_bytes)
-            limit = min(int(bounds[start]) + most_bytes - shard.records.size, int(bounds[-1]))
-            end = max(start + 1, int(bounds.searchsorted(limit, side="right")) - 1)
-            shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
-            start = end
+        sizes, used = lengths_of(bounds), self._shards[-1].records.size
+        for start, end in pairwise(cuts_by_size(bounds, most_bytes, used)):
+            if start < end:
+                shard = self._with_room_for(int(sizes[start]), most_bytes)
+                shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
 
     def _deal(self, data: Bytes, frames: Spans) -> None:
         count = len(self._shards)

@@ -18,6 +18,7 @@ from ..data.damage import Reporter
 from ..data.decoding import in_order
 from ..data.options import Settings
 from ..data.progress import Progress
+from ..data.shards import cuts_by_size
 from ..files.handles import SourceFile
 from ..schema.splits import row_holding, splits_of
 from .census import Census, CensusTaker
@@ -81,10 +82,9 @@ class Export:
         """Each shard holds consecutive records, so the shards in order are the records in order."""
         piece_splits = splits_of(np.array([done.records for done in self._surveys]))
         total = int(piece_splits[-1])
-        if most_bytes:
-            bounds = _bounds_by_size(
-                [sizes for done in self._surveys for sizes in done.sizes], most_bytes
-            )
+        if most_bytes and total:
+            sizes = np.concatenate([sizes for done in self._surveys for sizes in done.sizes])
+            bounds = cuts_by_size(splits_of(sizes), most_bytes)
         else:
             bounds = [total * shard // (shards or 1) for shard in range((shards or 1) + 1)]
 
@@ -143,14 +143,6 @@ class Export:
                             self._told.add(place)
                             self._report(error)
                     yield done
-
-
-def _bounds_by_size(sizes: list[Any], most_bytes: int) -> list[int]:
-    """A record that is larger than a shard gets one to itself."""
-    ends, bounds = splits_of(np.concatenate([np.empty(0, np.uint32), *sizes])), [0]
-    while bounds[-1] < len(ends) - 1:
-        bounds.append(max(bounds[-1] + 1, int(row_holding(ends, ends[bounds[-1]] + most_bytes))))
-    return bounds if len(bounds) > 1 else [0, 0]
 
 
 def _concatenate(paths: Iterator[str], joined: str) -> None:
