@@ -63,7 +63,8 @@ def restore(state: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[int, int]
     _require_same({name: value for name, value in own.items() if name != "lanes"}, state, "")
     if position and own["lanes"]:
         reason = " Part-way through an epoch, streamed files resume only with the same numbers."
-        _require_same(own["lanes"], state.get("lanes") or {}, reason)
+        lanes = state.get("lanes")
+        _require_same(own["lanes"], lanes if isinstance(lanes, Mapping) else {}, reason)
     return epoch, position
 
 

@@ -7,13 +7,16 @@ varying shape are ragged rows of their elements, with `k:shapes`. Deeper levels 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Protocol
 
 import numpy as np
 
+from ..codec.frames import FRAMING_BYTES
 from ..codec.spans import Spans, pack, to_bytes
 from ..errors import SchemaError, TFRecordError, quoted
+from ..limits import MAX_DIMENSIONS, check_expansion
 from ..schema import features
 from ..schema.dtypes import Array, object_array
 from ..schema.ragged import Ragged, unchecked_ragged
@@ -70,11 +73,29 @@ class Rows(Protocol):
     def read(self, count: int) -> Array: ...
 
 
+def holds_integers(array: Rows, rank: int) -> bool:
+    return len(array.shape) == rank and array.dtype.kind in "iu"
+
+
+def check_empty_rows(shapes: Sequence[Sequence[int]], file_bytes: int, key: str | None) -> None:
+    """Arrays with no bytes may state any number of rows, and each row takes room as a record."""
+    rows = sum(math.prod(takewhile(bool, shape)) for shape in shapes)
+    what = f"{rows:,} empty rows" + ("" if key is None else f" of {quoted(key)}")
+    check_expansion(FRAMING_BYTES * rows, file_bytes, what, "The file may be damaged.", key=key)
+
+
 class ColumnReader:
     """Puts one column together again, so many rows at a time."""
 
-    def __init__(self, name: str, arrays: Mapping[str, Rows], is_strings: bool) -> None:
-        self._name, self._array = name, arrays.get(name)
+    def __init__(
+        self,
+        name: str,
+        arrays: Mapping[str, Rows],
+        is_strings: bool,
+        file_bytes: int,
+        depth: int = 0,
+    ) -> None:
+        self._name, self._array, self._file_bytes = name, arrays.get(name), file_bytes
         if self._array is not None:
             if not self._array.shape:
                 raise SchemaError(
@@ -84,18 +105,34 @@ class ColumnReader:
                 )
             self.size = self._array.shape[0]
             self.bytes = math.prod(self._array.shape) * self._array.dtype.itemsize
+            if not self.bytes:
+                check_empty_rows([self._array.shape], file_bytes, name)
             return
         if name + ROW_SPLITS not in arrays:
             raise TFRecordError(f"the arrays of {quoted(name)} are missing.", key=name)
+        # Records, steps and the bytes of strings come on top of a value's own levels.
+        if depth > MAX_DIMENSIONS + 2:
+            problem = f"{quoted(name)} is nested past the limit of {MAX_DIMENSIONS} levels."
+            raise SchemaError(problem, key=name)
         self._splits, self._shapes = arrays[name + ROW_SPLITS], arrays.get(name + SHAPES)
-        self._inner = ColumnReader(name + VALUES, arrays, is_strings)
-        self._is_strings = is_strings and name + VALUES in arrays
+        self._inner = ColumnReader(name + VALUES, arrays, is_strings, file_bytes, depth + 1)
+        values = arrays.get(name + VALUES)
+        self._is_strings = is_strings and values is not None
+        if is_strings and values and (len(values.shape), values.dtype) != (1, np.uint8):
+            raise TFRecordError(f"{quoted(name + VALUES)} is not a list of bytes.", key=name)
         if (
-            len(self._splits.shape) != 1
-            or self._splits.dtype.kind not in "iu"
+            not holds_integers(self._splits, 1)
+            or not self._splits.shape[0]
             or self._splits.read(1).tolist() != [0]
+            or (self._splits.shape[0] == 1 and self._inner.size)
         ):
             raise self._bad_splits()
+        if self._shapes and not (
+            values
+            and holds_integers(self._shapes, 2)
+            and self._shapes.shape[0] == self._splits.shape[0] - 1
+        ):
+            raise self._bad_shapes()
         self.size, self.bytes = (
             self._splits.shape[0] - 1,
             self._inner.bytes + 8 * self._splits.shape[0],
@@ -105,26 +142,34 @@ class ColumnReader:
     def read(self, count: int) -> Any:
         if self._array is not None:
             return self._array.read(count)
-        splits = np.append(0, self._splits.read(count).astype(np.int64) - self._position)
-        lengths, total = lengths_of(splits), int(splits[-1])
-        self._rows_left, self._position = self._rows_left - count, self._position + total
+        splits = np.append(self._position, self._splits.read(count).astype(np.int64))
+        self._rows_left, self._position = self._rows_left - count, int(splits[-1])
         if (
-            lengths.min(initial=0) < 0
+            np.count_nonzero(splits[1:] < splits[:-1])  # Their differences could wrap around.
             or self._position > self._inner.size
             or (not self._rows_left and self._position < self._inner.size)
         ):
             raise self._bad_splits()
-        values = self._inner.read(total)
+        splits = splits - splits[0]
+        values = self._inner.read(int(splits[-1]))
         if self._is_strings:
-            return to_bytes(values.view(np.uint8), Spans(splits[:-1], lengths))
+            return to_bytes(values, Spans(splits[:-1], lengths_of(splits)))
         rows = unchecked_ragged(values, splits)
-        if self._shapes is None:
-            return rows
-        return object_array(
-            [
-                row.reshape(shape)
-                for row, shape in zip(rows, self._shapes.read(count).tolist(), strict=True)
-            ]
+        return rows if self._shapes is None else self._reshaped(rows, self._shapes.read(count))
+
+    def _reshaped(self, rows: Ragged, shapes: Array) -> Array:
+        try:
+            items = [row.reshape(shape) for row, shape in zip(rows, shapes.tolist(), strict=True)]
+        except (ValueError, OverflowError):
+            raise self._bad_shapes() from None
+        empty = [item.shape for item in items if not item.nbytes]
+        check_empty_rows(empty, self._file_bytes, self._name)
+        return object_array(items)
+
+    def _bad_shapes(self) -> TFRecordError:
+        name = self._name + SHAPES
+        return TFRecordError(
+            f"{quoted(name)} does not give a shape to each row's values.", key=name
         )
 
     def _bad_splits(self) -> TFRecordError:

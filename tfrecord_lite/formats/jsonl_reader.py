@@ -8,6 +8,8 @@ import gzip
 import io
 import json
 import zlib
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -68,9 +70,11 @@ class Types:
 def read(path: str, types: dict[str, _Type]) -> Iterator[tuple[Layout, Part]]:
     layout = stored_layout(path)
     # Beside `a/b`, an `a` that is always empty was a list of objects with none in it.
-    groups = {key[:place] for key in types for place, char in enumerate(key) if char == "/"}
+    keys = sorted(types)
     spare = {
-        key for key in groups & types.keys() if not (types[key].leaves or key in layout.schema)
+        key
+        for key in keys
+        if not (types[key].leaves or key in layout.schema) and _has_members(key, keys)
     }
     types = {key: known for key, known in types.items() if key not in spare}
     # A feature list that never has a step does not show how deep it is.
@@ -87,6 +91,11 @@ def read(path: str, types: dict[str, _Type]) -> Iterator[tuple[Layout, Part]]:
             rows, size = [], 0
     if rows:
         yield layout, _to_part(rows, types, layout)
+
+
+def _has_members(key: str, sorted_keys: list[str]) -> bool:
+    place = bisect_left(sorted_keys, f"{key}/")
+    return place < len(sorted_keys) and sorted_keys[place].startswith(f"{key}/")
 
 
 def _open_text(file: IO[bytes]) -> io.TextIOWrapper:
@@ -153,10 +162,8 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(
-            f"has the key {quoted(next(key for key in keys if keys.count(key) > 1))} twice."
-        )
+        counts = Counter(key for key, _ in pairs)
+        raise ValueError(f"has the key {quoted(next(k for k in counts if counts[k] > 1))} twice.")
     return members
 
 
@@ -168,15 +175,22 @@ def _flatten(row: dict[str, Any], prefix: str, members: dict[str, Any]) -> None:
     for name, value in members.items():
         key = prefix + name
         if type(value) is list and value and all(_is_group(item) for item in value):
-            value = {
-                inner: [item.get(inner) for item in value] for inner in dict.fromkeys(chain(*value))
-            }
+            value = _transposed(value)
         if _is_group(value):
             _flatten(row, f"{key}/", value)
         elif key in row:
             raise ValueError(f"has the key {quoted(key)} twice.")
         else:
             row[key] = value
+
+
+def _transposed(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """One null stands for all the objects that lack a key, or n objects could make n * n."""
+    lists: dict[str, list[Any]] = {}
+    for members in objects:
+        for name, value in members.items():
+            lists.setdefault(name, []).append(value)
+    return {name: items + [None] * (len(items) < len(objects)) for name, items in lists.items()}
 
 
 def _is_group(value: Any) -> bool:

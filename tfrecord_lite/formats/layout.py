@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import TFRecordError
+from ..errors import TFRecordError, quoted
 from ..schema.dtypes import Array
 from ..schema.features import Feature
 from ..schema.ragged import Ragged
@@ -70,12 +70,26 @@ class Layout:
                     f"it has version {document['version']!r}, so upgrade tfrecord_lite"
                 )
             columns = {name: ColumnLayout(**column) for name, column in document["columns"].items()}
+            _check_entries(document, columns)
             return cls(Schema.from_json(json.dumps(document["schema"])), columns), document
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise TFRecordError(f"its metadata cannot be read: {error}.", path=path) from error
 
 
 _PLAIN = ColumnLayout()
+
+
+def _check_entries(document: dict[str, Any], columns: dict[str, ColumnLayout]) -> None:
+    for name, column in columns.items():
+        ways = column.blanks
+        if type(ways) is not list or not all(
+            type(way) is int and way in set(Blank) for way in ways
+        ):
+            raise ValueError(f"{quoted(name)} has an unknown kind of blank")
+    if type(records := document.get("records", 0)) is not int or records < 0:
+        raise ValueError("its number of records is not a count")
+    if not all(isinstance(name, str) for name in document.get("files", {}).values()):
+        raise ValueError("the name of an array is not text")
 
 
 @dataclass

@@ -6,17 +6,20 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
+from ..codec.batch_lowering import unpadded
 from ..codec.columns import LENGTH_SUFFIX
+from ..codec.flat import named
 from ..errors import SchemaError, TFRecordError, quoted
 from ..files.targets import METADATA_NAME
 from ..limits import check_expansion
 from ..schema.dtypes import Array
 from ..schema.features import FixedLenSequenceFeature
-from ..schema.ragged import unchecked_ragged
+from ..schema.ragged import Ragged
 from ..schema.splits import splits_of
 from .arrays import (
     BLANKS,
@@ -25,12 +28,14 @@ from .arrays import (
     VALUES,
     ColumnReader,
     Rows,
+    check_empty_rows,
     column_names,
     flatten,
+    holds_integers,
     holds_strings,
 )
 from .file_names import DistinctNames
-from .layout import Layout, Part
+from .layout import Blank, Layout, Part
 from .npy_file import GrowingArray, file_rows
 from .selection import Selection
 
@@ -93,12 +98,12 @@ class Sink:
             self._pad(name, longest)
 
     def _pad(self, name: str, longest: int) -> None:
-        unpadded, feature = self.arrays[name], self._layout.schema[name]
+        waiting, feature = self.arrays[name], self._layout.schema[name]
         assert isinstance(feature, FixedLenSequenceFeature)
-        row_bytes = longest * math.prod(feature.shape) * unpadded.dtype.itemsize
+        row_bytes = longest * math.prod(feature.shape) * waiting.dtype.itemsize
         check_expansion(
             row_bytes * self._records,
-            os.path.getsize(unpadded.path) + 8 * self._records,
+            os.path.getsize(waiting.path) + 8 * self._records,
             f"padding {quoted(name)}",
             "Read it as a RaggedFeature.",
             key=name,
@@ -106,7 +111,7 @@ class Sink:
         steps, lengths = (
             file_rows(self.arrays[each].path) for each in (name, name + LENGTH_SUFFIX)
         )
-        like = np.empty((0, longest, *feature.shape), unpadded.dtype)
+        like = np.empty((0, longest, *feature.shape), waiting.dtype)
         padded = GrowingArray(os.path.join(self._folder, ".padded"), like)
         for count in part_sizes(self._records, row_bytes * self._records):
             counts = lengths.read(count)
@@ -116,7 +121,7 @@ class Sink:
             rows[np.arange(longest) < counts[:, None]] = steps.read(int(counts.sum()))
             padded.append(rows)
         padded.close()
-        os.replace(padded.path, unpadded.path)
+        os.replace(padded.path, waiting.path)
 
     def metadata(self, odd_files: Mapping[str, str]) -> str:
         """`odd_files` gives the array in each file whose name does not tell it."""
@@ -157,12 +162,14 @@ def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
         for file in files
         if file.lower().endswith(SUFFIX) or folder != path
     }
-    return read_arrays(path, arrays, metadata, selection, unquote)
+    file_bytes = sum(os.path.getsize(os.path.join(folder, file)) for file in arrays)
+    return read_arrays(path, arrays, file_bytes, metadata, selection, unquote)
 
 
 def read_arrays(
     path: str,
     files: Mapping[str, Callable[[str], Rows]],
+    file_bytes: int,
     metadata: bytes | None,
     selection: Selection,
     decode_name: Callable[[str], str],
@@ -177,18 +184,21 @@ def read_arrays(
     if document.get("records") == 0:
         return
     readers = {
-        name: ColumnReader(name, arrays, holds_strings(layout.feature(name))) for name in columns
+        name: ColumnReader(name, arrays, holds_strings(layout.feature(name)), file_bytes)
+        for name in columns
     }
     records = _common_size(readers, document.get("records"))
+    if not readers:
+        check_empty_rows([[records]], file_bytes, None)
     for count in part_sizes(records, sum(reader.bytes for reader in readers.values())):
         part = Part(count, {name: reader.read(count) for name, reader in readers.items()})
         for name, values in part.columns.items():
             if _is_padded(layout, name):
-                lengths = _companion(arrays, name + LENGTH_SUFFIX).read(count)
-                steps = values[np.arange(values.shape[1]) < lengths[:, None]]
-                part.columns[name] = unchecked_ragged(steps, splits_of(lengths))
+                lengths = _companion(arrays, name + LENGTH_SUFFIX, records).read(count)
+                part.columns[name] = _unpadded(name, values, lengths)
             elif len(layout.column(name).blanks) > 1:
-                part.blanks[name] = _companion(arrays, name + BLANKS).read(count)
+                part.blanks[name] = _companion(arrays, name + BLANKS, records).read(count)
+                _check_blanks(name, values, part.blanks[name])
         yield layout, part.fill_in_blanks(layout)
 
 
@@ -221,7 +231,25 @@ def _common_size(readers: Mapping[str, ColumnReader], records: int | None) -> in
     return records
 
 
-def _companion(arrays: Mapping[str, Rows], name: str) -> Rows:
+def _companion(arrays: Mapping[str, Rows], name: str, records: int) -> Rows:
     if name not in arrays:
         raise TFRecordError(f"the array {quoted(name)} is missing.", key=name)
+    if not holds_integers(arrays[name], 1) or arrays[name].shape[0] != records:
+        raise TFRecordError(f"{quoted(name)} does not have one integer for each record.", key=name)
     return arrays[name]
+
+
+def _unpadded(name: str, values: Any, lengths: Array) -> Ragged:
+    if not isinstance(values, np.ndarray) or values.dtype == object:
+        raise TFRecordError(f"{quoted(name)} is not one padded array.", key=name)
+    try:
+        return unpadded(values, lengths)
+    except SchemaError as error:
+        raise named(error, name) from None
+
+
+def _check_blanks(name: str, values: Any, blanks: Array) -> None:
+    """A row that is marked as blank is left out, so it must hold nothing."""
+    is_filled = values.lengths > 0 if isinstance(values, Ragged) else True
+    if np.count_nonzero(~np.isin(blanks, list(Blank)) | (is_filled & (blanks != Blank.EMPTY))):
+        raise TFRecordError(f"{quoted(name + BLANKS)} does not fit the values.", key=name + BLANKS)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,11 +13,13 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from ..errors import SchemaError, TFRecordError, quoted
-from ..files.handles import fill
 from ..schema.dtypes import Array
 
 # Room for any shape, so that the header can be written last.
 _HEADER_BYTES = 256
+# NumPy refuses far shorter ones, but only after it has read them.
+_LONGEST_HEADER = 1 << 16
+_READ_BYTES = 1 << 20
 
 
 class GrowingArray:
@@ -70,14 +74,22 @@ class ArrayRows:
         return rows
 
     def _next(self, shape: tuple[int, ...]) -> Array:
-        data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
+        # Memory follows the bytes that are there, not the number that the header claims.
+        data, size = bytearray(), math.prod(shape) * self.dtype.itemsize
         with self._reopen() as file:
             if file.tell() != self._position:
                 file.seek(self._position)
-            if fill(file, data.data) < len(data):
-                raise TFRecordError(f"the array {quoted(self._name)} is cut short.", key=self._name)
-        self._position += len(data)
-        return np.ndarray(shape, self.dtype, data.data)
+            while len(data) < size and (piece := file.read(min(size - len(data), _READ_BYTES))):
+                data += piece
+        if len(data) < size:
+            raise TFRecordError(f"the array {quoted(self._name)} is cut short.", key=self._name)
+        self._position += size
+        if self.dtype.kind == "U":  # NumPy does not check before it makes a `str` of it.
+            codes = np.frombuffer(data, np.dtype(np.uint32).newbyteorder(self.dtype.byteorder))
+            if codes.max(initial=0) > sys.maxunicode:
+                problem = f"the array {quoted(self._name)} holds text that is not valid Unicode."
+                raise TFRecordError(problem, key=self._name)
+        return np.ndarray(shape, self.dtype, data)
 
 
 def file_rows(path: str, name: str | None = None) -> ArrayRows:
@@ -85,6 +97,18 @@ def file_rows(path: str, name: str | None = None) -> ArrayRows:
 
 
 def _read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    if npy_format.read_magic(file) == (1, 0):
-        return npy_format.read_array_header_1_0(file)
-    return npy_format.read_array_header_2_0(file)
+    version = npy_format.read_magic(file)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"it has the unknown version {version}")
+    is_first = version == (1, 0)
+    prefix = file.read(2 if is_first else 4)
+    header = io.BytesIO(prefix + file.read(min(int.from_bytes(prefix, "little"), _LONGEST_HEADER)))
+    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
+    shape, is_fortran, dtype = read(header)
+    are_counts = all(type(size) is int and size >= 0 for size in shape)
+    if not are_counts or math.prod(filter(None, [*shape, dtype.itemsize])) > sys.maxsize:
+        raise ValueError("no array has its shape")
+    np.empty((0,) * len(shape))  # The most dimensions depend on NumPy's version.
+    if dtype.subdtype:
+        raise ValueError("its dtype has a shape of its own")
+    return shape, is_fortran, dtype

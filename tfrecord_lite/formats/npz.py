@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import IO
 
 from ..errors import TFRecordError
 from ..files.targets import METADATA_NAME
@@ -57,29 +58,37 @@ class Sink(npy.Sink):
 
 
 def read(path: str, selection: Selection) -> Iterator[tuple[Layout, Part]]:
-    try:
-        with zipfile.ZipFile(path) as archive, ExitStack() as stack:
+    with ExitStack() as stack:
+        with _unzipping():
+            archive = stack.enter_context(zipfile.ZipFile(path))
             metadata = archive.comment if archive.comment.startswith(_COMMENT_START) else None
             if METADATA_NAME in archive.namelist():
                 metadata = archive.read(METADATA_NAME)
 
-            def rows(member: str, name: str) -> ArrayRows:
-                return ArrayRows(
-                    name, partial(nullcontext, stack.enter_context(archive.open(member)))
-                )
+        def rows(member: str, name: str) -> ArrayRows:
+            with _unzipping():
+                stream = stack.enter_context(archive.open(member))
+            return ArrayRows(name, partial(_unzipping, stream))
 
-            files = {
-                member: partial(rows, member)
-                for member in archive.namelist()
-                if member.endswith(npy.SUFFIX)
-            }
-            if not files and not metadata and archive.namelist():
-                raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
-            yield from npy.read_arrays(path, files, metadata, selection, str)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-    ) as error:  # The last: a password.
+        files = {
+            member: partial(rows, member)
+            for member in archive.namelist()
+            if member.endswith(npy.SUFFIX)
+        }
+        if not files and not metadata and archive.namelist():
+            raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
+        yield from npy.read_arrays(path, files, os.path.getsize(path), metadata, selection, str)
+
+
+@contextmanager
+def _unzipping(stream: IO[bytes] | None = None) -> Iterator[IO[bytes] | None]:
+    """`zipfile` lets through whatever its decompressors, codecs and seeks raise."""
+    try:
+        yield stream
+    except (TFRecordError, MemoryError):
+        raise
+    except Exception as error:
+        # A damaged offset is an invalid argument. Other numbers are about the disk, not the file.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         raise TFRecordError(f"this is not a sound .npz file ({error}).") from error

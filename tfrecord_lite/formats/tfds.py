@@ -31,6 +31,8 @@ _Entries = Iterator[tuple[str, Feature]]
 # The lengths of the sequences around a feature, outermost first; -1 where they vary.
 _Lengths = tuple[int, ...]
 
+# What JSON of another shape raises on its way through the translation.
+_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Before TFDS 4.5 a feature named its Python class. These are the later names for each.
 _KIND_BY_CLASS = {
@@ -73,7 +75,7 @@ def schema_from_tfds(
     except TFRecordError as error:
         error.path = name
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except _MISSHAPEN as error:
         raise SchemaError(f"this does not describe TFDS features: {error!r}.", path=name) from error
 
 
