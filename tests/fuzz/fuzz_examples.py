@@ -1,17 +1,18 @@
 """Example and SequenceExample, with a schema and without, against protobuf.
 
-An input is a byte that picks the schema, a byte that picks the size of the batch, and recipes for
-payloads with `SEPARATOR` between them.
+An input is two bytes of salt, a byte that picks the schema, and recipes for payloads with
+`SEPARATOR` between them. Its checksum picks the size of the batch.
 """
 
 import io
 import struct
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import wire
-from fuzz_recipes import cook, field, literal, repeat
+from fuzz_recipes import cook, drawn, field, literal, repeat, salted
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -38,7 +39,8 @@ SCHEMAS = [
     tfr.Schema(PAIRS),
     tfr.Schema({"i": RAGGED["i"]}, {"S": STEPS["S"]}),
 ]
-COPIES = [1, 1, 1, 2, 5, 20, 70, 300]
+# The last is enough for one payload alone to take the path for records of one layout.
+COPIES = [1] * 36 + [2] * 12 + [5] * 8 + [20] * 4 + [70] * 2 + [300, 640]
 MOST_BATCH_BYTES = 1 << 17
 
 
@@ -51,13 +53,13 @@ class Verdict(NamedTuple):
 
 
 def check(data):
-    if len(data) < 2:
+    if len(data) < 3:
         return
-    schema = SCHEMAS[data[0] % len(SCHEMAS)]
-    payloads = [cook(recipe) for recipe in data[2:].split(SEPARATOR)[:8]]
+    schema = SCHEMAS[data[2] % len(SCHEMAS)]
+    payloads = [cook(recipe) for recipe in data[3:].split(SEPARATOR)[:8]]
     verdicts = [judge(payload, schema) for payload in payloads]
     size = sum(map(len, payloads)) + 1
-    copies = max(1, min(COPIES[data[1] % len(COPIES)], MOST_BATCH_BYTES // size))
+    copies = max(1, min(drawn(COPIES, data), MOST_BATCH_BYTES // size))
     # Copies of a refused record only make the run slow. The others surround it.
     sound = [number for number, verdict in enumerate(verdicts) if not verdict.errors]
     order = sound * (copies // 2) + list(range(len(payloads))) + sound * (copies // 3)
@@ -144,14 +146,19 @@ def values(feature, wanted=None):
 
 def plain(value):
     """The value in a form that `==` compares exactly, with every NaN alike."""
-    if isinstance(value, dict):
-        return {k: [v] if isinstance(v, bytes) else plain(v) for k, v in value.items()}
-    if isinstance(value, list | tfr.Ragged):
-        return [plain(value[row]) for row in range(len(value))]
     if isinstance(value, bytes):
         return value
-    items = value.ravel().tolist()
-    return items if value.dtype == object else (value.dtype.name, list(map(repr, items)))
+    if isinstance(value, dict):
+        return {k: [v] if isinstance(v, bytes) else plain(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(plain, value))
+    if isinstance(value, tfr.Ragged):
+        steps = value.values
+        return [plain(steps[start:end]) for start, end in pairwise(value.row_splits.tolist())]
+    items, dtype = value.ravel().tolist(), value.dtype
+    if dtype.kind == "O":
+        return items
+    return dtype, list(map(repr, items)) if dtype.kind == "f" else items
 
 
 def without_unasked(payload, schema):
@@ -221,8 +228,8 @@ def seeds():
         [field(1, i, entry(b"f"), pairs[0], s) + field(2, entry(b"i", field(1, ints(1))))],
     ]
     return [
-        bytes([schema, size]) + SEPARATOR.join(batch)
+        salted(bytes([schema]) + SEPARATOR.join(batch), COPIES, copies)
         for batch in batches
         for schema in range(1, len(SCHEMAS))
-        for size in (0, 6, 7)
+        for copies in (1, 70, 640 if schema % 3 == 1 else 5)
     ]

@@ -1,20 +1,24 @@
 """Frames and compression, with skipping and without, against a reader that goes byte by byte.
 
-An input is a byte that picks the compression and the kind of file, and a recipe for the file.
+An input is two bytes of salt, a byte that picks the compression and the kind of file, and a recipe
+for the file. Its checksum picks how many damaged places are skipped.
 """
 
 import io
 import struct
 import zlib
+from contextlib import suppress
 
 import wire
-from fuzz_recipes import CUT, FLIP, FRAME, GZIP, HEADER, ZLIB, cook, group, repeat
+from fuzz_recipes import CUT, FLIP, FRAME, GZIP, HEADER, ZLIB, cook, drawn, group, repeat, salted
 
 import tfrecord_lite as tfr
 
 COMPRESSIONS = [None, "gzip", "zlib", "auto"]
 # Longer files mostly repeat their damage, and are slow.
 MOST_BYTES = 2500
+# No file has as many damaged places as bytes.
+MOST_ERRORS = [4] * 15 + [MOST_BYTES]
 
 
 class Pipe(io.RawIOBase):
@@ -28,10 +32,10 @@ class Pipe(io.RawIOBase):
 
 
 def check(data):
-    if not data:
+    if len(data) < 3:
         return
-    compression, is_pipe = COMPRESSIONS[data[0] % 4], data[0] & 4
-    content = cook(data[1:], MOST_BYTES)
+    compression, is_pipe = COMPRESSIONS[data[2] % 4], data[2] & 4
+    content = cook(data[3:], MOST_BYTES)
 
     def read(**options):
         file = Pipe(content, 1 + len(content) // 7) if is_pipe else io.BytesIO(content)
@@ -45,9 +49,7 @@ def check(data):
         assert error.path and error.record == len(strict)
         assert error.offset == len(wire.framed(*strict))
 
-    events = []
-    for payload in read(on_error=events.append):
-        events.append(payload)
+    events, is_finished = skipping(read, drawn(MOST_ERRORS, data))
     assert events[: len(strict)] == strict
     if failure:
         first = events[len(strict)]
@@ -61,10 +63,31 @@ def check(data):
         assert strict == sound
         assert (failure is None) == (is_whole and len(wire.framed(*sound)) == len(stream))
     if compression is None:
-        check_every_byte_is_accounted_for(content, events)
+        accounted = bytes_accounted_for(content, events)
+        assert accounted == len(content) if is_finished else accounted <= len(content)
 
 
-def check_every_byte_is_accounted_for(content, events):
+class EnoughError(Exception):
+    pass
+
+
+def skipping(read, most_errors):
+    """The payloads and errors in order, and whether reading came to its end."""
+    events, errors = [], []
+
+    def on_error(error):
+        errors.append(error)
+        if len(errors) > most_errors:
+            raise EnoughError
+        events.append(error)
+
+    with suppress(EnoughError):
+        for payload in read(on_error=on_error):
+            events.append(payload)
+    return events, len(errors) <= most_errors
+
+
+def bytes_accounted_for(content, events):
     position = 0
     for number, event in enumerate(events):
         if isinstance(event, bytes):
@@ -74,7 +97,7 @@ def check_every_byte_is_accounted_for(content, events):
             assert (event.record, event.offset) == (number, position)
             assert event.size > 0
             position += event.size
-    assert position == len(content)
+    return position
 
 
 def sound_start(stream):
@@ -140,4 +163,8 @@ def seeds():
             (mode, members[0] + bytes([FLIP, 20, 2]) + members[1]),
             (3, members[0] + bytes([CUT, 12]) + members[0] + b"\0\0"),
         ]
-    return [bytes([mode + pipe]) + recipe for mode, recipe in inputs for pipe in (0, 4)]
+    return [
+        salted(bytes([mode + pipe]) + recipe, MOST_ERRORS, MOST_BYTES)
+        for mode, recipe in inputs
+        for pipe in (0, 4)
+    ]

@@ -47,6 +47,21 @@ def cook(recipe, most_bytes=MOST_BYTES):
     return bytes(groups[0][1][:most_bytes])
 
 
+def drawn(choices, data):
+    """The choice that an input's checksum picks.
+
+    A byte of the input would not do for costly choices: they run more loops, which the fuzzer takes
+    for progress, so it would come to make no others.
+    """
+    return choices[zlib.crc32(data) % len(choices)]
+
+
+def salted(data, choices, wanted):
+    """The input behind two bytes that make it draw this choice."""
+    inputs = (salt.to_bytes(2, "little") + data for salt in range(1 << 16))
+    return next(each for each in inputs if drawn(choices, each) == wanted)
+
+
 def group(opener, *parts):
     return bytes([opener]) + b"".join(parts) + bytes([CLOSE])
 
