@@ -115,6 +115,12 @@ def test_any_damaged_byte_of_an_archive_is_named_or_harmless(tmp_path, method):
             assert records_in(*paths) == parsed([example({"é": ints(5)})])
 
 
+@pytest.mark.parametrize("values", [("[[]]", "1"), ("1", "[[]]"), ("[[1]]", "[[[]]]")])
+def test_empty_lists_that_nest_deeper_than_the_values(tmp_path, values):
+    content = "\n".join(f'{{"a": {value}}}' for value in values).encode()
+    assert_refused(tmp_path / "in.jsonl", content, "line 2, 'a' is nested more or less deeply")
+
+
 def test_objects_with_no_key_in_common_take_room_in_proportion():
     row = jsonl_reader._parse(json.dumps({"o": [{str(number): 1} for number in range(500)]}))
     assert sum(map(len, row.values())) <= 1000

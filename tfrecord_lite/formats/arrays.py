@@ -118,7 +118,7 @@ class ColumnReader:
         self._inner = ColumnReader(name + VALUES, arrays, is_strings, file_bytes, depth + 1)
         values = arrays.get(name + VALUES)
         self._is_strings = is_strings and values is not None
-        if is_strings and values and (len(values.shape), values.dtype) != (1, np.uint8):
+        if is_strings and values and (len(values.shape) != 1 or values.dtype != np.uint8):
             raise TFRecordError(f"{quoted(name + VALUES)} is not a list of bytes.", key=name)
         if (
             not holds_integers(self._splits, 1)

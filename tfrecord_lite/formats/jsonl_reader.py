@@ -80,7 +80,7 @@ def read(path: str, types: dict[str, _Type]) -> Iterator[tuple[Layout, Part]]:
     # A feature list that never has a step does not show how deep it is.
     feature_lists = types.keys() & layout.schema.sequences.keys() & layout.columns.keys()
     types = types | {
-        key: _Type(types[key].leaves, max(2, types[key].depth)) for key in feature_lists
+        key: _Type(depth=max(2, types[key].depth)) for key in feature_lists if not types[key].leaves
     }
     rows, size = [], 0
     for _, _, characters, row in _rows(path):
@@ -218,7 +218,9 @@ def _widen(known: _Type, value: Any) -> None:
         raise ValueError("has held both text and numbers by now. Quote all of its values or none.")
     if int in leaves and not all(-(2**63) <= item < 2**63 for item in items if type(item) is int):
         raise ValueError("holds an integer that does not fit int64. Write it as a string.")
-    if items and known.leaves and max(depth, 1) != max(known.depth, 1):
+    # Lists with no value in them may stop short of the values' depth, but not go past it.
+    own, earlier = max(depth, 1), max(known.depth, 1)
+    if (items and own < earlier) or (known.leaves and own > earlier):
         raise ValueError("is nested more or less deeply than on earlier lines.")
     known.leaves, known.depth = known.leaves | leaves, max(known.depth, depth)
 
