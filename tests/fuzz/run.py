@@ -8,6 +8,7 @@ written to tests/fuzz/findings/TARGET, where pytest picks it up as a test.
 
 import argparse
 import importlib
+import random
 import subprocess
 import sys
 import warnings
@@ -15,7 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-TARGETS = ["examples", "frames", "tensors", "text"]
+TARGETS = ["examples", "foreign", "frames", "tensors", "text"]
 
 
 def main():
@@ -53,6 +54,8 @@ def fuzz(name, seconds):
         "max_total_time": seconds,
         "max_len": 1024,
         "timeout": 60,
+        # Of two inputs that are as promising, the quicker one is mutated more.
+        "entropic_scale_per_exec_time": 1,
         # Under atheris the process grows with every execution, so only one allocation is bounded.
         "rss_limit_mb": 0,
         "malloc_limit_mb": 2048,
@@ -61,7 +64,15 @@ def fuzz(name, seconds):
         "print_final_stats": 1,
     }
     options = [f"-{flag}={value}" for flag, value in flags.items()]
-    atheris.Setup([sys.argv[0], str(corpus), *options], target.check)
+
+    def mutate(data, most_bytes, seed):
+        if seed % 2 and hasattr(target, "mutated"):
+            return target.mutated(data, random.Random(seed))[:most_bytes]
+        return atheris.Mutate(data, most_bytes)
+
+    # With a mutator of our own, libFuzzer would start at the full length.
+    options.append("-len_control=100")
+    atheris.Setup([sys.argv[0], str(corpus), *options], target.check, custom_mutator=mutate)
     atheris.Fuzz()
 
 

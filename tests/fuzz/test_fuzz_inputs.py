@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import fuzz_examples
+import fuzz_foreign
 import fuzz_frames
 import fuzz_tensors
 import fuzz_text
@@ -11,6 +12,7 @@ from google.protobuf.internal import api_implementation
 
 TARGETS = {
     "examples": fuzz_examples,
+    "foreign": fuzz_foreign,
     "frames": fuzz_frames,
     "tensors": fuzz_tensors,
     "text": fuzz_text,
