@@ -76,6 +76,18 @@ def test_a_damaged_gzip_magic_number_at_the_start(position):
     assert (payloads, error.kind) == (groups[1], "compression")
 
 
+@each_kind_of_file
+@pytest.mark.parametrize("flagged", [0, 1])
+@pytest.mark.parametrize("padded_size", [0, (1 << 17) - 2])
+def test_a_reserved_gzip_flag_repeats_no_member(opened, flagged, padded_size):
+    members = members_of(groups := groups_of(5), "gzip")
+    members[0] = members[0].ljust(padded_size, b"\0")
+    members[flagged] = wire.flipped(members[flagged], 3, 5)
+    payloads, errors = salvaged(opened(b"".join(members)[:-1]))
+    del groups[flagged]
+    assert (payloads, len(errors)) == ([payload for group in groups for payload in group], 2)
+
+
 @each_compression
 def test_bytes_after_the_last_member(compression):
     data = COMPRESSORS[compression](wire.framed(b"a")) + b"trailing bytes"

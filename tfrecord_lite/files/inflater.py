@@ -16,6 +16,8 @@ _CHUNK_BYTES = 1 << 17
 _MOST_OUTPUT_BYTES = 1 << 20
 # After damage, the next member is sought from this far back: junk can inflate for a while.
 _HISTORY_CHUNKS = 16
+# In the header of a member, of either kind.
+_FLAGS_END = 4
 
 
 class InflateError(Exception):
@@ -95,8 +97,22 @@ class Inflater:
             self._input = self._input.lstrip(b"\0") or read_fully(self._raw, _CHUNK_BYTES)
         if not self._input:
             return False
+        if self._library is not zlib and not self._has_sound_start():
+            self._start_again_with_zlib()
+            self._input = self._input or self._next_chunk()
+            return self._member is not None or self._begin_member()
         self._member = self._library.decompressobj(WINDOW_BITS[self._compression])
         self._history.clear()
+        return True
+
+    def _has_sound_start(self) -> bool:
+        """ISA-L ignores reserved flags. zlib would stop there later, and then repeat members."""
+        if len(self._input) < _FLAGS_END:
+            self._input = bytes(self._input) + read_fully(self._raw, _CHUNK_BYTES)
+        try:
+            zlib.decompressobj(WINDOW_BITS[self._compression]).decompress(self._input[:_FLAGS_END])
+        except zlib.error:
+            return False
         return True
 
     def _fail(self, problem: str) -> None:
