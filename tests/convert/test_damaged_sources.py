@@ -54,6 +54,7 @@ ARRAYS = {
     "a vast header": (b"\x93NUMPY\2\0\xff\xff\xff\xff{", "not a .npy array"),
     "a code point past Unicode": (npy((1,), ">U1", b"\1\0\0\0"), "not valid Unicode"),
     "endless empty records": (npy((2**50, 0)), "empty rows"),
+    "millions of empty strings": (npy((256, 256, 256), "U0"), "empty rows"),
     "endless empty strings": (npy((1, 2**50), "S0"), "empty rows"),
 }
 

@@ -23,6 +23,8 @@ from ..schema.ragged import Ragged, unchecked_ragged
 from ..schema.splits import lengths_of
 
 VALUES, ROW_SPLITS, SHAPES, BLANKS = ":values", ":row_splits", ":shapes", ":blanks"
+# Records are encoded a part at a time, but all the rows inside a part at once, as objects.
+_NESTED_ROW_BYTES = 256
 
 
 def flatten(name: str, values: Any, feature: features.Feature) -> Iterator[tuple[str, Array]]:
@@ -77,11 +79,14 @@ def holds_integers(array: Rows, rank: int) -> bool:
     return len(array.shape) == rank and array.dtype.kind in "iu"
 
 
-def check_empty_rows(shapes: Sequence[Sequence[int]], file_bytes: int, key: str | None) -> None:
-    """Arrays with no bytes may state any number of rows, and each row takes room as a record."""
+def check_empty_rows(
+    shapes: Sequence[Sequence[int]], records: int, file_bytes: int, key: str | None
+) -> None:
+    """Arrays with no bytes may state any number of rows, and each takes room once it is stored."""
     rows = sum(math.prod(takewhile(bool, shape)) for shape in shapes)
+    size = rows * (FRAMING_BYTES if rows == records else _NESTED_ROW_BYTES)
     what = f"{rows:,} empty rows" + ("" if key is None else f" of {quoted(key)}")
-    check_expansion(FRAMING_BYTES * rows, file_bytes, what, "The file may be damaged.", key=key)
+    check_expansion(size, file_bytes, what, "The file may be damaged.", key=key)
 
 
 class ColumnReader:
@@ -106,7 +111,7 @@ class ColumnReader:
             self.size = self._array.shape[0]
             self.bytes = math.prod(self._array.shape) * self._array.dtype.itemsize
             if not self.bytes:
-                check_empty_rows([self._array.shape], file_bytes, name)
+                check_empty_rows([self._array.shape], 0 if depth else self.size, file_bytes, name)
             return
         if name + ROW_SPLITS not in arrays:
             raise TFRecordError(f"the arrays of {quoted(name)} are missing.", key=name)
@@ -163,7 +168,7 @@ class ColumnReader:
         except (ValueError, OverflowError):
             raise self._bad_shapes() from None
         empty = [item.shape for item in items if not item.nbytes]
-        check_empty_rows(empty, self._file_bytes, self._name)
+        check_empty_rows(empty, len(empty), self._file_bytes, self._name)
         return object_array(items)
 
     def _bad_shapes(self) -> TFRecordError:

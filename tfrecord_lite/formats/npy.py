@@ -189,7 +189,7 @@ def read_arrays(
     }
     records = _common_size(readers, document.get("records"))
     if not readers:
-        check_empty_rows([[records]], file_bytes, None)
+        check_empty_rows([[records]], records, file_bytes, None)
     for count in part_sizes(records, sum(reader.bytes for reader in readers.values())):
         part = Part(count, {name: reader.read(count) for name, reader in readers.items()})
         for name, values in part.columns.items():
