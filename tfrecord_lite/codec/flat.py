@@ -145,7 +145,9 @@ def _flatten(value: Any, dtype: DType | None) -> Flat:
     is_float = any(issubclass(cls, float | np.floating) for cls in types)
     try:
         if is_float or (dtype is not None and kind_of(dtype) == _FLOAT):
-            return _from_numbers(np.array(items, np.float64), dtype)
+            # A long double past float64 would become infinite in place of being refused.
+            wide = np.longdouble if np.longdouble in types else np.float64
+            return _from_numbers(np.array(items, wide), dtype)
         return _INT, np.array(items if types == {int} else list(map(int, items)), np.int64)
     except OverflowError:
         integers = (int(item) for item in items if isinstance(item, int | np.integer))

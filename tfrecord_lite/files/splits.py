@@ -72,5 +72,5 @@ def _shard_lengths(info: SourceFile | None) -> dict[str, list[int]]:
             split["name"]: list(map(int, split.get("shardLengths", split.get("shard_lengths", []))))
             for split in splits
         }
-    except (ValueError, AttributeError, KeyError, TypeError):
+    except (ValueError, AttributeError, KeyError, TypeError, OverflowError):
         return {}

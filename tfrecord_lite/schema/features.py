@@ -35,7 +35,10 @@ def _known_shape(shape: Any) -> Shape:
         " Give a list of sizes, [] for one value. If the length varies, use a RaggedFeature or a"
         " FixedLenSequenceFeature."
     )
-    return tuple(_size(dimension, shape, 0, advice) for dimension in _dimensions(shape))
+    sizes = tuple(_size(dimension, shape, 0, advice) for dimension in _dimensions(shape))
+    if math.prod(filter(None, sizes)) >= 2**63:
+        raise SchemaError(f"the shape {shape!r} has more elements than an array can.")
+    return sizes
 
 
 def _open_shape(shape: Any) -> Shape:
