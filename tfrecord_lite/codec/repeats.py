@@ -159,18 +159,17 @@ def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, patience: int) -
 def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
     """The cursors after each hop, up to where one meets a length of more than a byte.
 
-    Nothing is checked on the way, and a cursor that has left its body runs on through junk.
+    Nothing is checked on the way, and a cursor that has left its body moves on at random.
     """
     trails = np.empty((hops + 1, len(cursors)), np.int64)
-    sizes = np.empty((hops, len(cursors)), np.uint8)
-    trails[0], take_lengths = cursors, buffer[1:].take
-    for size, moved in zip(sizes, trails[1:], strict=True):
-        take_lengths(cursors, None, size, "clip")
-        moved[:] = size
+    trails[0], length_bytes = cursors, buffer[1:]
+    for moved in trails[1:]:
+        # `take` would let go of the GIL in every hop, and other threads keep it for long.
+        moved[:] = length_bytes[np.minimum(cursors, ends)]
         moved += cursors
         moved += _HEADER_BYTES
         cursors = moved
-    is_long = (sizes > 127) & (trails[:-1] < ends)
+    is_long = (lengths_of(trails) > _HEADER_BYTES + 127) & (trails[:-1] < ends)
     if np.count_nonzero(is_long):
         hops = int(is_long.argmax()) // len(cursors)
     return trails[1 : hops + 1]

@@ -89,16 +89,16 @@ class Ragged:
         dense = _filled((len(self) * longest, *values.shape[1:]), values, fill)
         if values.ndim == 1:
             dense[(np.arange(longest) < lengths[:, None]).reshape(-1)] = values
-        elif values.nbytes > _BYTES_WORTH_A_SLICE * len(self):
-            for row, (start, stop) in enumerate(pairwise(self.row_splits.tolist())):
-                dense[row * longest : row * longest + stop - start] = values[start:stop]
-        else:
-            dense[ranges(np.arange(len(self)) * longest, lengths)] = values
+        elif values.size:
+            _as_items(dense)[ranges(np.arange(len(self)) * longest, lengths)] = _as_items(values)
         return dense.reshape(len(self), longest, *values.shape[1:])
 
 
-# Past this, one slice copy per row beats an index for each value.
-_BYTES_WORTH_A_SLICE = 1024
+def _as_items(rows: Array) -> Array:
+    """Each row as one item if that can be, which NumPy copies much sooner."""
+    if rows.dtype.hasobject or rows[0].nbytes >= 2**31:
+        return rows
+    return np.ascontiguousarray(rows).reshape(-1).view(f"V{rows[0].nbytes}")
 
 
 def unchecked_ragged(values: Any, row_splits: Any) -> Ragged:
