@@ -189,6 +189,16 @@ def test_varint_runs(random, bits, width, data):
         assert_decodes([numbers(random, bits, count) for count in counts], width)
 
 
+@given(RANDOMS, st.sampled_from([1, 3, 10]))
+def test_small_negative_numbers_among_others(random, width):
+    edges = [sign * 2**bits + step for bits in BITS[:-2] for sign in (-1, 1) for step in (-1, 0, 1)]
+    others = edges + numbers(random, 64, 50) + [random.randint(-(2**29), 2**29) for _ in range(50)]
+    runs = [random.choices(range(-300, 100), k=200), random.sample(others, 60), [-1]]
+    with spy_on(varints, "_decode_small_signed") as spy:
+        assert_decodes(runs, width)
+    assert spy.called
+
+
 @pytest.mark.parametrize("last", [5, 300], ids=["a cast", "one wider value"])
 def test_runs_of_equal_size(last):
     assert_decodes([[1] * 20, [127] * 20, [0] * (20 - len(varint(last))) + [last]])

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..schema.splits import lengths_of, splits_of
 from .spans import Bytes, Offsets, Spans, copy_spans, pack, windows
-from .varints import encode_varint
+from .varint_encoding import encode_varint
 
 _LONG_STRING = 1024
 

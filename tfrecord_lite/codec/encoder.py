@@ -15,7 +15,7 @@ from .assembly import Part, field, field_header, in_turn, only_in, repeated
 from .flat import FlatColumn
 from .frames import FRAMING_BYTES, HEADER_BYTES, seal
 from .spans import Bytes, Offsets, Spans, new_buffer
-from .varints import encode_runs
+from .varint_encoding import encode_runs
 from .wire import CONTEXT_TAG, FEATURE_LISTS_TAG, ITEM_TAG, KEY_TAG, LENGTH_DELIMITED, VALUE_TAG
 
 # A batch is encoded in pieces of about this much input, so that temporaries stay small.

@@ -23,7 +23,7 @@ from .crc import crc32c
 from .encoder import encode_steps, key_field, list_tag, require_record_size
 from .flat import Flat, FlatColumn
 from .frames import CHECKSUM_BYTES, LENGTH_BYTES
-from .varints import encode_varint
+from .varint_encoding import encode_varint
 from .wire import ITEM_TAG, VALUE_TAG
 
 # Up to this many steps, joining them one by one is done before the array calls have started.

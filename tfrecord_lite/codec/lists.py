@@ -13,7 +13,8 @@ from ..schema.splits import splits_of
 from .fields import read_bodies, read_sole_field, refuse
 from .repeats import split_evenly, split_items
 from .spans import Bytes, Offsets, Spans, join, read_rows
-from .varints import LOW_BYTES, decode_runs, encode_varint
+from .varint_encoding import encode_varint
+from .varints import LOW_BYTES, decode_runs
 from .wire import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG, LENGTH_DELIMITED
 
 # The lengths in the header of a run up to this long take two bytes at most.

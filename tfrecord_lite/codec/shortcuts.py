@@ -18,7 +18,7 @@ from ..schema import features
 from ..schema.dtypes import Array, DType, Kind, kind_of
 from . import raw
 from .entries import item_header
-from .varints import encode_varint
+from .varint_encoding import encode_varint
 
 # By the type of the value.
 Shortcuts: TypeAlias = dict[type, Callable[[Any], bytes | None]]

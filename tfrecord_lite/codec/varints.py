@@ -17,6 +17,9 @@ MAX_VARINT_BYTES = 10
 _PIECE_BYTES = 256 << 10
 # Varints up to this long fit 32 bits.
 _NARROW_BYTES = 4
+# How a small negative number ends. The start of a piece tells whether it has many.
+_SIGN_BYTES = b"\xff\xff\xff\xff\xff\x01"
+_SAMPLE_BYTES, _MANY_SIGNS = 1024, 50
 
 # By a number of bytes, the mask that keeps so many of a little-endian word.
 LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
@@ -131,12 +134,15 @@ def _decode_joined(data: Bytes, byte_splits: Offsets) -> tuple[Array, Offsets]:
 def _decode_piece(piece: Bytes, firsts: Offsets, values: Array, piece_start: int) -> None:
     if not len(firsts):
         return
-    if firsts[-1] > _NARROW_BYTES * len(firsts):
-        values[:] = _decode_wide(piece, firsts, slice(None), piece_start)
-        return
-    narrow, is_wide = _narrow_at_every_byte(piece)
-    values[:] = narrow.take(firsts)
-    if is_wide is not None and len(wide := is_wide.take(firsts).nonzero()[0]):
+    if firsts[-1] <= _NARROW_BYTES * len(firsts):
+        narrow, is_wide = _narrow_at_every_byte(piece)
+        values[:] = narrow.take(firsts)
+        is_wide = None if is_wide is None else is_wide.take(firsts)
+    elif piece[:_SAMPLE_BYTES].tobytes().count(_SIGN_BYTES) > _MANY_SIGNS:
+        values[:], is_wide = _decode_small_signed(piece, firsts)
+    else:
+        values[:], is_wide = _decode_wide(piece, firsts, slice(None), piece_start), None
+    if is_wide is not None and len(wide := is_wide.nonzero()[0]):
         values[wide] = _decode_wide(piece, firsts, wide, piece_start)
 
 
@@ -161,6 +167,31 @@ def _narrow_at_every_byte(piece: Bytes) -> tuple[Array, Array | None]:
     return quads, goes_on.view(bool) if np.count_nonzero(goes_on) else None
 
 
+def _decode_small_signed(piece: Bytes, firsts: Offsets) -> tuple[Array, Array]:
+    """The varints that fit 28 bits and a sign, and which are wider.
+
+    A negative one is four bytes that go on, and then `FF FF FF FF FF 01`.
+    """
+    pairs, goes_on = [], np.ones(1, np.uint8)
+    for place in range(0, _NARROW_BYTES, 2):
+        low = piece[place:].take(firsts) * goes_on
+        high = piece[place + 1 :].take(firsts) * (low >> np.uint8(7))
+        goes_on = high >> np.uint8(7)
+        pairs.append(
+            (high & np.uint8(127)).astype(np.int16) * np.int16(128) + (low & np.uint8(127))
+        )
+    is_full = piece[_NARROW_BYTES:] == 255
+    two_full = is_full[:-1] & is_full[1:]
+    has_sign = piece[MAX_VARINT_BYTES - 1 :] == 1
+    for condition in (two_full, two_full[2:], is_full[4:]):
+        has_sign &= condition[: len(has_sign)]
+    is_negative = has_sign.take(firsts) & goes_on.view(bool)
+    numbers = (pairs[1] + is_negative.astype(np.int16) * np.int16(-1 << 14)).astype(np.int32)
+    numbers *= np.int32(1 << 14)
+    numbers += pairs[0]
+    return numbers, goes_on.view(bool) ^ is_negative
+
+
 def _decode_wide(piece: Bytes, firsts: Offsets, chosen: Any, piece_start: int) -> Array:
     """The chosen varints, a word at a time."""
     last_width = np.append(piece[firsts[-1] :][:MAX_VARINT_BYTES] < 128, True).argmax() + 1
@@ -171,38 +202,3 @@ def _decode_wide(piece: Bytes, firsts: Offsets, chosen: Any, piece_start: int) -
     words = windows(piece, "<u8")[starts]
     words &= LOW_BYTES.take(widths, mode="clip")
     return _decode_each(piece, Spans(starts, widths), longest, words)
-
-
-def encode_varint(number: int) -> bytes:
-    """One number that is not negative."""
-    if number < 1 << 14:
-        return bytes((number,) if number < 128 else (number & 127 | 128, number >> 7))
-    encoded = bytearray()
-    while number > 127:
-        encoded.append(number & 127 | 128)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
-
-
-def encode_runs(values: Array, counts: Offsets) -> tuple[Bytes, Offsets]:
-    """int64 values as varints end to end, and the bytes that each run of `counts` values takes."""
-    numbers = values.view(np.uint64)
-    largest = int(numbers.max(initial=0))
-    if largest < 128:
-        return numbers.astype(np.uint8), counts
-    numbers = numbers.astype(np.min_scalar_type(largest))
-    # Plane `k` has every varint's byte `k`, or junk where the varint is shorter.
-    planes, widths = [], np.ones(len(numbers), np.uint8)
-    for _ in range(-(-largest.bit_length() // 7)):
-        continues = (numbers > 127).view(np.uint8)
-        # The cast keeps an eighth bit, which is set only if the varint goes on anyway.
-        planes.append(numbers.astype(np.uint8) | continues * np.uint8(128))
-        widths += continues
-        numbers >>= numbers.dtype.type(7)
-    splits = splits_of(widths)
-    data = np.empty(splits[-1] + len(planes), np.uint8)
-    # Last plane first, so that the true bytes of the next varints overwrite the junk.
-    for place in reversed(range(len(planes))):
-        data[place:][splits[:-1]] = planes[place]
-    return data[: splits[-1]], lengths_of(splits[splits_of(counts)])

@@ -24,7 +24,7 @@ from ..codec.frames import (
     find_sound_header,
     is_sound_header,
 )
-from ..codec.varints import encode_varint
+from ..codec.varint_encoding import encode_varint
 from ..codec.wire import ITEM_TAG
 from .window import Window
 
