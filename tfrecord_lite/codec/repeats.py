@@ -98,16 +98,17 @@ def split_evenly(
 
 
 def find_items(buffer: Bytes, bodies: Spans) -> Found:
-    """Take the way that is cheapest if all items are like those of the longest body.
-
-    Some body must hold an item. The tags are not checked: `read_items` does that.
-    """
-    size, longest = int(bodies.lengths.sum()), int(bodies.lengths.argmax())
+    """Some body must hold an item. The tags are not checked: `read_items` does that."""
+    longest, most = bodies.lengths.argmax(), 16 + int(bodies.lengths.sum()) // _BYTES_PER_PROBE
     start, length = int(bodies.starts[longest]), int(bodies.lengths[longest])
     probed: list[int] = []
-    stop = _walk(buffer.data, start, start + length, probed, 16 + size // _BYTES_PER_PROBE)
-    item_size = (stop - start) / len(probed)
-    items, hops = size / item_size, length / item_size
+    stop = _walk(buffer.data, start, start + length, probed, most)
+    return _by_the_cheapest_way(buffer, bodies, (stop - start) / len(probed))
+
+
+def _by_the_cheapest_way(buffer: Bytes, bodies: Spans, item_size: float) -> Found:
+    size = int(bodies.lengths.sum())
+    items, hops = size / item_size, int(bodies.lengths.max()) / item_size
     hop_cost = _SHORT_HOP_COST if item_size < _SHORT_ITEM_BYTES else _HOP_COST
     # One long body among many short ones is a straggler, and is dealt with after them.
     hopping = _HOPPING_COST + hop_cost * min(hops, 4 * items / len(bodies))
@@ -151,9 +152,12 @@ def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, patience: int) -
     if not live_count:
         return found
     stragglers = live.nonzero()[0]
-    return _with_tails(
-        found, stragglers, find_items(buffer, Spans(cursors, ends - cursors)[stragglers])
-    )
+    tails = Spans(cursors, ends - cursors)[stragglers]
+    if live_count * 8 <= len(bodies):
+        return _with_tails(found, stragglers, find_items(buffer, tails))
+    # The size was guessed wrong, and another look at the longest body might mislead again.
+    item_size = int((tails.starts - bodies.starts[stragglers]).sum()) / (live_count * hops)
+    return _with_tails(found, stragglers, _by_the_cheapest_way(buffer, tails, item_size))
 
 
 def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:

@@ -78,9 +78,14 @@ class Table:
             entries = scan(buffer, payloads[:1])
         if entries and share_a_layout(buffer, payloads, entries):
             shifts = payloads.starts - payloads.starts[0]
+            context, feature_lists = entries
+            firsts = (
+                self._arrange([(0, context)], 1, False),
+                self._arrange([(0, feature_lists)], 1, True),
+            )
             self._cells = [
                 Spans(cells.starts + shifts, cells.lengths.repeat(self.size, axis=1))
-                for cells in map(self._arrange, ([(0, e)] for e in entries), (1, 1), (False, True))
+                for cells in firsts
             ]
         else:
             self._cells = [

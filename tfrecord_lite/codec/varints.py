@@ -177,9 +177,8 @@ def _decode_small_signed(piece: Bytes, firsts: Offsets) -> tuple[Array, Array]:
         low = piece[place:].take(firsts) * goes_on
         high = piece[place + 1 :].take(firsts) * (low >> np.uint8(7))
         goes_on = high >> np.uint8(7)
-        pairs.append(
-            (high & np.uint8(127)).astype(np.int16) * np.int16(128) + (low & np.uint8(127))
-        )
+        pair = (high & np.uint8(127)).astype(np.int16) * np.int16(1 << 7)
+        pairs.append(pair + (low & np.uint8(127)))
     is_full = piece[_NARROW_BYTES:] == 255
     two_full = is_full[:-1] & is_full[1:]
     has_sign = piece[MAX_VARINT_BYTES - 1 :] == 1
