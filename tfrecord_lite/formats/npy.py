@@ -190,12 +190,16 @@ def read_arrays(
     records = _common_size(readers, document.get("records"))
     if not readers:
         check_empty_rows([[records]], records, file_bytes, None)
+    lengths = {
+        name: _companion(arrays, name + LENGTH_SUFFIX, records)
+        for name in readers
+        if _is_padded(layout, name)
+    }
     for count in part_sizes(records, sum(reader.bytes for reader in readers.values())):
         part = Part(count, {name: reader.read(count) for name, reader in readers.items()})
         for name, values in part.columns.items():
-            if _is_padded(layout, name):
-                lengths = _companion(arrays, name + LENGTH_SUFFIX, records).read(count)
-                part.columns[name] = _unpadded(name, values, lengths)
+            if name in lengths:
+                part.columns[name] = _unpadded(name, values, lengths[name].read(count))
             elif len(layout.column(name).blanks) > 1:
                 part.blanks[name] = _companion(arrays, name + BLANKS, records).read(count)
                 _check_blanks(name, values, part.blanks[name])
