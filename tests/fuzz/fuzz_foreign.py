@@ -88,7 +88,9 @@ def compare(messages, columns, described):
         if key in features:
             is_float = is_float_type(features[key]["dtype"])
         for message, row in zip(messages, rows, strict=False):
-            if key in steps_of(message):
+            if key not in keys:  # It may be no text at all, which protobuf cannot look up.
+                stored, expected = [], as_stored(row, is_float)
+            elif key in steps_of(message):
                 stored = list(map(values, steps_of(message)[key].feature))
                 expected = [as_stored(step, is_float) for step in row]
             else:

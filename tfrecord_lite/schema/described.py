@@ -55,7 +55,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.dtype | type):
         return dtype_name(value)
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
+        # A long double would stay NumPy's, which neither JSON nor pasted source can hold.
+        return (value.astype(np.float64) if value.dtype.kind == "f" else value).tolist()
     return list(value) if isinstance(value, tuple) and value else value
 
 
