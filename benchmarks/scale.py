@@ -1,6 +1,7 @@
 """What needs a fresh process each time: starting up, peak memory, and ten times the data."""
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -60,6 +61,7 @@ def start_up(python: str, folder: Path, rounds: int) -> None:
     print("\nfrom the start of a process to the first batch, over `import numpy` (aim: at most 2)")
     for name, workload in WORKLOADS.items():
         path, size = str(folder / f"{name}.tfrecord"), workload.batch_size
+        warm(Path(path))
         imports = "FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, RawFeature, Schema"
         declared, inferred = (
             over_numpy(
@@ -83,9 +85,11 @@ def streaming(python: str, folder: Path, rounds: int) -> None:
             for times in copies, 10 * copies:
                 path = str(repeated(source, Path(scratch, "repeated"), times))
                 batches = f"peers.lite([{path!r}], workloads.WORKLOADS[{name!r}])"
-                results.append(
-                    measure(python, f"peers.cores = lambda: 1\nfor _ in {batches}: pass")
-                )
+                code = f"peers.cores = lambda: 1\nfor _ in {batches}: pass"
+                os.sync()  # Or the time would include that of writing the file to disk.
+                warm(Path(path))
+                runs = [measure(python, code) for _ in range(min(rounds, 3))]
+                results.append(tuple(map(statistics.median, zip(*runs, strict=True))))
         (short, low), (long, high) = results
         print(
             f"  {name:12} {long / short:4.1f} times the time; peak {low:.0f} MiB, then {high:.0f}",
