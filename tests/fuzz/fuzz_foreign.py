@@ -92,7 +92,8 @@ def compare(messages, columns, described):
                 stored, expected = [], as_stored(row, is_float)
             elif key in steps_of(message):
                 stored = list(map(values, steps_of(message)[key].feature))
-                expected = [as_stored(step, is_float) for step in row]
+                steps = row if isinstance(row, list) else [row]  # A lone value is a list of one.
+                expected = [as_stored(step, is_float) for step in steps]
             else:
                 stored, expected = values(message.context.feature[key]), as_stored(row, is_float)
             assert stored == expected, (key, stored, expected)
