@@ -75,7 +75,7 @@ def decode_if_plain(buffer: Bytes, kind: Kind, features: Spans, keys: int = 1) -
     header_sizes = (expected >> _SIZE_SHIFT).view(np.int64)
     if header_sizes.max() == _NO_SUCH_LENGTH:
         return None
-    # Reading record after record is four times as fast as jumping through the block for each key.
+    # Reading record after record is much faster than jumping through the block for each key.
     by_record = read_rows(buffer, features.starts.reshape(keys, -1).T.ravel(), 16).data.cast("B")
     shape, strides = (keys, len(features) // keys), (16, 16 * keys)
 

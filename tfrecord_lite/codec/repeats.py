@@ -217,7 +217,7 @@ def _by_walking(buffer: Bytes, bodies: Spans) -> Found:
     view, splits = buffer.data, [0]
     positions: list[int] = []
     for start, end in bodies.bounds():
-        _walk(view, start, end, positions, end)
+        _walk(view, start, end, positions, most=end - start)
         splits.append(len(positions))
     return Found(np.array(positions, np.int64), lengths_of(np.array(splits)))
 

@@ -87,7 +87,7 @@ def read_rows(buffer: Bytes, starts: Offsets, width: int) -> Bytes:
 
 
 def join(buffer: Bytes, spans: Spans) -> Bytes:
-    """A new array of all the runs, end to end, for the values of a column."""
+    """A new array of all the runs, end to end, in offered memory if there is any."""
     width = spans.shared_length()
     if width is None or width > _LONG_ROW:
         splits = splits_of(spans.lengths)

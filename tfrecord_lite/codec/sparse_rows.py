@@ -16,6 +16,7 @@ from ..schema.splits import splits_of
 def gapless_values(record: Sparse) -> Array:
     """The values of one record, if a plain list of them keeps each in its place."""
     if not np.array_equal(record.indices, np.arange(len(record.values))[:, None]):
+        # As a batch of one row, which is refused if it has gaps.
         indices = np.insert(record.indices, 0, 0, axis=1)
         sparse_to_ragged(Sparse(indices, record.values, np.append(1, record.dense_shape)))
     return record.values

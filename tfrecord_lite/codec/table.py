@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..schema.dtypes import KIND_NAMES, Kind
-from ..schema.splits import row_holding, splits_of
+from ..schema.splits import row_holding, row_ids, splits_of
 from .fields import refuse
 from .keys import KeyIndex
 from .lists import Lists, decode_if_even, decode_if_plain, decode_lists, read_kinds
@@ -145,7 +145,8 @@ class Table:
             keys, values, counts = entries.keys, entries.values, entries.counts
             if not len(keys) or not (key_count or self._plan.is_complete):
                 continue
-            records = np.arange(first, first + len(counts)).repeat(counts)
+            records = row_ids(counts)
+            records += first
             if (
                 len(keys) > _MOSTLY_UNWANTED * key_count * len(counts)
                 and not self._plan.is_complete

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from ..codec.frames import HEADER_BYTES, is_sound_header
 from .handles import Readable, SourceFile, read_fully
-from .inflater import WINDOW_BITS as WINDOW_BITS
 from .inflater import InflateError, Inflater
+from .member_search import WINDOW_BITS as WINDOW_BITS
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"

@@ -9,8 +9,7 @@ from functools import cache
 from typing import Any
 
 from .handles import Readable, SourceFile, fill, read_fully
-from .member_search import WINDOW_BITS as WINDOW_BITS
-from .member_search import MemberSearch
+from .member_search import WINDOW_BITS, MemberSearch
 
 _CHUNK_BYTES = 1 << 17
 _MOST_OUTPUT_BYTES = 1 << 20
