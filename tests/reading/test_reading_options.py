@@ -1,9 +1,11 @@
 """The reading calls, their options, and their errors."""
 
+import copyreg
 import gzip
 import io
 import pickle
 import zlib
+from unittest import mock
 
 import pytest
 from support.wire import example, flipped, framed, header, ints, numbered, strings
@@ -189,3 +191,7 @@ def test_a_missing_shard_error_pickles(tmp_path):
     with pytest.raises(tfr.TFRecordError) as raised:
         tfr.read(tmp_path)
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+    as_in_dask = pytest.importorskip("tblib.pickling_support").pickle_exception
+    with mock.patch.dict(copyreg.dispatch_table, {type(raised.value): as_in_dask}):
+        error = raised.value.with_traceback(None)
+        assert str(pickle.loads(pickle.dumps(error))) == str(error)

@@ -88,6 +88,11 @@ def is_shard_of(candidate: str, name: str) -> bool:
 class MissingShardError(TFRecordError, FileNotFoundError):
     """Both a missing file and a dataset that is not whole, so either `except` catches it."""
 
+    def __reduce__(self) -> str | tuple[object, ...]:
+        # Dask pickles errors with tblib. For a class without a `__reduce__` of its own, that calls
+        # `ValueError.__new__`, which refuses a class that is also an OSError.
+        return super().__reduce__()
+
 
 def require_all_shards(names: list[str]) -> None:
     sets = defaultdict(set)
