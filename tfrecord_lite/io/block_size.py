@@ -14,6 +14,7 @@ from functools import cache
 
 import numpy as np
 
+from ..codec.decode.large import LargeRecordDecoder
 from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import Offsets
 
@@ -45,11 +46,13 @@ class BlockSizer:
     """Sizes the blocks of one pass. Readers ask it how much to fetch.
 
     It knows where batches end by counting the records that the decode loop passes to `split`.
+    With `large_records`, readers may decode large records as they read them.
     """
 
     batch_size: int = 1
     max_records: int = BLOCK_RECORDS
     target_bytes: int = BLOCK_BYTES
+    large_records: LargeRecordDecoder | None = None
     _position: int = 0
     # Of the sizes of recent frames.
     _mean: float = 0.0

@@ -67,6 +67,8 @@ class ByteRange(NamedTuple):
     start: int = 0
     end: int | None = None
     first_number: int = 0
+    # Where the frame before the part starts. An index is compared with a file's last frame.
+    previous_start: int = 0
 
 
 WHOLE_FILE = ByteRange()
@@ -150,7 +152,7 @@ class _Reader:
         self._limit = framing.max_record_bytes
         if compression:
             self._limit = min(self._limit, framing.max_inflated_bytes)
-        self._last_offset = self._rechecked_bytes = 0
+        self._last_offset, self._rechecked_bytes = byte_range.previous_start, 0
         self.has_damage = self._has_reported_failure = False
 
     def until_stream_ends(self, sizer: BlockSizer) -> Iterator[Frames | CorruptRecordError]:

@@ -52,7 +52,7 @@ def read_spans(
         file_numbers[is_new_file].tolist(), pairwise(file_runs.tolist()), places, strict=True
     ):
         reads.append(_FileRead(files[file], view[low:high], starts[first:end], lengths[first:end]))
-    if len(firsts) >= _MANY_RANGES and _any_uncached(files, file_numbers, spans):
+    if len(firsts) >= _MANY_RANGES and any_uncached(files, file_numbers, spans):
         # One read at a time would leave the disk idle between them.
         for read in reads:
             read.file.prefetch(read.starts, read.sizes)
@@ -63,7 +63,7 @@ def read_spans(
     return buffer, splits[:-1]
 
 
-def _any_uncached(files: Sequence[SourceFile], file_numbers: Offsets, spans: Spans) -> bool:
+def any_uncached(files: Sequence[SourceFile], file_numbers: Offsets, spans: Spans) -> bool:
     """Judged by a few spans. Their middles are probed, since mapping has read their headers."""
     rows = slice(None, None, -(-len(spans) // _PROBES))
     middles = spans.starts[rows] + spans.lengths[rows] // 2

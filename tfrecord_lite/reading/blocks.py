@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ..codec.decode.decoder import Decoded
 from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
 from ..errors import TFRecordError, placed
 from ..io.block_size import BLOCK_BYTES
@@ -18,7 +19,11 @@ _Error = TypeVar("_Error", bound=TFRecordError)
 
 @dataclass(slots=True)
 class Block:
-    """Record `i` is number `numbers[i]` of the file `names[files[i]]`, at `offsets[i]`."""
+    """Record `i` is number `numbers[i]` of the file `names[files[i]]`, at `offsets[i]`.
+
+    Large records may have been `decoded` as they were read. Only the lengths of their payloads are
+    then kept, and the buffer is empty.
+    """
 
     buffer: Bytes
     payloads: Spans
@@ -26,13 +31,15 @@ class Block:
     files: Offsets
     numbers: Offsets
     offsets: Offsets
+    decoded: Decoded | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, rows: Any) -> Block:
         origins = self.files[rows], self.numbers[rows], self.offsets[rows]
-        return Block(self.buffer, self.payloads[rows], self.names, *origins)
+        decoded = None if self.decoded is None else self.decoded[rows]
+        return Block(self.buffer, self.payloads[rows], self.names, *origins, decoded=decoded)
 
     @property
     def payload_bytes(self) -> int:
@@ -143,7 +150,7 @@ def join_small_blocks(
             yield block
 
     for event in events:
-        if not isinstance(event, Block):
+        if not isinstance(event, Block) or event.decoded is not None:
             yield from flush()
             yield event
         elif len(event):

@@ -59,7 +59,8 @@ class IndexedSource:
 
     def decode(self, indices: Array | None = None) -> Iterator[Decoded]:
         """These records, or else all of them, in blocks. Damage is raised."""
-        sizer = BlockSizer(max_records=self.decoder.block_records)
+        large_records = self.decoder.for_large_records()
+        sizer = BlockSizer(max_records=self.decoder.block_records, large_records=large_records)
         settings = Settings(checksums=self.records.checksums)
         return decode_blocks(self.fetch(indices, sizer), self.decoder, settings, sizer)
 

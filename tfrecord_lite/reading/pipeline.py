@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ..codec.decode.decoder import BlockDecoder, Decoded
 from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, UnparsableError
@@ -34,7 +34,8 @@ def decode_files(
     batch_size: int = 1,
 ) -> Generator[_Result]:
     """Every record that the settings ask for, decoded block by block."""
-    sizer = BlockSizer(batch_size, decoder.block_records, decoder.block_bytes or BLOCK_BYTES)
+    target_bytes, large_records = decoder.block_bytes or BLOCK_BYTES, decoder.for_large_records()
+    sizer = BlockSizer(batch_size, decoder.block_records, target_bytes, large_records)
     with closing(read_epochs(files, settings, sizer)) as events:
         yield from decode_blocks(events, decoder, settings, sizer)
 
@@ -94,7 +95,7 @@ def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer)
             yield event
             continue
         for rows in sizer.split(event.payloads.lengths):
-            block, start = event[rows], 0
+            block, start = event if rows.stop - rows.start == len(event) else event[rows], 0
             for count in decoder.for_files(block.files).block_sizes(block.buffer, block.payloads):
                 yield block if count == len(block) else block[start : start + count]
                 start += count
@@ -112,6 +113,8 @@ def _decode_around_errors(
             results.append(item)
             if not (settings.skips and isinstance(item, CorruptRecordError)):
                 break
+        elif len(item) and item.decoded is not None:
+            results.append((item, cast("_Result", item.decoded)))
         elif len(item):
             try:
                 decoded = decoder.for_files(item.files).decode(item.buffer, item.payloads)

@@ -14,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ..codec.decode.large import MIN_RECORD_BYTES
 from ..errors import TFRecordError
 from ..io.background import map_ahead
 from ..io.block_size import BlockSizer
@@ -23,6 +24,7 @@ from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
 from .blocks import Block, Event, in_order, merge
 from .frames_at import Origins, read_frames_at
+from .large_records import read_large_at
 
 # Each record of a remote file may take a request, so a larger block would delay the first batch.
 _REMOTE_BLOCK_RECORDS = 256
@@ -88,7 +90,15 @@ class RandomAccess:
                     yield from events
         else:
             for some in self._blocks(indices, sizer, len(indices)):
-                yield from self.read(some)
+                yield from self._read_large(some, sizer) or self.read(some)
+
+    def _read_large(self, indices: Array, sizer: BlockSizer) -> list[Event]:
+        """The records as one decoded block, or nothing if that is not possible or not faster."""
+        if not (sizer.large_records and self.are_frames and self.mean_size >= MIN_RECORD_BYTES):
+            return []
+        origins, sizes = self.origins(indices.astype(np.int64)), self.size_of(indices)
+        block = read_large_at(self.files, self.names, origins, sizes, self.checksums, sizer)
+        return [block] if block else []
 
     @cached_property
     def _is_concurrent(self) -> bool:

@@ -144,7 +144,8 @@ class RankReader:
         if self.needs_counts(workers):
             self.ensure_counts()
         max_records = min(self._decoder.block_records, _MAX_BLOCK_RECORDS)
-        sizer = BlockSizer(self._schedule.batch_size, max_records)
+        large_records = self._decoder.for_large_records()
+        sizer = BlockSizer(self._schedule.batch_size, max_records, large_records=large_records)
         batches, events = self._fetch(epoch, position, worker, workers, sizer)
         with closing(events), closing(self._decode(events, batches, sizer)) as groups:
             is_filled = self.settings.skips and self._schedule.equal_steps

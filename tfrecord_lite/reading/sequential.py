@@ -22,6 +22,7 @@ from ..io.read_ahead import read_ahead
 from ..order.shuffling import permutation
 from ..order.streams import RecordRange
 from .blocks import Block, BlockCursor, BlockJoiner, Event
+from .large_records import read_large_in_order
 
 # With no shuffle_buffer, a window is full at either of these. Saved states depend on all four.
 WINDOW_BYTES = 64 << 20
@@ -70,25 +71,34 @@ class SequentialReader:
         file, first, end = record_range
         if part := source.part:
             first, end = part.first + first, part.end if end is None else part.first + end
+        with closing(self._events(source, file, sizer, byte_range)) as events:
+            for event in events:
+                if isinstance(event, Block):
+                    number, count = int(event.numbers[0]), len(event)
+                    if first > number or end is not None:
+                        stop = None if end is None else max(0, end - number)
+                        event = event[max(0, first - number) : stop]
+                    if len(event):
+                        yield event
+                else:
+                    number, count = event.record or 0, 1
+                    if number >= first or not self.framing.recovers:
+                        yield event
+                if end is not None and number + count >= end:
+                    return
+
+    def _events(
+        self, source: SourceFile, file: int, sizer: BlockSizer, byte_range: ByteRange
+    ) -> Generator[Event]:
+        if sizer.large_records and byte_range == WHOLE_FILE:
+            large = read_large_in_order(source, self.names, file, self.framing, sizer)
+            byte_range = yield from large
         with closing(read_frames(source, self.framing, sizer, byte_range)) as found:
             # Reading a small file to its end closes it, so that a program can keep a paused
             # reader for each of thousands of files.
             is_small = 0 < (source.size or 0) <= _SMALL_FILE_BYTES
             for item in _first_at_once(found, _SMALL_FILE_READS) if is_small else found:
-                if isinstance(item, Frames):
-                    number, count = item.first_number, len(item.offsets)
-                    block = self._to_block(item, file)
-                    if first > number or end is not None:
-                        stop = None if end is None else max(0, end - number)
-                        block = block[max(0, first - number) : stop]
-                    if len(block):
-                        yield block
-                else:
-                    number, count = item.record or 0, 1
-                    if number >= first or not self.framing.recovers:
-                        yield item
-                if end is not None and number + count >= end:
-                    return
+                yield self._to_block(item, file) if isinstance(item, Frames) else item
 
     def _to_block(self, frames: Frames, file: int) -> Block:
         numbers = np.arange(frames.first_number, frames.first_number + len(frames.offsets))

@@ -23,6 +23,7 @@ from ...schema.splits import splits_of
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from . import blobs, columns
 from .columns import LENGTH_SUFFIX, Column, Values, copy_values, narrow_splits
+from .large import LargeRecordDecoder, LargeSchemaDecoder
 from .protobuf_fallback import decode_with_fallback
 from .single import RecordDecoder
 from .table import FeatureTable, RequestedKeys
@@ -66,6 +67,10 @@ class BlockDecoder(Generic[_Output]):
     def for_files(self, files: Array) -> BlockDecoder[_Output]:
         """The decoder for payloads that came from these files, if that makes a difference."""
         return self
+
+    def for_large_records(self) -> LargeRecordDecoder | None:
+        """A new decoder for the large records of one pass, if a `Decoded` can stand for a block."""
+        return None
 
 
 @dataclass(slots=True)
@@ -185,6 +190,9 @@ class Decoder(BlockDecoder[Decoded]):
         """
         return self._record_decoder.decode(data, start, end) if self.columns else None
 
+    def for_large_records(self) -> LargeRecordDecoder | None:
+        return LargeSchemaDecoder(self.columns, self._is_complete) if self.columns else None
+
     def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
         """Divide the payloads into blocks that each decode to `_BLOCK_OUTPUT_BYTES` at most.
 
@@ -301,6 +309,9 @@ class PayloadDecoder(Decoder):
 
     def decode_record(self, data: bytes, start: int, end: int) -> bytes:
         return data[start:end]
+
+    def for_large_records(self) -> LargeRecordDecoder | None:
+        return LargeRecordDecoder()
 
     def to_batch(self, decoded: Decoded) -> Any:
         return decoded.columns[0]

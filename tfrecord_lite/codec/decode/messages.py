@@ -45,5 +45,8 @@ class MessageDecoder(PayloadDecoder):
         except self._failures:
             return None
 
+    def for_large_records(self) -> None:
+        """Protobuf copies each value itself."""
+
     def is_like(self, other: Decoder) -> bool:
         return isinstance(other, MessageDecoder) and other.message_class is self.message_class

@@ -20,7 +20,8 @@ from ...schema.splits import row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical
 from ..wire.repeated import split_items
 from ..wire.spans import Bytes, Offsets, Spans, each_bytes, to_bytes
-from .decoder import BlockDecoder
+from .decoder import BlockDecoder, Decoded
+from .large import LargeSchemalessDecoder
 from .lists import decode_lists, read_kinds
 from .protobuf_fallback import decode_with_fallback
 from .scan import Entries, scan
@@ -128,7 +129,12 @@ class SchemalessDecoder(BlockDecoder[SchemalessBlock]):
             features, step_counts = split_items(buffer, features) if keys else (features, records)
         return DecodedMap(keys, key_ids, records, _read_lists(buffer, features), step_counts)
 
-    def to_records(self, block: SchemalessBlock) -> Iterator[dict[str, Any]]:
+    def for_large_records(self) -> LargeSchemalessDecoder:
+        return LargeSchemalessDecoder(self._names)
+
+    def to_records(self, block: SchemalessBlock | Decoded) -> Iterator[dict[str, Any]]:
+        if isinstance(block, Decoded):  # From `for_large_records`.
+            return iter(block.columns[0])
         context = _to_dicts(block, block.context)
         if not block.feature_lists.keys:
             return context

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,7 @@ from ..wire.single import (
     UnusualRecordError,
     find_run,
     find_strings,
+    header_of_run,
     read_maps,
     read_varints,
 )
@@ -57,11 +58,11 @@ class RecordDecoder:
     def __init__(self, columns: list[Column[Any]], requested: RequestedKeys) -> None:
         self._requested = requested
         self._plan = [
-            (column.name, _encode(column.requests()[0].key), _reader_for(column), column)
+            (column.name, encode_key(column.requests()[0].key), reader_for(column), column)
             for column in columns
         ]
-        self._keys = set(map(_encode, requested.features.rows))
-        self._list_keys = set(map(_encode, requested.feature_lists.rows))
+        self._keys = set(map(encode_key, requested.features.rows))
+        self._list_keys = set(map(encode_key, requested.feature_lists.rows))
 
     def decode(self, data: bytes, start: int, end: int) -> dict[str, Any] | None:
         """The record in the payload `data[start:end]`, or None if it needs the block decoder."""
@@ -84,11 +85,11 @@ class RecordDecoder:
             return None
 
 
-def _encode(key: str) -> bytes:
+def encode_key(key: str) -> bytes:
     return key.encode(errors="surrogatepass")
 
 
-def _reader_for(column: Column[Any]) -> _Reader | None:
+def reader_for(column: Column[Any]) -> _Reader | None:
     """A reader for the most common features. The others are decoded by their column."""
     feature = column.feature
     if column.has_steps:
@@ -96,9 +97,9 @@ def _reader_for(column: Column[Any]) -> _Reader | None:
     if type(column) is FixedLenColumn:
         return _fixed_reader(feature)
     if type(column) is RaggedColumn and not feature.partitions:
-        return _list_reader(feature.dtype)
+        return list_reader(feature.dtype)
     if type(column) is VarLenColumn:
-        read = _list_reader(feature.dtype)
+        read = list_reader(feature.dtype)
         return lambda data, start, end: to_sparse(read(data, start, end))
     if type(feature) is features.RawFeature:
         return _raw_reader(feature)
@@ -107,7 +108,7 @@ def _reader_for(column: Column[Any]) -> _Reader | None:
 
 def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
     shape, size, default = feature.shape, math.prod(feature.shape), feature.default_value
-    read_list = _list_reader(feature.dtype)
+    read_list = list_reader(feature.dtype)
 
     def read(data: bytes, start: int, end: int) -> Any:
         if start == end:
@@ -120,11 +121,10 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
         return values.reshape(shape) if shape else values[0]
 
     def read_one_int(data: bytes, start: int, end: int) -> Any:
-        """The commonest feature of all. Making no array for it halves its time."""
         if 0 < end - start <= _SHORT_RUN_BYTES:
-            numbers = read_varints(data[find_run(data, start, end, INT64_LIST_TAG) : end])
-            if len(numbers) == 1:
-                return np.int64(numbers[0])
+            number = _sole_int(data[start:end])
+            if number is not None:
+                return number
         return read(data, start, end)
 
     def read_one_string(data: bytes, start: int, end: int) -> Any:
@@ -138,6 +138,13 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
     return read if shape else scalar_readers.get(read_list, read)
 
 
+@lru_cache(maxsize=4096)
+def _sole_int(feature: bytes) -> np.int64 | None:
+    """The number in a Feature that holds one. This commonest of features is often a label."""
+    numbers = read_varints(feature[find_run(feature, 0, len(feature), INT64_LIST_TAG) :])
+    return np.int64(numbers[0]) if len(numbers) == 1 else None
+
+
 def _raw_reader(feature: features.RawFeature) -> _Reader | None:
     """A reader if each value is just the memory of an array of one shape."""
     shape: Any = feature.shape
@@ -146,8 +153,7 @@ def _raw_reader(feature: features.RawFeature) -> _Reader | None:
     if feature.sequence or not (is_fixed and is_verbatim):
         return None
     dtype, size = feature.dtype, math.prod(shape) * feature.dtype.itemsize
-    value_header = bytes([ITEM_TAG]) + encode_varint(size)
-    header = bytes([BYTES_LIST_TAG]) + encode_varint(len(value_header) + size) + value_header
+    header = header_of_run(BYTES_LIST_TAG, size)
     length = len(header) + size
 
     def read(data: bytes, start: int, end: int) -> Array:
@@ -158,7 +164,7 @@ def _raw_reader(feature: features.RawFeature) -> _Reader | None:
     return read
 
 
-def _list_reader(dtype: DType) -> _Reader:
+def list_reader(dtype: DType) -> _Reader:
     """A reader of all of a Feature's values, as a new 1-D array of this dtype."""
     if not isinstance(dtype, np.dtype):
         return _read_bytes if dtype is bytes else _read_text
@@ -219,7 +225,7 @@ class _RecordTable(FeatureTable):
         return np.frombuffer(self._data + bytes(PADDING), np.uint8)
 
     def lists(self, request: KeyRequest) -> Lists:
-        cell = self._cells.get(_encode(request.key))
+        cell = self._cells.get(encode_key(request.key))
         start, end = cell or _ABSENT
         kind = request.kind if start < end else Kind.NONE if cell else Kind.ABSENT
         values: Any
@@ -232,7 +238,7 @@ class _RecordTable(FeatureTable):
 
     def cells(self, request: KeyRequest) -> Spans:
         cells = self._list_cells if request.has_steps else self._cells
-        return _to_spans([cells.get(_encode(request.key), (0, ABSENT_LENGTH))])
+        return _to_spans([cells.get(encode_key(request.key), (0, ABSENT_LENGTH))])
 
     def missing(self, request: KeyRequest, record: int, advice: str) -> SchemaError:
         raise UnusualRecordError

@@ -116,12 +116,16 @@ def claimed_length(data: bytes | memoryview, position: int = 0) -> int:
     return _LENGTH.unpack_from(data, position)[0]
 
 
-def is_valid_header(data: bytes | memoryview, position: int = 0) -> bool:
+def valid_length(data: bytes | memoryview, position: int = 0) -> int | None:
+    """The payload length in the header at this position, or None if that is cut or not valid."""
     if len(data) < position + HEADER_BYTES:
-        return False
-    return (
-        checksum(data[position : position + LENGTH_BYTES]) == _HEADER.unpack_from(data, position)[1]
-    )
+        return None
+    length, stored = _HEADER.unpack_from(data, position)
+    return length if mask(crc32c(data[position : position + LENGTH_BYTES])) == stored else None
+
+
+def is_valid_header(data: bytes | memoryview, position: int = 0) -> bool:
+    return valid_length(data, position) is not None
 
 
 def is_valid_payload(data: bytes | memoryview, start: int, end: int) -> bool:

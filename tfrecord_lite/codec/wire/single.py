@@ -27,7 +27,7 @@ class UnusualRecordError(Exception):
     """The record has to go to the vectorized decoder. Never reaches a user."""
 
 
-def _read_field(data: bytes, position: int, tag: int) -> Bounds:
+def read_field(data: bytes, position: int, tag: int) -> Bounds:
     """The body of the field at this position. The caller compares its end with its parent's."""
     try:
         if data[position] != tag:
@@ -49,7 +49,7 @@ def _read_field(data: bytes, position: int, tag: int) -> Bounds:
 
 def _skip_header(data: bytes, start: int, end: int, tag: int) -> int:
     """The start of the body of the one field that fills `data[start:end]`."""
-    body_start, body_end = _read_field(data, start, tag)
+    body_start, body_end = read_field(data, start, tag)
     if body_end != end:
         raise UnusualRecordError
     return body_start
@@ -59,47 +59,54 @@ def read_maps(data: bytes, position: int, end: int) -> tuple[Cells, Cells]:
     """The features and the feature lists of the payload `data[position:end]`."""
     features: Cells = {}
     feature_lists: Cells = {}
-    try:
-        if position < end and data[position] == CONTEXT_TAG:
-            start, position = _read_field(data, position, CONTEXT_TAG)
-            features = _read_entries(data, start, position)
-        if position < end:
-            start, position = _read_field(data, position, FEATURE_LISTS_TAG)
-            feature_lists = _read_entries(data, start, position)
-    except IndexError:  # An entry runs past the end of the data.
-        raise UnusualRecordError from None
+    if position < end and data[position] == CONTEXT_TAG:
+        features, position = _read_map(data, position, CONTEXT_TAG)
+    if position < end:
+        feature_lists, position = _read_map(data, position, FEATURE_LISTS_TAG)
     if position != end:
         raise UnusualRecordError
     return features, feature_lists
 
 
-def _read_entries(data: bytes, position: int, end: int) -> Cells:
-    """Each entry must be exactly `0A length 0A length key 12 length value`."""
-    cells = {}
-    for _ in range(_MAX_ITEMS):
-        if position >= end:
-            break
-        if (length := data[position + 1]) < 128:
-            # All three lengths take one byte. Calling `_read_field` would take twice as long.
-            key_start = position + 4
-            key_end = key_start + data[position + 3]
-            if data[position] != ITEM_TAG or data[position + 2] != KEY_TAG:
-                raise UnusualRecordError
-            position += 2 + length
-            start = key_end + 2
-            if data[key_end] != VALUE_TAG or start + data[key_end + 1] != position:
-                raise UnusualRecordError
-        else:
-            start, position = _read_field(data, position, ITEM_TAG)
-            key_start, key_end = _read_field(data, start, KEY_TAG)
-            start, value_end = _read_field(data, key_end, VALUE_TAG)
-            if value_end != position:
-                raise UnusualRecordError
-        # If a record repeats a key, the last entry wins, as in protobuf.
-        cells[data[key_start:key_end]] = start, position
+def _read_map(data: bytes, position: int, tag: int) -> tuple[Cells, int]:
+    start, end = read_field(data, position, tag)
+    cells, position = read_entries(data, start, end)
     if position != end:
         raise UnusualRecordError
-    return cells
+    return cells, end
+
+
+def read_entries(data: bytes, position: int, stop: int) -> tuple[Cells, int]:
+    """The entries that start before `stop`, and where the last one ends, perhaps past the data.
+
+    Each entry must be exactly `0A length 0A length key 12 length value`.
+    """
+    cells: Cells = {}
+    try:
+        for _ in range(_MAX_ITEMS + 1):
+            if position >= stop:
+                return cells, position
+            if (length := data[position + 1]) < 128:
+                # All three lengths take one byte. Calling `read_field` would take twice as long.
+                key_start = position + 4
+                key_end = key_start + data[position + 3]
+                if data[position] != ITEM_TAG or data[position + 2] != KEY_TAG:
+                    raise UnusualRecordError
+                position += 2 + length
+                start = key_end + 2
+                if data[key_end] != VALUE_TAG or start + data[key_end + 1] != position:
+                    raise UnusualRecordError
+            else:
+                start, position = read_field(data, position, ITEM_TAG)
+                key_start, key_end = read_field(data, start, KEY_TAG)
+                start, value_end = read_field(data, key_end, VALUE_TAG)
+                if value_end != position:
+                    raise UnusualRecordError
+            # If a record repeats a key, the last entry wins, as in protobuf.
+            cells[data[key_start:key_end]] = start, position
+    except IndexError:  # The key of an entry runs past the end of the data.
+        raise UnusualRecordError from None
+    raise UnusualRecordError
 
 
 def find_strings(data: bytes, start: int, end: int) -> list[Bounds]:
@@ -107,7 +114,7 @@ def find_strings(data: bytes, start: int, end: int) -> list[Bounds]:
     position = _skip_header(data, start, end, BYTES_LIST_TAG) if start < end else end
     values: list[Bounds] = []
     while position < end and len(values) < _MAX_ITEMS:
-        values.append(bounds := _read_field(data, position, ITEM_TAG))
+        values.append(bounds := read_field(data, position, ITEM_TAG))
         position = bounds[1]
     if position != end:
         raise UnusualRecordError
@@ -134,11 +141,15 @@ def _run_header(tag: int, length: int) -> bytes:
     Comparing these bytes is quicker than parsing two fields.
     """
     for size in range(4, min(length, _MAX_HEADER_BYTES) + 1):
-        inner = bytes([ITEM_TAG]) + encode_varint(length - size)
-        header = bytes([tag]) + encode_varint(length - size + len(inner)) + inner
-        if len(header) == size:
+        if len(header := header_of_run(tag, length - size)) == size:
             return header
     return b""
+
+
+def header_of_run(tag: int, size: int) -> bytes:
+    """What comes before a run, or a sole bytes value, of this size: `tag length 0A length`."""
+    inner = bytes([ITEM_TAG]) + encode_varint(size)
+    return bytes([tag]) + encode_varint(size + len(inner)) + inner
 
 
 def read_varints(run: bytes) -> list[int]:

@@ -1,0 +1,240 @@
+"""Decoding large records one at a time, while they are being read.
+
+The vectorized decoder copies a value twice: from the file into a block, and from there into its
+column. For records of hundreds of kilobytes that is most of the time, and a Python loop over them
+is not. Here a large value is read straight into its result, and the small ones go to the readers of
+`single.py`. The result is exactly the vectorized decoder's. Anything unusual, and every error, is
+left to that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from functools import cached_property
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+
+from ...schema import features
+from ...schema.dtypes import Array, Kind, array_dtype, object_array
+from ..wire.fields import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG
+from ..wire.large import WINDOW_BYTES, Payload, each_feature, read_large_string, read_whole
+from ..wire.single import UnusualRecordError, header_of_run
+from ..wire.spans import new_values
+from .columns import Column, FixedLenColumn, Values, VarLenColumn, ragged
+from .single import encode_key, list_reader, reader_for
+
+# This path gains on each byte of a large value, and loses on all else. The costs are in bytes of
+# gain, and are measured from the sizes at which the two paths take the same time.
+MIN_RECORD_BYTES = 64 << 10
+_ENTRY_COST = 2 << 10
+_COLUMN_COST = 4 << 10
+# For each byte of ints and of lists of strings, which `single.py` decodes slowly.
+_SLOW_BYTE_COST = 64
+# For each other byte that is not read into its result, and so is copied once more than in a block.
+_COPIED_BYTE_COST = 2
+# A pass starts with the first credit, and never has more than the second.
+_FIRST_CREDIT, _MAX_CREDIT = 1 << 19, 1 << 22
+
+# The readers take an empty Feature for an absent one.
+_ABSENT = (b"", 0, 0)
+_FLOAT32 = np.dtype("<f4")
+_READERS_BY_TAG = {
+    BYTES_LIST_TAG: list_reader(bytes),
+    FLOAT_LIST_TAG: list_reader(np.dtype(np.float32)),
+    INT64_LIST_TAG: list_reader(np.dtype(np.int64)),
+}
+
+
+class LargeRecordDecoder:
+    """Decodes the blocks of one pass, on one thread. This base class leaves payloads as `bytes`.
+
+    For each block, call `start`, then `add` for each record, and then `finish`. `add` raises
+    `UnusualRecordError` for a record that needs the vectorized decoder, and also once the records
+    have proved too small for this path to be faster.
+    """
+
+    def __init__(self) -> None:
+        self._credit = _FIRST_CREDIT
+        self._records: list[Any] = []
+
+    def start(self, capacity: int) -> None:
+        """Begin a block of at most this many records."""
+        self._records = [None] * capacity
+
+    def add(self, row: int, payload: Payload) -> None:
+        """Decode a payload. Rows come in any order."""
+        self._credit = min(self._credit, _MAX_CREDIT) + payload.remaining
+        self._records[row] = self._decode(row, payload)
+        self._credit -= MIN_RECORD_BYTES
+        if self._credit < 0:
+            raise UnusualRecordError
+
+    def finish(self, count: int) -> list[Values]:
+        """The columns of the first `count` rows."""
+        records, self._records = self._records[:count], []
+        return self._to_columns(records)
+
+    def _decode(self, row: int, payload: Payload) -> Any:
+        return payload.read(0, payload.remaining)
+
+    def _to_columns(self, records: list[Any]) -> list[Values]:
+        return [object_array(records)]
+
+
+class LargeSchemalessDecoder(LargeRecordDecoder):
+    """Gives one column, of the dicts that `SchemalessDecoder.to_records` would."""
+
+    def __init__(self, names: Collection[str] | None) -> None:
+        super().__init__()
+        self._names = names
+
+    def _decode(self, row: int, payload: Payload) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for key, window, start, end in each_feature(payload):
+            name, value = key.decode(), read_large_string(payload, window, start, end)
+            is_wanted = self._names is None or name in self._names
+            self._credit -= _ENTRY_COST + _COLUMN_COST * is_wanted
+            if value is None:
+                cell = read_whole(payload, window, start, end)
+                if is_wanted:
+                    record[name] = self._stored_values(*cell)
+            elif is_wanted:
+                record[name] = [value]
+        return record
+
+    def _stored_values(self, data: bytes, start: int, end: int) -> Array | list[bytes]:
+        if start == end:
+            return []
+        if (tag := data[start]) not in _READERS_BY_TAG:
+            raise UnusualRecordError
+        if tag == INT64_LIST_TAG:
+            self._credit -= _SLOW_BYTE_COST * (end - start)
+        values = _READERS_BY_TAG[tag](data, start, end)
+        if tag != BYTES_LIST_TAG:
+            return values
+        self._credit -= _ENTRY_COST * len(values)
+        return values.tolist()
+
+
+class LargeSchemaDecoder(LargeRecordDecoder):
+    """Gives the columns of a schema. With `is_complete`, any other key is an error."""
+
+    def __init__(self, columns: list[Column[Any]], is_complete: bool) -> None:
+        super().__init__()
+        self._columns, self._is_complete = columns, is_complete
+
+    @cached_property
+    def _targets(self) -> dict[bytes, _Target]:
+        """Made when first needed, since most passes have no large record."""
+        targets = {encode_key(c.requests()[0].key): _target_for(c) for c in self._columns}
+        if len(targets) < len(self._columns):  # Two columns read one key.
+            raise UnusualRecordError
+        return targets
+
+    def start(self, capacity: int) -> None:
+        super().start(capacity)
+        for target in self._targets.values():
+            target.start(capacity)
+
+    def _decode(self, row: int, payload: Payload) -> None:
+        targets = self._targets
+        cost = _COLUMN_COST * len(targets)
+        for key, window, start, end in each_feature(payload):
+            if target := targets.get(key):
+                cost += target.byte_cost * (end - start)
+                target.read(row, payload, window, start, end)
+            elif self._is_complete:
+                raise UnusualRecordError
+            else:
+                read_whole(payload, window, start, end)
+            cost += _ENTRY_COST
+        self._credit -= cost
+
+    def _to_columns(self, records: list[Any]) -> list[Values]:
+        return [target.finish(len(records)) for target in self._targets.values()]
+
+
+class _Target:
+    """Collects one column of a block. Its Features are kept, and decoded at the end."""
+
+    def __init__(self, column: Column[Any]) -> None:
+        self._feature, kind = column.feature, column.requests()[0].kind
+        is_sparse = type(column) is VarLenColumn  # It stays ragged until it is in a batch.
+        read = list_reader(self._feature.dtype) if is_sparse else reader_for(column)
+        if read is None or column.has_steps:
+            raise UnusualRecordError
+        self._read = read
+        # For each row, the arguments of `_read`.
+        self._cells: list[Any] = []
+        is_array = kind == Kind.FLOAT or isinstance(self._feature, features.RawFeature)
+        self.byte_cost = _COPIED_BYTE_COST if is_array else _SLOW_BYTE_COST
+
+    def start(self, capacity: int) -> None:
+        self._cells = [_ABSENT] * capacity
+
+    def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
+        """Take a Feature from `each_feature`."""
+        self._cells[row] = read_whole(payload, window, start, end)
+
+    def finish(self, count: int) -> Values:
+        feature, values = self._feature, list(starmap(self._read, self._cells[:count]))
+        if isinstance(feature, features.FixedLenFeature | features.RawFeature):
+            return np.array(values, array_dtype(feature.dtype))
+        lengths = np.fromiter(map(len, values), np.int64, count)
+        splits_dtype = getattr(feature, "row_splits_dtype", np.int64)
+        return ragged(np.concatenate(values), lengths, splits_dtype)
+
+
+class _StringTarget(_Target):
+    """For one bytes value in each record. A large one is read as `bytes`, and kept as its cell."""
+
+    def __init__(self, column: Column[Any]) -> None:
+        super().__init__(column)
+        self.byte_cost = 0
+
+    def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
+        value = read_large_string(payload, window, start, end)
+        self._cells[row] = read_whole(payload, window, start, end) if value is None else value
+
+    def finish(self, count: int) -> Values:
+        cells, self._cells = self._cells[:count], []
+        return object_array([cell if type(cell) is bytes else self._read(*cell) for cell in cells])
+
+
+class _ArrayTarget(_Target):
+    """For a large array that is stored as its own memory. It is read into its row."""
+
+    def __init__(self, column: Column[Any], tag: int, size: int) -> None:
+        super().__init__(column)
+        self.byte_cost, self._size, self._header = 0, size, header_of_run(tag, size)
+        self._rows: Array | None = None
+
+    def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
+        size, first = self._size, start + len(self._header)
+        if end - first != size or not window.startswith(self._header, start):
+            raise UnusualRecordError
+        if self._rows is None:  # Not before a record has shown that the schema's size is true.
+            self._rows = new_values(len(self._cells) * size, np.uint8).reshape(-1, size)
+        payload.read_into(first, self._rows[row].data)
+        self._cells[row] = None
+
+    def finish(self, count: int) -> Values:
+        rows, self._rows = self._rows, None
+        if rows is None or _ABSENT in self._cells[:count]:
+            raise UnusualRecordError
+        return rows[:count].view(self._feature.dtype).reshape(count, *self._feature.shape)
+
+
+def _target_for(column: Column[Any]) -> _Target:
+    feature, is_fixed = column.feature, type(column) is FixedLenColumn
+    if is_fixed and feature.dtype is bytes and not feature.shape:
+        return _StringTarget(column)
+    is_raw = type(feature) is features.RawFeature and reader_for(column) is not None
+    if is_raw or (is_fixed and isinstance(feature.dtype, np.dtype) and feature.dtype == _FLOAT32):
+        size = math.prod(feature.shape) * feature.dtype.itemsize
+        if size > WINDOW_BYTES:
+            return _ArrayTarget(column, BYTES_LIST_TAG if is_raw else FLOAT_LIST_TAG, size)
+    return _Target(column)
