@@ -45,6 +45,7 @@ def at_any_size():
             (large, "_MAX_CREDIT", 1 << 60),
             (large_records, "_SMALL_FILE_BYTES", 0),
             (large_records, "_MIN_FIRST_RECORD_BYTES", 0),
+            (large_records, "MIN_RECORD_BYTES", 1),
             (random_access, "MIN_RECORD_BYTES", 0),
         ]:
             stack.enter_context(mock.patch.object(module, name, value))
@@ -71,10 +72,12 @@ def compare(read):
 
 
 def readers(path, schema, **options):
+    names = schema and list(schema)
     return [
         lambda: tfr.read_batches(path, schema, batch_size=3, **options),
         lambda: tfr.read_batches(path, schema, batch_size=3, shuffle=True, seed=1, **options),
-        lambda: tfr.read(path, schema and list(schema), **options),
+        # A record that protobuf had to rewrite comes with its keys in another order.
+        lambda: (sorted(each.items()) for each in tfr.read(path, names, **options)),
         lambda: tfr.read_records(path, **options),
     ]
 
