@@ -31,7 +31,7 @@ LENGTH_SUFFIX = ":length"
 # Set in the three kinds of list, and clear in Kind.NONE and Kind.ABSENT.
 _LIST_BITS = 3
 # The size assumed for one list of strings when choosing the number of records in a block.
-_STRINGS_BYTES = 1 << 14
+_STRINGS_BYTES = 1 << 13
 _DEFAULT_ADVICE = "If it may be absent, give it a default_value."
 
 
