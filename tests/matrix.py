@@ -16,8 +16,6 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
-# Earlier releases install on this Python, but fail as they are imported.
-HIGHER_FLOORS = {"3.14": {"protobuf": "5.27"}}
 TOOLS = ["pytest", "hypothesis"]
 
 
@@ -78,7 +76,7 @@ def build(environment):
     if not environment.executable.exists():
         output_of(find_python(environment.python), "-m", "venv", environment.folder)
     pip = [environment.executable, "-m", "pip", "--disable-pip-version-check"]
-    floors = dependency_floors() | HIGHER_FLOORS.get(environment.python, {})
+    floors = dependency_floors(environment.python)
     if environment.age == "oldest":
         wanted = [f"{name}=={oldest_release(pip, name, floor)}" for name, floor in floors.items()]
     else:
@@ -108,11 +106,14 @@ def find_python(version):
     raise SetupError(f"Python {version} is neither on the PATH nor in pyenv: install it")
 
 
-def dependency_floors():
+def dependency_floors(python):
     """The least version of each dependency. Python 3.10 has no TOML parser."""
     text = (ROOT / "pyproject.toml").read_text("utf-8")
     listed = re.search(r"^dependencies = \[(.*?)\]", text, re.M | re.S)[1]
-    return dict(re.findall(r'"([\w-]+)>=([\d.]+)', listed.lower()))
+    floors = re.findall(r'"([\w-]+)>=([\d.]+)(?:; python_version >= .([\d.]+))?', listed.lower())
+    return {
+        name: floor for name, floor, since in floors if numbers(python) >= numbers(since or "3")
+    }
 
 
 def oldest_release(pip, name, floor):
