@@ -19,7 +19,6 @@ from unittest import mock
 import numpy as np
 
 import tfrecord_lite as tfr
-from tfrecord_lite.reading import large_records
 
 FILE_BYTES = 200_000_000
 SIZES = [50_000, 100_000, 300_000, 2_000_000]
@@ -55,7 +54,10 @@ def seconds(read):
 
 
 def gain(read):
-    with mock.patch.object(large_records, "can_stream", lambda file: False):
+    with mock.patch.dict(vars(os)):
+        # As on Windows, where all records are decoded in blocks.
+        del os.preadv
+        vars(os).pop("RWF_NOWAIT", None)
         in_blocks = seconds(read)
     return in_blocks / seconds(read)
 

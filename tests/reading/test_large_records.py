@@ -16,7 +16,7 @@ from support.wire import entry, example, field, flipped, floats, framed, header,
 
 import tfrecord_lite as tfr
 from tfrecord_lite.codec.decode import large
-from tfrecord_lite.reading import large_records, random_access
+from tfrecord_lite.reading import large_records, random_access, sequential
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="the path needs preadv")
 
@@ -43,7 +43,7 @@ def at_any_size():
         for module, name, value in [
             (large, "_FIRST_CREDIT", 1 << 60),
             (large, "_MAX_CREDIT", 1 << 60),
-            (large_records, "_SMALL_FILE_BYTES", 0),
+            (sequential, "_SMALL_FILE_BYTES", 0),
             (large_records, "_MIN_FIRST_RECORD_BYTES", 0),
             (large_records, "MIN_RECORD_BYTES", 1),
             (random_access, "MIN_RECORD_BYTES", 0),
@@ -64,7 +64,10 @@ def outcome(read):
 
 def compare(read):
     """Asserts that both paths agree. Gives the number of records that took the one under test."""
-    with mock.patch.object(large_records, "can_stream", return_value=False):
+    with mock.patch.dict(vars(os)):
+        # As on Windows, where all records are decoded in blocks.
+        del os.preadv
+        vars(os).pop("RWF_NOWAIT", None)
         expected = outcome(read)
     with counting() as sizes:
         assert outcome(read) == expected
@@ -180,7 +183,8 @@ def test_reading_options(tmp_path, options):
     write(tmp_path / "a", framed(*map(photo, range(13))))
     write(tmp_path / "b", framed(photo(13), photo(14)))  # Too small to be read this way in order.
     write(tmp_path / "c", framed(*map(photo, range(15, 24))))
-    assert all(map(compare, readers(tmp_path, PHOTOS, **options)))
+    in_order, shuffled, *others = map(compare, readers(tmp_path, PHOTOS, **options))
+    assert shuffled and ("shard" in options or all([in_order, *others]))
 
 
 def test_a_dataset_and_its_subsets(tmp_path):
@@ -252,7 +256,7 @@ def test_a_cut_between_records_shows_against_the_index(tmp_path):
     os.truncate(path, path.stat().st_size - len(GOOD))
     with counting() as sizes, pytest.raises(tfr.CorruptRecordError, match="has 7 records, but"):
         tfr.load(path, PHOTOS)
-    assert sizes == [7]
+    assert sum(sizes) == 7
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path):
@@ -296,6 +300,32 @@ def test_a_block_stays_bounded_when_records_grow(tmp_path):
     with counting() as sizes:
         assert len(list(tfr.read(path))) == 21
     assert sum(sizes) == 21 and max(sizes) * (2 << 20) <= 16 << 20
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_block_stays_bounded_when_defaults_are_large(tmp_path, shuffle):
+    path = write(tmp_path / "a", framed(*map(photo, range(60))))
+    schema = PHOTOS | {"absent": tfr.FixedLenFeature([1 << 19], "int64", 0)}
+    with counting() as sizes:
+        assert sum(1 for _ in tfr.read_batches(path, schema, batch_size=1, shuffle=shuffle)) == 60
+    assert max(sizes, default=0) * (4 << 20) <= 20 << 20
+
+
+def test_a_few_records_keep_little_more_than_their_own_memory(tmp_path):
+    path = write(tmp_path / "a", framed(*map(photo, range(60))))
+    for batch in (
+        tfr.load(path, PHOTOS, limit=1),
+        next(tfr.read_batches(path, PHOTOS, batch_size=2)),
+    ):
+        assert batch["image"].base.nbytes == batch["image"].nbytes
+
+
+@pytest.mark.parametrize("last", [GOOD, ODD_RECORDS["overruled"]], ids=["usual", "unusual"])
+def test_a_file_that_is_deleted_meanwhile_is_read_to_its_end(tmp_path, last):
+    records = tfr.read(path := write(tmp_path / "a", framed(*map(photo, range(50))) + last), PHOTOS)
+    next(records)
+    path.unlink()
+    assert [record["id"] for record in records] == list(range(1, 51))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

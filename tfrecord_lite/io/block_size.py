@@ -46,7 +46,10 @@ class BlockSizer:
     """Sizes the blocks of one pass. Readers ask it how much to fetch.
 
     It knows where batches end by counting the records that the decode loop passes to `split`.
-    With `large_records`, readers may decode large records as they read them.
+
+    Attributes:
+        large_records: With this, a reader may decode large records as it reads them, and give
+            blocks that cannot be joined. It is set to None once the records prove unsuitable.
     """
 
     batch_size: int = 1
@@ -65,10 +68,14 @@ class BlockSizer:
         """Cut fetched records, whose payloads have these lengths, into blocks to decode."""
         start = 0
         while start < len(lengths):
-            count = self._first_block(lengths[start:], self.max_records)
+            count = self.records_to_decode(lengths[start:])
             self._position += count
             yield slice(start, start + count)
             start += count
+
+    def records_to_decode(self, lengths: Offsets) -> int:
+        """How many of the upcoming records may be decoded together."""
+        return self._first_block(lengths, self.max_records)
 
     def records_to_read(self, lengths: Offsets) -> int:
         """How many of the upcoming records an indexed reader should fetch now."""

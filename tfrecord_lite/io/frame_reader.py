@@ -26,7 +26,7 @@ from .compression import open_buffer
 from .files import SourceFile, State
 from .index import records_promised_past
 from .resync import skip_to_next_frame
-from .streams import ReadBuffer
+from .streams import Readable, ReadBuffer
 
 # After damage, frames are taken a few at a time at first, in case more follows.
 _SMALL_READ_BYTES = 1 << 11
@@ -123,12 +123,19 @@ def walk_frames(
 
 
 def read_frames(
-    file: SourceFile, framing: Framing, sizer: BlockSizer, byte_range: ByteRange = WHOLE_FILE
+    file: SourceFile,
+    framing: Framing,
+    sizer: BlockSizer,
+    byte_range: ByteRange = WHOLE_FILE,
+    stream: Readable | None = None,
 ) -> Generator[Frames | CorruptRecordError]:
-    """Every valid frame and every damaged place, in order. Each place counts as one record."""
+    """Every valid frame and every damaged place, in order. Each place counts as one record.
+
+    `stream` is the file at the start of the range, if the caller has it open already.
+    """
     compression = "" if byte_range.start else framing.compression
     first_read_bytes, limit = sizer.bytes_to_read(), framing.max_inflated_bytes
-    opened = open_buffer(file, compression, byte_range.start, first_read_bytes, limit)
+    opened = open_buffer(file, compression, byte_range.start, first_read_bytes, limit, stream)
     with opened as (buffer, compression):
         reader = _Reader(file, framing, compression, buffer, byte_range)
         yield from reader.until_stream_ends(sizer)

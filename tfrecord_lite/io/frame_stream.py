@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import TypeGuard
 
 from crc32c import crc32c
 
@@ -13,26 +12,13 @@ from ..codec.wire.large import WINDOW_BYTES
 from ..codec.wire.single import UnusualRecordError
 from ..limits import MAX_RECORD_BYTES
 from .files import SourceFile
-from .local import LocalFile
+from .local import LocalFile, LocalStream
 
 _MIN_WINDOW_BYTES = WINDOW_BYTES // 2
 
 
-def can_stream(file: SourceFile) -> bool:
+def can_stream(file: SourceFile) -> TypeGuard[LocalFile]:
     return isinstance(file, LocalFile) and hasattr(os, "preadv")  # Windows has none.
-
-
-@contextmanager
-def open_frames(
-    file: SourceFile, checksums: bool, max_record_bytes: int = MAX_RECORD_BYTES
-) -> Iterator[FrameStream]:
-    """Open a file that has passed `can_stream`."""
-    assert isinstance(file, LocalFile)
-    descriptor = file.open_descriptor()
-    try:
-        yield FrameStream(file, descriptor, checksums, max_record_bytes)
-    finally:
-        os.close(descriptor)
 
 
 class FrameStream:
@@ -43,11 +29,12 @@ class FrameStream:
     """
 
     def __init__(
-        self, file: LocalFile, descriptor: int, checksums: bool, max_record_bytes: int
+        self, opened: LocalStream, checksums: bool, max_record_bytes: int = MAX_RECORD_BYTES
     ) -> None:
-        self._file, self._descriptor, self._checksums = file, descriptor, checksums
+        self._file, self._descriptor = opened.source, opened.file.fileno()
+        self._checksums = checksums
         # A header may claim any length, and reading it would first ask for that much memory.
-        self._max_length = min(max_record_bytes, file.size or 0)
+        self._max_length = min(max_record_bytes, self._file.size or 0)
         self.window, self._next_window = b"", memoryview(bytearray(WINDOW_BYTES))
         # `_offset` is that of the window in the file.
         self.remaining = self._offset = self._crc = 0
@@ -76,6 +63,9 @@ class FrameStream:
         self._advance(end, window[end:])
         return data
 
+    def skip(self, count: int) -> None:
+        self.read(count, count)
+
     def read_into(self, start: int, target: memoryview) -> None:
         # The same call reads what follows the value, which saves another.
         size = len(target)
@@ -89,7 +79,7 @@ class FrameStream:
     def end(self) -> None:
         """Check the payload. Any of it that is still unread must be in the window."""
         if len(self.window) < self.remaining + CHECKSUM_BYTES:
-            self.read(self.remaining, self.remaining)
+            self.skip(self.remaining)
         window, end = self.window, self.remaining + CHECKSUM_BYTES
         stored = int.from_bytes(window[self.remaining : end], "little")
         if self._checksums and stored != mask(crc32c(window[: self.remaining], self._crc)):

@@ -56,8 +56,8 @@ class LocalFile(SourceFile):
         if how := self._version.difference(descriptor):
             raise changed_error(self.name, how)
 
-    def open(self, start: int = 0) -> _LocalStream:
-        return _LocalStream(self, start)
+    def open(self, start: int = 0) -> LocalStream:
+        return LocalStream(self, start)
 
     def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         if max(sizes, default=0) >= 1 << 30:  # One call may give less than that.
@@ -130,16 +130,16 @@ def local_file(path: str) -> SourceFile:
     return LocalFile(path, status.st_size, LocalVersion(status))
 
 
-class _LocalStream:
+class LocalStream:
     """An open local file. Each read is checked, since the file may be rewritten in place."""
 
     def __init__(self, source: LocalFile, start: int) -> None:
-        self._source, self.file = source, io.FileIO(source.open_descriptor())
+        self.source, self.file = source, io.FileIO(source.open_descriptor())
         self._position = 0
         if start:
             self.seek(start)
 
-    def __enter__(self) -> _LocalStream:
+    def __enter__(self) -> LocalStream:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -152,8 +152,8 @@ class _LocalStream:
         count = self.file.readinto(target)
         self._position += count
         # Finding the end where it was expected gives nothing that needs a check.
-        if count or not self._position or self._position != self._source.size:
-            self._source.require_unchanged(self.file.fileno())
+        if count or not self._position or self._position != self.source.size:
+            self.source.require_unchanged(self.file.fileno())
         return count
 
 

@@ -1,4 +1,4 @@
-"""`Block`: undecoded records with their origins, which the fetch step passes to the decode step."""
+"""`Block`: records with their origins, which the fetch step passes to the decode step."""
 
 from __future__ import annotations
 
@@ -92,6 +92,7 @@ class BlockJoiner:
         return self._records
 
     def add(self, block: Block) -> None:
+        assert block.decoded is None
         first, size = _extent(block)
         position, self._size = self._size, self._size + size
         if self._size + PADDING > len(self._buffer):

@@ -145,6 +145,9 @@ def _indexed_epochs(
 def _streamed_epochs(
     files: Sequence[SourceFile], settings: Settings, sizer: BlockSizer
 ) -> Callable[[int], Generator[Event]]:
+    if settings.shard:  # The records of other shards should be passed over without decoding.
+        sizer.large_records = None
+
     def read_epoch(epoch: int) -> Generator[Event]:
         ranges = list(map(RecordRange, file_order(len(files), settings.shuffle_seed, epoch)))
         end = _limit(settings)

@@ -71,7 +71,7 @@ class IndexedSource:
         return self.decoder.decode_record(frame, HEADER_BYTES, len(frame) - CHECKSUM_BYTES)
 
     def fetch(self, indices: Array | None, sizer: BlockSizer) -> Iterator[Event]:
-        """These records, or else all of them, undecoded."""
+        """These records, or else all of them, as blocks for `decode_events`."""
         everything = every_nth(0, 1, len(self.records), BLOCK_RECORDS)
         for some in everything if indices is None else [indices]:
             yield from self.records.read_in_blocks(some, sizer)

@@ -7,8 +7,7 @@ so is the rest of the pass. So nothing here reports damage, and at most one bloc
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -22,56 +21,54 @@ from ..errors import SchemaError
 from ..io.block_size import BlockSizer
 from ..io.files import SourceFile
 from ..io.frame_reader import WHOLE_FILE, ByteRange, Framing
-from ..io.frame_stream import FrameStream, can_stream, open_frames
+from ..io.frame_stream import FrameStream, can_stream
+from ..io.local import LocalStream
 from ..io.ranges import any_uncached
 from ..schema.splits import lengths_of
 from .blocks import Block
 from .frames_at import Origins
 
-# Files up to this size are joined into blocks, which only undecoded records can be.
-_SMALL_FILE_BYTES = 1 << 20
 # A file that starts with a smaller record is not tried.
 _MIN_FIRST_RECORD_BYTES = 1 << 12
 # The sizes of upcoming records are a guess, so a block ends at this multiple of its planned bytes.
 _MAX_OVERSHOOT = 1.5
+# The ordinary steps word each of these: a value that does not fit its dtype, text that is not
+# UTF-8, a record that does not fit in memory, and all else.
+_UNSUITABLE = (SchemaError, UnicodeError, MemoryError, UnusualRecordError)
 _NO_BYTES = new_buffer(0)
 
 
 def read_large_in_order(
-    file: SourceFile, names: Sequence[str], file_number: int, framing: Framing, sizer: BlockSizer
+    opened: LocalStream, names: Sequence[str], file: int, framing: Framing, sizer: BlockSizer
 ) -> Generator[Block, None, ByteRange]:
     """A file's first records, which may be all or none. Returns the part that is still to read."""
-    rest, decoder, file_size = WHOLE_FILE, sizer.large_records, file.size or 0
-    is_suitable = can_stream(file) and framing.compression in ("auto", "")
-    if not (decoder and is_suitable and file_size > _SMALL_FILE_BYTES):
-        return rest
-    with (
-        _giving_up_if_unusual(sizer),
-        open_frames(file, framing.checks_payloads, framing.max_record_bytes) as stream,
-    ):
-        if (mean_size := stream.begin(0)) < _MIN_FIRST_RECORD_BYTES:
+    rest, file_size = WHOLE_FILE, opened.source.size or 0
+    stream = FrameStream(opened, framing.checks_payloads, framing.max_record_bytes)
+    try:
+        if not file_size or (mean_size := stream.begin(0)) < _MIN_FIRST_RECORD_BYTES:
             return rest
-        while rest.start < file_size:
-            capacity, planned_bytes = _plan_block(file_size - rest.start, mean_size, sizer)
-            stop = min(file_size, rest.start + int(_MAX_OVERSHOOT * planned_bytes))
+        while rest.start < file_size and (decoder := sizer.large_records):
+            size = max(mean_size, MIN_RECORD_BYTES)
+            capacity = _next_block(-(-(file_size - rest.start) // size), size, decoder, sizer)
+            stop = min(file_size, rest.start + int(_MAX_OVERSHOOT * capacity * size))
             bounds = _add_consecutive(stream, decoder, capacity, rest.start, stop)
             count, first = len(bounds) - 1, rest.first_number
-            files, numbers = np.full(count, file_number), np.arange(first, first + count)
-            block = _finish(
-                decoder, names, Origins(files, numbers, bounds[:-1]), lengths_of(bounds)
-            )
+            origins = Origins(np.full(count, file), np.arange(first, first + count), bounds[:-1])
+            block = _finish(decoder, names, origins, lengths_of(bounds))
             mean_size = (int(bounds[-1]) - rest.start) // count
             rest = ByteRange(int(bounds[-1]), None, first + count, int(bounds[-2]))
             yield block
+    except _UNSUITABLE:
+        sizer.large_records = None
     return rest
 
 
-def _plan_block(bytes_left: int, mean_size: int, sizer: BlockSizer) -> tuple[int, int]:
-    """The number of records to read next, and their likely size."""
-    mean_size = max(mean_size, MIN_RECORD_BYTES)
-    enough = 2 * sizer.target_bytes // mean_size + sizer.batch_size
-    count = sizer.records_to_read(np.full(min(enough, -(-bytes_left // mean_size)), mean_size))
-    return count, count * mean_size
+def _next_block(left: int, size: int, decoder: LargeRecordDecoder, sizer: BlockSizer) -> int:
+    """How many records to read now, of about `left` that each have about this size."""
+    # Blocks start at one batch and double. A batch keeps its whole block alive, which would be a
+    # waste for a caller that wants only a few records.
+    most = sizer.batch_size + min(decoder.records_added, 2 * sizer.target_bytes // size)
+    return sizer.records_to_decode(np.full(min(left, most), size))
 
 
 def _add_consecutive(
@@ -100,17 +97,21 @@ def read_large_at(
     sizer: BlockSizer,
 ) -> Block | None:
     """The records in the order given, or None if they are left to `read_frames_at`."""
-    file_numbers, offsets = origins.files.tolist(), origins.offsets.tolist()
-    if not ((decoder := sizer.large_records) and all(can_stream(files[n]) for n in file_numbers)):
+    if not (decoder := sizer.large_records) or sizer.records_to_decode(sizes) < len(sizes):
         return None
-    rows, frame_sizes = np.lexsort((origins.offsets, origins.files)).tolist(), sizes.tolist()
+    rows = np.lexsort((origins.offsets, origins.files)).tolist()
+    file_numbers, offsets = origins.files.tolist(), origins.offsets.tolist()
+    frame_sizes = sizes.tolist()
     if len(rows) > 1 and any_uncached(files, origins.files, Spans(origins.offsets, sizes)):
         for row in rows:  # One read at a time would leave the disk idle between them.
             files[file_numbers[row]].prefetch([offsets[row]], [frame_sizes[row]])
-    with _giving_up_if_unusual(sizer):
+    try:
         decoder.start(len(rows))
-        for file_number, own_rows in groupby(rows, file_numbers.__getitem__):
-            with open_frames(files[file_number], checksums) as stream:
+        for number, own_rows in groupby(rows, file_numbers.__getitem__):
+            if not can_stream(file := files[number]):
+                raise UnusualRecordError
+            with file.open() as opened:
+                stream = FrameStream(opened, checksums)
                 for row in own_rows:
                     if stream.begin(offsets[row]) != frame_sizes[row]:
                         raise UnusualRecordError
@@ -118,15 +119,9 @@ def read_large_at(
                     stream.end()
                 stream.require_unchanged()
         return _finish(decoder, names, origins, sizes)
-    return None
-
-
-@contextmanager
-def _giving_up_if_unusual(sizer: BlockSizer) -> Iterator[None]:
-    try:
-        yield
-    except (UnusualRecordError, SchemaError, UnicodeError, MemoryError):
+    except _UNSUITABLE:
         sizer.large_records = None
+        return None
 
 
 def _finish(

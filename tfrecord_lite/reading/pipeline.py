@@ -95,7 +95,11 @@ def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer)
             yield event
             continue
         for rows in sizer.split(event.payloads.lengths):
-            block, start = event if rows.stop - rows.start == len(event) else event[rows], 0
+            block = event if rows == slice(0, len(event)) else event[rows]
+            if block.decoded is not None:
+                yield block
+                continue
+            start = 0
             for count in decoder.for_files(block.files).block_sizes(block.buffer, block.payloads):
                 yield block if count == len(block) else block[start : start + count]
                 start += count

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -18,6 +18,7 @@ import numpy as np
 from ..io.block_size import BlockSizer
 from ..io.files import SourceFile
 from ..io.frame_reader import WHOLE_FILE, ByteRange, Frames, Framing, read_frames
+from ..io.frame_stream import can_stream
 from ..io.read_ahead import read_ahead
 from ..order.shuffling import permutation
 from ..order.streams import RecordRange
@@ -71,7 +72,7 @@ class SequentialReader:
         file, first, end = record_range
         if part := source.part:
             first, end = part.first + first, part.end if end is None else part.first + end
-        with closing(self._events(source, file, sizer, byte_range)) as events:
+        with closing(self._events(source, file, sizer, byte_range, first)) as events:
             for event in events:
                 if isinstance(event, Block):
                     number, count = int(event.numbers[0]), len(event)
@@ -88,15 +89,25 @@ class SequentialReader:
                     return
 
     def _events(
-        self, source: SourceFile, file: int, sizer: BlockSizer, byte_range: ByteRange
+        self, source: SourceFile, file: int, sizer: BlockSizer, byte_range: ByteRange, first: int
     ) -> Generator[Event]:
-        if sizer.large_records and byte_range == WHOLE_FILE:
-            large = read_large_in_order(source, self.names, file, self.framing, sizer)
-            byte_range = yield from large
-        with closing(read_frames(source, self.framing, sizer, byte_range)) as found:
+        """All of the byte range. The caller will drop the records before number `first`."""
+        with ExitStack() as stack:
+            stream = None
+            # Small files are joined into blocks, which only undecoded records can be.
+            is_small = 0 < (source.size or 0) <= _SMALL_FILE_BYTES
+            is_from_start = byte_range == WHOLE_FILE and not first
+            may_decode = sizer.large_records and self.framing.compression in ("auto", "")
+            if may_decode and is_from_start and not is_small and can_stream(source):
+                # Both readers use one open file, since its name may be gone by the second's turn.
+                stream = stack.enter_context(source.open())
+                large = read_large_in_order(stream, self.names, file, self.framing, sizer)
+                byte_range = yield from large
+                stream.seek(byte_range.start)
+            found = read_frames(source, self.framing, sizer, byte_range, stream)
+            stack.callback(found.close)
             # Reading a small file to its end closes it, so that a program can keep a paused
             # reader for each of thousands of files.
-            is_small = 0 < (source.size or 0) <= _SMALL_FILE_BYTES
             for item in _first_at_once(found, _SMALL_FILE_READS) if is_small else found:
                 yield self._to_block(item, file) if isinstance(item, Frames) else item
 

@@ -23,7 +23,7 @@ from ...schema.splits import splits_of
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from . import blobs, columns
 from .columns import LENGTH_SUFFIX, Column, Values, copy_values, narrow_splits
-from .large import LargeRecordDecoder, LargeSchemaDecoder
+from .large import LargePayloadDecoder, LargeRecordDecoder, LargeSchemaDecoder
 from .protobuf_fallback import decode_with_fallback
 from .single import RecordDecoder
 from .table import FeatureTable, RequestedKeys
@@ -311,7 +311,7 @@ class PayloadDecoder(Decoder):
         return data[start:end]
 
     def for_large_records(self) -> LargeRecordDecoder | None:
-        return LargeRecordDecoder()
+        return LargePayloadDecoder()
 
     def to_batch(self, decoded: Decoded) -> Any:
         return decoded.columns[0]

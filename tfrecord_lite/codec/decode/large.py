@@ -26,9 +26,10 @@ from ..wire.spans import new_values
 from .columns import Column, FixedLenColumn, Values, VarLenColumn, ragged
 from .single import encode_key, list_reader, reader_for
 
-# This path gains on each byte of a large value, and loses on all else. The costs are in bytes of
-# gain, and are measured from the sizes at which the two paths take the same time.
-MIN_RECORD_BYTES = 64 << 10
+# This path gains on each byte of a large value, and loses on all else. So a pass has a *credit*:
+# each record earns its size and pays these costs, and the pass gives up when the credit runs out.
+# The costs are measured from the sizes at which the two paths take the same time.
+_RECORD_COST = 64 << 10
 _ENTRY_COST = 2 << 10
 _COLUMN_COST = 4 << 10
 # For each byte of ints and of lists of strings, which `single.py` decodes slowly.
@@ -37,6 +38,8 @@ _SLOW_BYTE_COST = 64
 _COPIED_BYTE_COST = 2
 # A pass starts with the first credit, and never has more than the second.
 _FIRST_CREDIT, _MAX_CREDIT = 1 << 19, 1 << 22
+# Records that are smaller on average cannot pay, so they need not be tried.
+MIN_RECORD_BYTES = _RECORD_COST
 
 # The readers take an empty Feature for an absent one.
 _ABSENT = (b"", 0, 0)
@@ -49,61 +52,73 @@ _READERS_BY_TAG = {
 
 
 class LargeRecordDecoder:
-    """Decodes the blocks of one pass, on one thread. This base class leaves payloads as `bytes`.
+    """Decodes the blocks of one pass, on one thread.
 
-    For each block, call `start`, then `add` for each record, and then `finish`. `add` raises
-    `UnusualRecordError` for a record that needs the vectorized decoder, and also once the records
-    have proved too small for this path to be faster.
+    For each block, call `start`, then `add` for each record, and then `finish`. Each raises
+    `UnusualRecordError` if the block needs the vectorized decoder, or the credit has run out.
     """
 
     def __init__(self) -> None:
-        self._credit = _FIRST_CREDIT
-        self._records: list[Any] = []
+        self._credit, self.records_added = _FIRST_CREDIT, 0
 
     def start(self, capacity: int) -> None:
         """Begin a block of at most this many records."""
-        self._records = [None] * capacity
+        raise NotImplementedError
 
     def add(self, row: int, payload: Payload) -> None:
-        """Decode a payload. Rows come in any order."""
+        """Read a payload. Rows come in any order."""
         self._credit = min(self._credit, _MAX_CREDIT) + payload.remaining
-        self._records[row] = self._decode(row, payload)
-        self._credit -= MIN_RECORD_BYTES
-        if self._credit < 0:
-            raise UnusualRecordError
+        self._pay(_RECORD_COST)
+        self._read(row, payload)
+        self.records_added += 1
 
     def finish(self, count: int) -> list[Values]:
         """The columns of the first `count` rows."""
+        raise NotImplementedError
+
+    def _read(self, row: int, payload: Payload) -> None:
+        raise NotImplementedError
+
+    def _pay(self, cost: int) -> None:
+        self._credit -= cost
+        if self._credit < 0:
+            raise UnusualRecordError
+
+
+class LargePayloadDecoder(LargeRecordDecoder):
+    """Gives one column, of the payloads as `bytes`."""
+
+    def start(self, capacity: int) -> None:
+        self._records: list[Any] = [None] * capacity
+
+    def _read(self, row: int, payload: Payload) -> None:
+        self._records[row] = payload.read(0, payload.remaining)
+
+    def finish(self, count: int) -> list[Values]:
         records, self._records = self._records[:count], []
-        return self._to_columns(records)
-
-    def _decode(self, row: int, payload: Payload) -> Any:
-        return payload.read(0, payload.remaining)
-
-    def _to_columns(self, records: list[Any]) -> list[Values]:
         return [object_array(records)]
 
 
-class LargeSchemalessDecoder(LargeRecordDecoder):
+class LargeSchemalessDecoder(LargePayloadDecoder):
     """Gives one column, of the dicts that `SchemalessDecoder.to_records` would."""
 
     def __init__(self, names: Collection[str] | None) -> None:
         super().__init__()
         self._names = names
 
-    def _decode(self, row: int, payload: Payload) -> dict[str, Any]:
+    def _read(self, row: int, payload: Payload) -> None:
         record: dict[str, Any] = {}
+        self._records[row] = record
         for key, window, start, end in each_feature(payload):
             name, value = key.decode(), read_large_string(payload, window, start, end)
             is_wanted = self._names is None or name in self._names
-            self._credit -= _ENTRY_COST + _COLUMN_COST * is_wanted
+            self._pay(_ENTRY_COST + _COLUMN_COST * is_wanted)
             if value is None:
                 cell = read_whole(payload, window, start, end)
                 if is_wanted:
                     record[name] = self._stored_values(*cell)
             elif is_wanted:
                 record[name] = [value]
-        return record
 
     def _stored_values(self, data: bytes, start: int, end: int) -> Array | list[bytes]:
         if start == end:
@@ -111,11 +126,11 @@ class LargeSchemalessDecoder(LargeRecordDecoder):
         if (tag := data[start]) not in _READERS_BY_TAG:
             raise UnusualRecordError
         if tag == INT64_LIST_TAG:
-            self._credit -= _SLOW_BYTE_COST * (end - start)
+            self._pay(_SLOW_BYTE_COST * (end - start))
         values = _READERS_BY_TAG[tag](data, start, end)
         if tag != BYTES_LIST_TAG:
             return values
-        self._credit -= _ENTRY_COST * len(values)
+        self._pay(_ENTRY_COST * len(values))
         return values.tolist()
 
 
@@ -135,11 +150,10 @@ class LargeSchemaDecoder(LargeRecordDecoder):
         return targets
 
     def start(self, capacity: int) -> None:
-        super().start(capacity)
         for target in self._targets.values():
             target.start(capacity)
 
-    def _decode(self, row: int, payload: Payload) -> None:
+    def _read(self, row: int, payload: Payload) -> None:
         targets = self._targets
         cost = _COLUMN_COST * len(targets)
         for key, window, start, end in each_feature(payload):
@@ -151,10 +165,10 @@ class LargeSchemaDecoder(LargeRecordDecoder):
             else:
                 read_whole(payload, window, start, end)
             cost += _ENTRY_COST
-        self._credit -= cost
+        self._pay(cost)
 
-    def _to_columns(self, records: list[Any]) -> list[Values]:
-        return [target.finish(len(records)) for target in self._targets.values()]
+    def finish(self, count: int) -> list[Values]:
+        return [target.finish(count) for target in self._targets.values()]
 
 
 class _Target:
@@ -167,7 +181,7 @@ class _Target:
         if read is None or column.has_steps:
             raise UnusualRecordError
         self._read = read
-        # For each row, the arguments of `_read`.
+        # For each row, the arguments of `_read`, or else the large value that is already read.
         self._cells: list[Any] = []
         is_array = kind == Kind.FLOAT or isinstance(self._feature, features.RawFeature)
         self.byte_cost = _COPIED_BYTE_COST if is_array else _SLOW_BYTE_COST
@@ -180,7 +194,8 @@ class _Target:
         self._cells[row] = read_whole(payload, window, start, end)
 
     def finish(self, count: int) -> Values:
-        feature, values = self._feature, list(starmap(self._read, self._cells[:count]))
+        cells, self._cells = self._cells[:count], []
+        feature, values = self._feature, list(starmap(self._read, cells))
         if isinstance(feature, features.FixedLenFeature | features.RawFeature):
             return np.array(values, array_dtype(feature.dtype))
         lengths = np.fromiter(map(len, values), np.int64, count)
@@ -218,12 +233,12 @@ class _ArrayTarget(_Target):
             raise UnusualRecordError
         if self._rows is None:  # Not before a record has shown that the schema's size is true.
             self._rows = new_values(len(self._cells) * size, np.uint8).reshape(-1, size)
-        payload.read_into(first, self._rows[row].data)
-        self._cells[row] = None
+        self._cells[row] = target = self._rows[row].data
+        payload.read_into(first, target)
 
     def finish(self, count: int) -> Values:
-        rows, self._rows = self._rows, None
-        if rows is None or _ABSENT in self._cells[:count]:
+        rows, cells, self._rows, self._cells = self._rows, self._cells[:count], None, []
+        if rows is None or any(cell is _ABSENT for cell in cells):
             raise UnusualRecordError
         return rows[:count].view(self._feature.dtype).reshape(count, *self._feature.shape)
 

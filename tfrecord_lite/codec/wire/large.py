@@ -34,6 +34,9 @@ class Payload(Protocol):
     def read(self, start: int, end: int) -> bytes:
         """The bytes between these positions. Only `end` may lie beyond the window."""
 
+    def skip(self, count: int) -> None:
+        """Pass over this many bytes of the window."""
+
     def read_into(self, start: int, target: memoryview) -> None:
         """Fill the target with the bytes from this position in the window on."""
 
@@ -58,7 +61,7 @@ def each_feature(payload: Payload) -> Iterator[tuple[bytes, bytes, int, int]]:
         if position > len(window):  # The caller has moved the window past a large Feature.
             position = 0
         elif not is_last:
-            payload.read(position, position)
+            payload.skip(position)
             position = 0
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from ...codec.wire.frames import HEADER_BYTES, is_valid_header
@@ -94,12 +94,14 @@ def open_buffer(
     start: int = 0,
     first_read_bytes: int = 0,
     max_inflated_bytes: int = MAX_INFLATED_BYTES,
+    opened: Readable | None = None,
 ) -> Iterator[tuple[ReadBuffer, str]]:
     """The file's decompressed bytes, and its compression.
 
-    `first_read_bytes` is how much the caller is going to ask of the buffer first.
+    `first_read_bytes` is how much the caller is going to ask of the buffer first. `opened` is
+    the file at `start`, if the caller has it open already.
     """
-    with file.open(start) as stream:
+    with file.open(start) if opened is None else nullcontext(opened) as stream:
         stored = ReadBuffer(stream, start, file.size)
         if compression == "auto":
             is_small = 0 < (file.size or 0) <= _SMALL_FILE_BYTES
