@@ -29,9 +29,11 @@ from .single import encode_key, list_reader, reader_for
 # This path gains on each byte of a large value, and loses on all else. So a pass has a *credit*:
 # each record earns its size and pays these costs, and the pass gives up when the credit runs out.
 # The costs are measured from the sizes at which the two paths take the same time.
-_RECORD_COST = 64 << 10
+_RECORD_COST = 80 << 10
 _ENTRY_COST = 2 << 10
 _COLUMN_COST = 4 << 10
+# With no schema, a record's dict and each value in it cost this much as well.
+_DICT_COST, _DICT_VALUE_COST = 60 << 10, 12 << 10
 # For each byte of ints and of lists of strings, which `single.py` decodes slowly.
 _SLOW_BYTE_COST = 64
 # For each other byte that is not read into its result, and so is copied once more than in a block.
@@ -109,10 +111,11 @@ class LargeSchemalessDecoder(LargePayloadDecoder):
     def _read(self, row: int, payload: Payload) -> None:
         record: dict[str, Any] = {}
         self._records[row] = record
+        self._pay(_DICT_COST)
         for key, window, start, end in each_feature(payload):
             name, value = key.decode(), read_large_string(payload, window, start, end)
             is_wanted = self._names is None or name in self._names
-            self._pay(_ENTRY_COST + _COLUMN_COST * is_wanted)
+            self._pay(_ENTRY_COST + _DICT_VALUE_COST * is_wanted)
             if value is None:
                 cell = read_whole(payload, window, start, end)
                 if is_wanted:
