@@ -235,6 +235,25 @@ def test_an_odd_record_after_a_block_of_usual_ones(tmp_path, name):
     assert compare(skipping) > 0
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_size": 7, "limit": 30}, {"shuffle": True}], ids=str
+)
+@pytest.mark.parametrize("last", ["overruled", "value", "no id", "new key"])
+def test_arrow(tmp_path, options, last):
+    pytest.importorskip("pyarrow")
+    path = write(tmp_path / "a", framed(*map(photo, range(50))) + ODD_RECORDS[last])
+    lists = {"image": tfr.FixedLenFeature([], bytes), "id": tfr.VarLenFeature("int64")}
+
+    def rows(schema):
+        for batch in tfr.read_arrow(path, schema, seed=1, sample=5, **options):
+            batch.validate(full=True)
+            assert len(batch) <= options.get("batch_size", 51)
+            yield from (batch.take([row]).serialize().to_pybytes() for row in range(len(batch)))
+
+    taken = [compare(lambda schema=schema: rows(schema)) for schema in (PHOTOS, lists, None)]
+    assert "shuffle" in options or all(taken[:2])
+
+
 def test_the_bits_of_a_nan_are_kept(tmp_path):
     payload = example({"image": strings(bytes(SIZE)), "nan": NAN})
     path = write(tmp_path / "a", framed(*[payload] * 6))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ..codec.decode.decoder import BlockDecoder
+from ..codec.decode.decoder import BlockDecoder, Decoded
+from ..codec.decode.large import LargeRecordDecoder
 from ..codec.wire.spans import Bytes, Spans, pack
 from ..errors import SchemaError
 from ..io.files import SourceFile
@@ -16,7 +18,14 @@ from .arrow import changed_type_error, pa, to_record_batch
 from .inference import declared_decoder, is_declared, peek, statistics_to_infer
 from .options import Settings
 from .pipeline import decode_blocks, decode_files
-from .tabular import ColumnBatchDecoder, Metadata, declared_metadata, open_metadata, with_text
+from .tabular import (
+    ColumnBatch,
+    ColumnBatchDecoder,
+    Metadata,
+    declared_metadata,
+    open_metadata,
+    with_text,
+)
 from .value_stats import Detail
 
 
@@ -68,8 +77,17 @@ class _ArrowDecoder(BlockDecoder[Any]):
         return self._decoder.block_sizes(buffer, payloads)
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Any:
+        return self._to_arrow(partial(self._decoder.decode, buffer, payloads))
+
+    def for_large_records(self) -> LargeRecordDecoder | None:
+        return self._decoder.for_large_records()
+
+    def from_columns(self, decoded: Decoded) -> Any:
+        return self._to_arrow(partial(self._decoder.from_columns, decoded))
+
+    def _to_arrow(self, decode: Callable[[], ColumnBatch]) -> Any:
         try:
-            batch = to_record_batch(self._decoder.decode(buffer, payloads), self._metadata)
+            batch = to_record_batch(decode(), self._metadata)
         except SchemaError as error:
             if error.key is not None:
                 error.args = (error.args[0] + self._advice,)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ..codec.decode.decoder import BlockDecoder, Decoded
 from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, UnparsableError
@@ -117,12 +117,9 @@ def _decode_around_errors(
             results.append(item)
             if not (settings.skips and isinstance(item, CorruptRecordError)):
                 break
-        elif len(item) and item.decoded is not None:
-            results.append((item, cast("_Result", item.decoded)))
         elif len(item):
             try:
-                decoded = decoder.for_files(item.files).decode(item.buffer, item.payloads)
-                results.append((item, decoded))
+                results.append((item, _decode(decoder, item)))
             except TFRecordError as error:
                 if error.record is None:
                     raise
@@ -132,6 +129,12 @@ def _decode_around_errors(
                 located = _locate(error, item, row, settings.checksums)
                 pending += [item[middle:], item[row + 1 : middle], located, item[:row]]
     return results
+
+
+def _decode(decoder: BlockDecoder[_Result], block: Block) -> _Result:
+    if block.decoded is not None:
+        return decoder.from_columns(block.decoded)
+    return decoder.for_files(block.files).decode(block.buffer, block.payloads)
 
 
 def _locate(error: TFRecordError, block: Block, row: int, is_checked: bool) -> TFRecordError:

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..codec.decode.columns import Column, Values
-from ..codec.decode.decoder import BlockDecoder, Decoder, columns_of
+from ..codec.decode.decoder import BlockDecoder, Decoded, Decoder, columns_of
+from ..codec.decode.large import LargeRecordDecoder
 from ..codec.decode.table import FeatureTable, KeyRequest
 from ..codec.wire.spans import Bytes, Spans, pack
 from ..schema import features
@@ -245,10 +246,16 @@ class ColumnBatchDecoder(BlockDecoder[ColumnBatch]):
         return self._decoder.block_sizes(buffer, payloads)
 
     def decode(self, buffer: Bytes, payloads: Spans) -> ColumnBatch:
-        columns, count = self._decoder.decode(buffer, payloads).columns, len(self._names)
+        return self.from_columns(self._decoder.decode(buffer, payloads))
+
+    def for_large_records(self) -> LargeRecordDecoder | None:
+        return self._decoder.for_large_records()
+
+    def from_columns(self, decoded: Decoded) -> ColumnBatch:
+        columns, count = decoded.columns, len(self._names)
         values = dict(zip(self._names, columns[:count], strict=True))
         presence: dict[str, Any] = dict(zip(self._presence_names, columns[count:], strict=True))
-        return ColumnBatch(len(payloads), values, presence).derive_presence(self._metadata)
+        return ColumnBatch(len(decoded), values, presence).derive_presence(self._metadata)
 
     def empty(self) -> ColumnBatch:
         return self.decode(*pack([]))

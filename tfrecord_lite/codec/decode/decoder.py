@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -69,8 +69,12 @@ class BlockDecoder(Generic[_Output]):
         return self
 
     def for_large_records(self) -> LargeRecordDecoder | None:
-        """A new decoder for the large records of one pass, if a `Decoded` can stand for a block."""
+        """A new decoder for the large records of one pass, if this one can use its columns."""
         return None
+
+    def from_columns(self, decoded: Decoded) -> _Output:
+        """What `decode` would give, from the columns of a `for_large_records` decoder."""
+        return cast("_Output", decoded)
 
 
 @dataclass(slots=True)
