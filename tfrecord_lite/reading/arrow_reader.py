@@ -86,6 +86,7 @@ class _ArrowDecoder(BlockDecoder[Any]):
         return self._to_arrow(partial(self._decoder.from_columns, decoded))
 
     def _to_arrow(self, decode: Callable[[], ColumnBatch]) -> Any:
+        """Call `decode` and convert its result. Errors from either step get the `advice`."""
         try:
             batch = to_record_batch(decode(), self._metadata)
         except SchemaError as error:

@@ -69,11 +69,15 @@ class BlockDecoder(Generic[_Output]):
         return self
 
     def for_large_records(self) -> LargeRecordDecoder | None:
-        """A new decoder for the large records of one pass, if this one can use its columns."""
+        """A new decoder for the large records of one pass, or None to decode them in blocks."""
         return None
 
     def from_columns(self, decoded: Decoded) -> _Output:
-        """What `decode` would give, from the columns of a `for_large_records` decoder."""
+        """The result for a block that the decoder from `for_large_records` has already decoded.
+
+        The default returns the columns unchanged. Override it unless the code that uses this
+        decoder's results accepts a `Decoded`.
+        """
         return cast("_Output", decoded)
 
 

@@ -32,8 +32,9 @@ from .single import encode_key, list_reader, reader_for
 _RECORD_COST = 80 << 10
 _ENTRY_COST = 2 << 10
 _COLUMN_COST = 4 << 10
-# With no schema, a record's dict and each value in it cost this much as well.
-_DICT_COST, _DICT_VALUE_COST = 60 << 10, 12 << 10
+# With no schema there are no columns. A record pays for its dict, and for each value put in it.
+_DICT_COST = 60 << 10
+_DICT_VALUE_COST = 12 << 10
 # For each byte of ints and of lists of strings, which `single.py` decodes slowly.
 _SLOW_BYTE_COST = 64
 # For each other byte that is not read into its result, and so is copied once more than in a block.
