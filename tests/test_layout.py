@@ -12,12 +12,12 @@ import tfrecord_lite
 
 PACKAGE = Path(tfrecord_lite.__file__).parent
 MODULES = sorted(PACKAGE.rglob("*.py"))
-# Each may import only itself and those after it.
+# Each may import only itself and those after it. Parts joined by `+` may import each other.
 LAYERS = """
-    __main__ cli torch __init__ conversion tfds integrity writing reading order io codec schema
-    proto arguments limits errors
+    __main__ cli torch __init__ conversion tfds integrity writing
+    tables+reading+inference+records+storage order codec schema proto arguments limits errors
 """
-RANKS = {layer: rank for rank, layer in enumerate(LAYERS.split())}
+RANKS = {part: rank for rank, layer in enumerate(LAYERS.split()) for part in layer.split("+")}
 EXTRAS = {
     "PIL",
     "torch",

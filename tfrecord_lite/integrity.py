@@ -13,15 +13,15 @@ import numpy as np
 
 from .codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from .errors import CorruptRecordError
-from .io.files import Location, RecordSlice, SourceFile
-from .io.frame_reader import Frames, Framing, OnFrames, raise_damage, walk_frames
-from .io.index import INDEX_SUFFIX, format_lines
-from .io.output.staging import partial_name
-from .io.output.targets import Target
-from .io.read_ahead import read_ahead
-from .io.sources import Source
 from .reading.options import ScanOptions, Settings, to_settings
 from .reading.progress import Progress
+from .records.frame_reader import Frames, Framing, OnFrames, raise_damage, walk_frames
+from .records.index import INDEX_SUFFIX, format_lines
+from .storage.files import Location, RecordSlice, SourceFile
+from .storage.output.staging import partial_name
+from .storage.output.targets import Target
+from .storage.read_ahead import read_ahead
+from .storage.sources import Source
 from .writing.writer import Writer
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import re
 import warnings
 
 import tfrecord_lite as tfr
-from tfrecord_lite.io.files import object_file
-from tfrecord_lite.io.index import read_bounds
+from tfrecord_lite.records.index import read_bounds
+from tfrecord_lite.storage.files import object_file
 
 
 def check(data):

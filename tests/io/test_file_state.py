@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import tfrecord_lite as tfr
-from tfrecord_lite.io.cache import Cache
-from tfrecord_lite.io.file_map import map_file
-from tfrecord_lite.io.frame_reader import Framing
-from tfrecord_lite.io.sources import file_from_state, resolve
-from tfrecord_lite.reading.indexed import IndexedReader
+from tfrecord_lite.records.cache import Cache
+from tfrecord_lite.records.file_map import map_file
+from tfrecord_lite.records.frame_reader import Framing
+from tfrecord_lite.records.indexed import IndexedReader
+from tfrecord_lite.storage.sources import file_from_state, resolve
 
 
 class PlainUnpickler(pickle.Unpickler):

@@ -9,7 +9,7 @@ from support import wire
 from support.record_files import PACKERS, write_parts
 
 import tfrecord_lite as tfr
-from tfrecord_lite.io import file_map, index
+from tfrecord_lite.records import file_map, index
 
 PAYLOADS = [b"x" * (number % 7) for number in range(200)]
 

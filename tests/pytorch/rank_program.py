@@ -9,7 +9,7 @@ import torch
 import torch.distributed as distributed
 
 import tfrecord_lite as tfr
-from tfrecord_lite.io import cache
+from tfrecord_lite.records import cache
 from tfrecord_lite.torch import TFRecordLoader
 
 

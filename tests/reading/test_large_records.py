@@ -16,7 +16,7 @@ from support.wire import entry, example, field, flipped, floats, framed, header,
 
 import tfrecord_lite as tfr
 from tfrecord_lite.codec.decode import large
-from tfrecord_lite.reading import large_records, random_access, sequential
+from tfrecord_lite.records import large_records, random_access, sequential
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="the path needs preadv")
 

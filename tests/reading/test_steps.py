@@ -13,8 +13,8 @@ from support.http_server import serving
 from support.record_files import plain
 
 import tfrecord_lite as tfr
-from tfrecord_lite.io.local import LocalFile
 from tfrecord_lite.proto import Example
+from tfrecord_lite.storage.local import LocalFile
 
 Ragged, Uniform, Lengths = (
     tfr.RaggedFeature,

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from support.wire import example, floats, framed, ints, steps, strings
 
-from tfrecord_lite.io.block_size import BlockSizer
+from tfrecord_lite.inference.stats import Statistics, collect_statistics
+from tfrecord_lite.inference.value_stats import Detail
 from tfrecord_lite.reading.epochs import read_epochs
 from tfrecord_lite.reading.options import Settings
-from tfrecord_lite.reading.stats import Statistics, collect_statistics
-from tfrecord_lite.reading.value_stats import Detail
+from tfrecord_lite.records.block_size import BlockSizer
 
 
 def measure(payloads, per_block=7, key=("x", False)):

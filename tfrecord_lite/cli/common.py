@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import SchemaError, placed
-from ..io.compression import compression_names
 from ..reading.options import CheckOptions
+from ..records.compression import compression_names
 from ..schema.schema import Schema
 from ..tfds.description import is_description
 from ..tfds.schemas import schema_from_tfds

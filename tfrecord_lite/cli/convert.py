@@ -9,8 +9,8 @@ from typing import Any
 
 from ..conversion.formats import FORMATS
 from ..errors import import_extra, plural, printable
-from ..io.compression import compression_names
 from ..reading.options import to_settings
+from ..records.compression import compression_names
 from . import common
 
 SUMMARY = "Convert between TFRecord and npz, npy, pickle, Parquet, JSON Lines, CSV and images."

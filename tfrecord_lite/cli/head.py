@@ -15,10 +15,10 @@ import numpy as np
 
 from ..conversion.formats.json_values import dumps
 from ..errors import SchemaError, did_you_mean, listing, plural, printable, quoted
+from ..inference.schemas import holds_examples
+from ..inference.value_stats import content_of
 from ..reading.api import read, read_records
-from ..reading.inference import holds_examples
 from ..reading.options import to_settings
-from ..reading.value_stats import content_of
 from . import common
 from .other_messages import format_fields, nested_fields
 

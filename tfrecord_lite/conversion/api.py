@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-from ..io.files import Location
-from ..io.sources import Source
 from ..reading.options import ReadOptions, to_settings
 from ..schema.schema import SchemaLike
+from ..storage.files import Location
+from ..storage.sources import Source
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -13,16 +13,16 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import TFRecordError
-from ..io.compression import holds_records
-from ..io.files import SourceFile, is_url
-from ..io.local import LocalFile
-from ..io.output.ownership import METADATA_NAME, metadata_name
-from ..io.read_ahead import read_ahead
-from ..io.sources.folders import is_ignored_folder, is_in_ignored_folder
-from ..io.sources.shards import SHARD, SHARD_PLACE, SHARDED_NAME, shard_name
-from ..io.sources.slices import parse_split
-from ..io.streams import read_fully
 from ..reading.options import Settings
+from ..records.compression import holds_records
+from ..storage.files import SourceFile, is_url
+from ..storage.local import LocalFile
+from ..storage.output.ownership import METADATA_NAME, metadata_name
+from ..storage.read_ahead import read_ahead
+from ..storage.sources.folders import is_ignored_folder, is_in_ignored_folder
+from ..storage.sources.shards import SHARD, SHARD_PLACE, SHARDED_NAME, shard_name
+from ..storage.sources.slices import parse_split
+from ..storage.streams import read_fully
 from .formats import FORMATS, TFRECORD, Format, format_by_suffix
 from .formats.file_names import escaped, is_image_name, walk
 
@@ -115,8 +115,8 @@ def _template_of(sharded: re.Match[str]) -> str:
 
 def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[str]:
     """A local copy of the folder at the URL, if it is one of a folder format."""
-    from ..io.remote import Remote, filesystem
-    from ..io.remote.retries import retried
+    from ..storage.remote import Remote, filesystem
+    from ..storage.remote.retries import retried
 
     if not Remote(url, settings.storage_options).is_folder(url):
         return []

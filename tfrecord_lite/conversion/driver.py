@@ -11,15 +11,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..integrity import require_free
-from ..io.files import SourceFile
-from ..io.local import LocalFile
-from ..io.output.ownership import metadata_name
-from ..io.output.staging import sync_file
-from ..io.output.targets import Target
-from ..io.sources.shards import is_template, shard_name
 from ..reading.damage import Reporter
 from ..reading.options import Settings
 from ..reading.progress import Progress
+from ..storage.files import SourceFile
+from ..storage.local import LocalFile
+from ..storage.output.ownership import metadata_name
+from ..storage.output.staging import sync_file
+from ..storage.output.targets import Target
+from ..storage.sources.shards import is_template, shard_name
 from .detect import is_record_slice, open_source
 from .exporting import Exporter
 from .formats import TFRECORD, Format

@@ -19,15 +19,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import warn
-from ..io.files import SourceFile
+from ..inference.schemas import checked_schema, find_keys, sample_statistics
+from ..inference.stats import Statistics, collect_statistics
+from ..inference.value_stats import Detail
 from ..reading.damage import Reporter
-from ..reading.inference import checked_schema, find_keys, sample_statistics
 from ..reading.options import Settings
 from ..reading.progress import Progress
-from ..reading.stats import Statistics, collect_statistics
-from ..reading.tabular import declared_metadata, inferred_metadata, with_text
-from ..reading.value_stats import Detail
 from ..schema.splits import row_holding, splits_of
+from ..storage.files import SourceFile
+from ..tables.tabular import declared_metadata, inferred_metadata, with_text
 from ..writing.shards import cuts_by_size
 from . import tasks
 from .formats import TFRECORD

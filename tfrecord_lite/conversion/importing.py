@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from ..errors import TFRecordError
-from ..io.files import SourceFile
-from ..io.local import LocalFile
-from ..io.sources.folders import partition_keys, warn_of_dropped_keys
 from ..reading.progress import Progress
 from ..schema.schema import Schema
+from ..storage.files import SourceFile
+from ..storage.local import LocalFile
+from ..storage.sources.folders import partition_keys, warn_of_dropped_keys
 from .detect import local_copy
 from .formats import Format
 from .formats.interface import Batches, ColumnSelection, LocalSource, OutputSpec

@@ -7,8 +7,8 @@ from dataclasses import astuple
 from typing import Any
 
 from ..errors import TFRecordError, quoted
-from ..reading.tabular import DEFAULT_COLUMN, ColumnMetadata, Metadata, Presence
 from ..schema.schema import Schema
+from ..tables.tabular import DEFAULT_COLUMN, ColumnMetadata, Metadata, Presence
 
 _VERSION = 1
 # The stored name of each field of `ColumnMetadata`, in order.

@@ -8,11 +8,11 @@ from typing import Any
 
 from ..arguments import whole_number
 from ..errors import Message, option_hint
-from ..io.compression import to_compression
-from ..io.sources.shards import compression_by_name, is_template
-from ..reading.inference import declared_decoder, is_declared, to_names
+from ..inference.schemas import declared_decoder, is_declared, to_names
+from ..records.compression import to_compression
 from ..schema.features import ImageFeature
 from ..schema.schema import to_schema
+from ..storage.sources.shards import compression_by_name, is_template
 from ..writing.writer import check_sharding
 from .formats import FORMATS, TFRECORD, Format, format_by_suffix, format_named
 from .formats.interface import OutputSpec

@@ -22,20 +22,20 @@ from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError
-from ..io.block_size import BlockSizer
-from ..io.compression import compression_of
-from ..io.file_map import map_file
-from ..io.files import SourceFile
-from ..io.frame_reader import WHOLE_FILE, ByteRange
+from ..inference.stats import Statistics, collect_statistics
 from ..order.streams import RecordRange
-from ..reading.blocks import Block, BlockCursor, Event
 from ..reading.epochs import read_epochs
 from ..reading.options import Settings
 from ..reading.pipeline import decode_blocks
-from ..reading.sequential import SequentialReader
-from ..reading.stats import Statistics, collect_statistics
-from ..reading.tabular import ColumnBatchDecoder
+from ..records.block_size import BlockSizer
+from ..records.blocks import Block, BlockCursor, Event
+from ..records.compression import compression_of
+from ..records.file_map import map_file
+from ..records.frame_reader import WHOLE_FILE, ByteRange
+from ..records.sequential import SequentialReader
 from ..schema.dtypes import Array
+from ..storage.files import SourceFile
+from ..tables.tabular import ColumnBatchDecoder
 from .formats.interface import OutputSpec
 from .formats.raw_pixels import PngDecoder
 from .formats.tfrecord import Reframer

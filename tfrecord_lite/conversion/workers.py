@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..io.output.folders import RemoteFolder
-from ..io.parallel import map_on_executor
+from ..storage.output.folders import RemoteFolder
+from ..storage.parallel import map_on_executor
 
 _TASKS_AHEAD = 1024
 # In a local worker, the flag that its parent sets once it wants no more results.

@@ -14,17 +14,7 @@ from ..codec.decode.decoder import PayloadDecoder, concatenate
 from ..codec.decode.messages import MessageDecoder, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
-from ..io.block_size import SCAN_BLOCK_BYTES, BlockSizer
-from ..io.files import SourceFile, left_in_place
-from ..io.parallel import map_in_threads
-from ..io.sources import Source
-from ..schema.schema import Schema, SchemaLike
-from .batching import in_batches
-from .blocks import BlockCursor
-from .collate import Collator, Transform, apply_transform, require_callable
-from .damage import Reporter
-from .epochs import read_epochs, require_repeatable
-from .inference import (
+from ..inference.schemas import (
     Names,
     checked_schema,
     declared_decoder,
@@ -35,10 +25,20 @@ from .inference import (
     to_names,
     warning_if_large,
 )
+from ..inference.stats import StatisticsDecoder, collect_statistics
+from ..records.block_size import SCAN_BLOCK_BYTES, BlockSizer
+from ..records.blocks import BlockCursor
+from ..schema.schema import Schema, SchemaLike
+from ..storage.files import SourceFile, left_in_place
+from ..storage.parallel import map_in_threads
+from ..storage.sources import Source
+from .batching import in_batches
+from .collate import Collator, Transform, apply_transform, require_callable
+from .damage import Reporter
+from .epochs import read_epochs, require_repeatable
 from .options import CheckOptions, ReadOptions, Settings, to_settings
 from .pipeline import decode_blocks, decode_files
 from .progress import Progress
-from .stats import StatisticsDecoder, collect_statistics
 
 if sys.version_info >= (3, 11):
     from typing import Unpack
@@ -205,7 +205,7 @@ def read_arrow(
         >>> table.slice(1, 1).to_pylist()
         [{'name': 'n1', 'tokens': [0, 1]}]
     """
-    from .arrow_reader import open_reader  # It loads pyarrow.
+    from ..tables.arrow_reader import open_reader  # It loads pyarrow.
 
     settings, files = _prepare(source, options)
     batch_size = optional_number("batch_size", batch_size, least=1)

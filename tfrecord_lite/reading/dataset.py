@@ -12,17 +12,17 @@ import numpy as np
 from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded, concatenate
 from ..errors import plural
-from ..io.cache import Cache
-from ..io.files import Location, SourceFile, State
-from ..io.sources import Source, system_for
+from ..inference.schemas import decoder_or_payloads
 from ..order.shuffling import random_parts
+from ..records.cache import Cache
+from ..records.indexed import map_any_files
 from ..schema.dtypes import Array
 from ..schema.schema import SchemaLike
+from ..storage.files import Location, SourceFile, State
+from ..storage.sources import Source, system_for
 from .collate import Collator, Transform, require_callable
 from .damage import Reporter
-from .indexed import map_any_files
 from .indexed_source import IndexedSource
-from .inference import decoder_or_payloads
 from .options import CheckOptions, to_settings
 from .pickling import pack_state, unpack_state
 

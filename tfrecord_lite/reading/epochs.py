@@ -11,19 +11,19 @@ from contextlib import closing
 from itertools import chain, count
 
 from ..errors import CorruptRecordError, TFRecordError
-from ..io.block_size import BLOCK_RECORDS, BlockSizer
-from ..io.compression import compression_of
-from ..io.files import SourceFile
 from ..order.division import UNCOUNTED, every_nth
 from ..order.records import EpochOrder, OrderRules
 from ..order.shuffling import Purpose, file_order, generator
 from ..order.streams import RecordRange, StreamPlan
+from ..records.block_size import BLOCK_RECORDS, BlockSizer
+from ..records.blocks import Block, BlockCursor, Event
+from ..records.compression import compression_of
+from ..records.indexed import map_plain_files
+from ..records.random_access import RandomAccess
+from ..records.sequential import SequentialReader
 from ..schema.dtypes import Array
-from .blocks import Block, BlockCursor, Event
-from .indexed import map_plain_files
+from ..storage.files import SourceFile
 from .options import Settings
-from .random_access import RandomAccess
-from .sequential import SequentialReader
 
 
 def can_seek(files: Sequence[SourceFile], settings: Settings) -> bool:

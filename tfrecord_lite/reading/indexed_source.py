@@ -10,20 +10,20 @@ from ..codec.decode.decoder import Decoded, Decoder
 from ..codec.steps.layout import StepDecoder
 from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import SchemaError, did_you_mean, listing, quoted
-from ..io.block_size import BLOCK_RECORDS, BlockSizer
-from ..io.cache import Cache
-from ..io.files import State
+from ..inference.schemas import decoder_from_state, decoder_state
 from ..order.division import every_nth
+from ..records.block_size import BLOCK_RECORDS, BlockSizer
+from ..records.blocks import Event
+from ..records.cache import Cache
+from ..records.indexed import IndexedReader
+from ..records.random_access import RandomAccess, Subset
+from ..records.step_index import StepIndex, index_steps
+from ..records.steps import StepReader
 from ..schema.dtypes import Array
-from .blocks import Event
+from ..storage.files import State
 from .collate import Transform
-from .indexed import IndexedReader
-from .inference import decoder_from_state, decoder_state
 from .options import Settings
 from .pipeline import decode_blocks
-from .random_access import RandomAccess, Subset
-from .step_index import StepIndex, index_steps
-from .steps import StepReader
 
 
 @dataclass(frozen=True)

@@ -13,24 +13,24 @@ import numpy as np
 from ..arguments import to_weights
 from ..codec.decode.decoder import Decoder
 from ..errors import CorruptRecordError, SchemaError, quoted
-from ..io.block_size import BlockSizer
-from ..io.cache import Cache
-from ..io.file_map import GrowingArray
-from ..io.files import SourceFile, State
-from ..io.sources import file_from_state
+from ..inference.schemas import decoder_from_state, decoder_or_payloads, decoder_state
 from ..order.records import OrderRules
+from ..records.block_size import BlockSizer
+from ..records.cache import Cache
+from ..records.file_map import GrowingArray
+from ..records.indexed import fingerprint, map_any_files, map_plain_files
+from ..records.random_access import Concatenation, RandomAccess
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
+from ..storage.files import SourceFile, State
+from ..storage.sources import file_from_state
 from .collate import Collator, Transform
 from .dataset import Dataset
 from .epochs import can_seek, require_repeatable
-from .indexed import fingerprint, map_any_files, map_plain_files
 from .indexed_source import IndexedSource
-from .inference import decoder_from_state, decoder_or_payloads, decoder_state
 from .mixtures import MixtureCollator, MixtureDecoder, require_same_columns
 from .options import Settings, SourceOptions
 from .pipeline import decode_events
-from .random_access import Concatenation, RandomAccess
 
 
 @dataclass

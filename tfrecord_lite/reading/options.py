@@ -11,13 +11,13 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from ..arguments import optional_number, whole_number
 from ..errors import CorruptRecordError, did_you_mean
-from ..io.cache import Cache
-from ..io.compression import to_compression
-from ..io.files import SourceFile
-from ..io.frame_reader import Framing
-from ..io.sources import Source, resolve
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
-from .counting import count_files
+from ..records.cache import Cache
+from ..records.compression import to_compression
+from ..records.counting import count_files
+from ..records.frame_reader import Framing
+from ..storage.files import SourceFile
+from ..storage.sources import Source, resolve
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[CorruptRecordError], object]
 

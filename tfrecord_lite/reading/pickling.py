@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from ..io.files import State
+from ..storage.files import State
 
 _VERSION = 1
 

@@ -15,10 +15,10 @@ from ..codec.decode.decoder import BlockDecoder, Decoded
 from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, UnparsableError
 from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
 from ..errors import CorruptRecordError, SchemaError, TFRecordError
-from ..io.block_size import BLOCK_BYTES, BlockSizer
-from ..io.files import SourceFile
-from ..io.parallel import map_in_threads
-from .blocks import Block, Event, join_small_blocks
+from ..records.block_size import BLOCK_BYTES, BlockSizer
+from ..records.blocks import Block, Event, join_small_blocks
+from ..storage.files import SourceFile
+from ..storage.parallel import map_in_threads
 from .damage import Reporter
 from .epochs import read_epochs
 from .options import Settings

@@ -12,21 +12,21 @@ import numpy as np
 
 from ..codec.decode.decoder import Decoded, concatenate
 from ..errors import CorruptRecordError
-from ..io.block_size import BlockSizer
-from ..io.cache import Cache
-from ..io.files import State
 from ..order.division import UNCOUNTED, Schedule, WorkerBatches, every_nth
 from ..order.records import EpochOrder
 from ..order.state import ORDER_OPTIONS, describe_order
 from ..order.streams import StreamDivision, WorkerId, worker_groups
+from ..records.block_size import BlockSizer
+from ..records.blocks import BlockCursor, Event
+from ..records.cache import Cache
+from ..records.counting import count_files
+from ..records.sequential import SequentialReader
+from ..storage.files import State
 from .batching import Batcher
-from .blocks import BlockCursor, Event
-from .counting import count_files
 from .epochs import read_indexed, read_streamed
 from .loader_source import IndexedSources, LoaderSource, source_from_state
 from .options import Settings
 from .pipeline import decode_events
-from .sequential import SequentialReader
 
 # Fewer than other readers take at a time, so that a worker's batches arrive early and evenly.
 _MAX_BLOCK_RECORDS = 8192

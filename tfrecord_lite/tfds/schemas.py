@@ -12,8 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..errors import SchemaError, TFRecordError, quoted, warn
-from ..io.files import Location
-from ..reading.inference import find_keys
+from ..inference.schemas import find_keys
 from ..reading.options import Settings
 from ..schema.features import (
     Feature,
@@ -25,6 +24,7 @@ from ..schema.features import (
     UniformRowLength,
 )
 from ..schema.schema import Schema
+from ..storage.files import Location
 from .description import MALFORMED, Leaf, features_file, read_leaves
 
 _Entries = Iterator[tuple[str, Feature]]

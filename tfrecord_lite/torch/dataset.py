@@ -12,9 +12,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded
-from ..io.cache import Cache
-from ..io.files import Location
-from ..io.sources import Source
 from ..order.division import Schedule
 from ..reading.batching import slice_runs
 from ..reading.collate import Record, Transform
@@ -25,7 +22,10 @@ from ..reading.options import LoaderOptions, to_settings
 from ..reading.pickling import pack_state, unpack_state
 from ..reading.progress import Progress
 from ..reading.rank_reader import RankReader
+from ..records.cache import Cache
 from ..schema.schema import SchemaLike
+from ..storage.files import Location
+from ..storage.sources import Source
 from .frameworks import dataloader_asking_length, refuse_second_sharding
 from .internals import register_collate
 from .ranks import count_together, present_world_size, rank_and_world_size

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, Sampler, default_convert
 
 from ..arguments import whole_number
-from ..io.files import Location
-from ..io.sources import Source
 from ..order.state import restore
 from ..reading.collate import Transform
 from ..reading.damage import Reporter
 from ..reading.dataset import Dataset
 from ..reading.progress import Progress
 from ..schema.schema import SchemaLike
+from ..storage.files import Location
+from ..storage.sources import Source
 from .dataset import TFRecordDataset
 from .frameworks import lightning_overrides, refuse_rebuilding, should_ignore_sampler_epoch
 from .transport import Transport

@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Any
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
-from ..io.index import INDEX_SUFFIX, format_lines
-from ..io.output.sinks import Sink, send_all
-from ..io.output.staging import PartialFile, remove_local
-from ..io.output.targets import Target
-from ..io.sources.shards import is_template, shard_name
+from ..records.index import INDEX_SUFFIX, format_lines
 from ..schema.splits import lengths_of, row_holding, splits_of
+from ..storage.output.sinks import Sink, send_all
+from ..storage.output.staging import PartialFile, remove_local
+from ..storage.output.targets import Target
+from ..storage.sources.shards import is_template, shard_name
 
 
 def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:

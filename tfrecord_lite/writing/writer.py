@@ -17,13 +17,13 @@ from ..codec.encode.values import BYTES_TYPES
 from ..codec.wire.frames import frame
 from ..codec.wire.spans import Bytes, Offsets
 from ..errors import SchemaError, printable
-from ..io.block_size import keep_freed_memory
-from ..io.compression import to_compression
-from ..io.files import Location
-from ..io.output.targets import Target, is_device
-from ..io.sources.shards import compression_by_name
+from ..records.block_size import keep_freed_memory
+from ..records.compression import to_compression
 from ..schema.features import Feature
 from ..schema.schema import Schema
+from ..storage.files import Location
+from ..storage.output.targets import Target, is_device
+from ..storage.sources.shards import compression_by_name
 from .shards import Shards
 
 

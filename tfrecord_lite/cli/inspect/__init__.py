@@ -10,8 +10,8 @@ import argparse
 import json
 from dataclasses import replace
 
-from ...io.sources.splits import SplitNeededError
 from ...reading.options import to_settings
+from ...storage.sources.splits import SplitNeededError
 from .. import common
 from ..tfds_folder import find_tfds_folder
 from .sampling import Sample

@@ -7,14 +7,14 @@ from contextlib import closing
 from typing import NamedTuple
 
 from ...codec.wire.frames import FRAMING_BYTES
-from ...io.block_size import BlockSizer
-from ...io.compression import compression_of, compression_ratio
-from ...io.files import SourceFile
 from ...order.streams import RecordRange
-from ...reading.blocks import Block, BlockCursor, Event
 from ...reading.options import Settings
 from ...reading.progress import Progress
-from ...reading.sequential import SequentialReader
+from ...records.block_size import BlockSizer
+from ...records.blocks import Block, BlockCursor, Event
+from ...records.compression import compression_of, compression_ratio
+from ...records.sequential import SequentialReader
+from ...storage.files import SourceFile
 
 # By default, a dataset that takes no more than this on disk is read to its end.
 _SMALL_BYTES = 16 << 20

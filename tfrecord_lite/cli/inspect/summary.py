@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ...conversion.formats.json_values import to_plain
+from ...inference.moments import Moments
+from ...inference.schemas import holds_examples
+from ...inference.stats import Key, Statistics, collect_statistics
+from ...inference.value_stats import Content, Detail, ValueStats, content_of
 from ...reading.damage import Reporter
-from ...reading.inference import holds_examples
-from ...reading.moments import Moments
-from ...reading.stats import Key, Statistics, collect_statistics
-from ...reading.value_stats import Content, Detail, ValueStats, content_of
 from ...schema.dtypes import KIND_NAMES, Array, Kind
 from ...schema.schema import Schema
 from ..other_messages import KnownMessage, recognize

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING
 from ...codec.arrays.pixels import is_image_shape
 from ...errors import SchemaError, plural, printable
 from ...integrity import require_free
-from ...io.block_size import BlockSizer
-from ...io.files import SourceFile
-from ...io.output.targets import Target
-from ...reading.blocks import BlockCursor
 from ...reading.damage import Reporter
 from ...reading.epochs import read_epochs
 from ...reading.options import Settings, to_settings
 from ...reading.pipeline import decode_events
+from ...records.block_size import BlockSizer
+from ...records.blocks import BlockCursor
+from ...storage.files import SourceFile
+from ...storage.output.targets import Target
 from .. import common
 from ..tfds_folder import find_tfds_folder
 

@@ -17,11 +17,11 @@ from ...codec.wire.frames import FRAMING_BYTES
 from ...codec.wire.spans import Spans, pack, to_bytes
 from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS, check_expansion
-from ...reading.tabular import holds_strings
 from ...schema import features
 from ...schema.dtypes import Array, object_array
 from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.splits import lengths_of
+from ...tables.tabular import holds_strings
 
 VALUES, ROW_SPLITS, SHAPES, PRESENCE = ":values", ":row_splits", ":shapes", ":blanks"
 # The memory for one row inside a record, which becomes a Python object when it is encoded.

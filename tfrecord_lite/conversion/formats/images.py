@@ -14,10 +14,10 @@ import numpy as np
 
 from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format
 from ...errors import SchemaError, TFRecordError, listing, quoted, warn
-from ...reading.stats import Statistics
-from ...reading.tabular import ColumnBatch, Metadata, Presence
+from ...inference.stats import Statistics
 from ...schema.dtypes import object_array
 from ...schema.schema import Schema
+from ...tables.tabular import ColumnBatch, Metadata, Presence
 from .file_names import IMAGE_NAME, OTHER_IMAGE_NAME, DistinctNames, escaped, walk
 from .interface import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec
 from .raw_pixels import pixel_features

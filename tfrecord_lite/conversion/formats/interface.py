@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed, quoted
-from ...reading.tabular import ColumnBatch, Metadata
 from ...schema.features import Feature
 from ...schema.schema import Schema
+from ...tables.tabular import ColumnBatch, Metadata
 from . import Format
 
 # The records of one source, each batch with the metadata that the source has stored, if any.

@@ -22,14 +22,14 @@ from typing import IO, Any
 import numpy as np
 
 from ...errors import SchemaError, TFRecordError, quoted
-from ...io.output.ownership import metadata_name
-from ...io.output.sinks import Sink as ByteSink
 from ...limits import MAX_DIMENSIONS
-from ...reading.tabular import ColumnBatch, Metadata, Presence
 from ...schema.dtypes import object_array
 from ...schema.features import BlobFeature, RaggedFeature
 from ...schema.ragged import unchecked_ragged
 from ...schema.splits import splits_of
+from ...storage.output.ownership import metadata_name
+from ...storage.output.sinks import Sink as ByteSink
+from ...tables.tabular import ColumnBatch, Metadata, Presence
 from ..metadata import dump_metadata, load_metadata
 from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
 from .json_values import dumps, to_plain

@@ -15,13 +15,13 @@ from ...codec.decode.columns import LENGTH_SUFFIX
 from ...codec.encode.columns import unpadded
 from ...codec.encode.values import named
 from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
-from ...io.output.ownership import METADATA_NAME
 from ...limits import check_expansion
-from ...reading.tabular import ColumnBatch, Metadata, Presence, holds_strings
 from ...schema.dtypes import Array
 from ...schema.features import FixedLenSequenceFeature
 from ...schema.ragged import Ragged
 from ...schema.splits import splits_of
+from ...storage.output.ownership import METADATA_NAME
+from ...tables.tabular import ColumnBatch, Metadata, Presence, holds_strings
 from ..metadata import dump_metadata, load_metadata
 from .arrays import (
     PRESENCE,

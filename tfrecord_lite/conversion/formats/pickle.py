@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...codec.decode.decoder import columns_of, concatenate_values
-from ...reading.tabular import ColumnBatch
 from ...schema.ragged import Ragged
 from ...schema.schema import Schema
+from ...tables.tabular import ColumnBatch
 from .interface import OutputSpec
 
 _PROTOCOL = 5

@@ -13,11 +13,11 @@ from ...codec.encode.columns import WithNulls
 from ...codec.encode.encoder import Encoder, ExportedColumn
 from ...codec.wire.frames import frame_all
 from ...codec.wire.spans import Bytes, Offsets, Spans, copy_spans
-from ...reading.tabular import ColumnBatch, Metadata, Presence
 from ...schema import features
 from ...schema.ragged import Ragged
 from ...schema.schema import Schema
 from ...schema.splits import lengths_of
+from ...tables.tabular import ColumnBatch, Metadata, Presence
 from ...writing.shards import Shard
 from .interface import OutputSpec
 

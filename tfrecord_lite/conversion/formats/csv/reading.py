@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ....codec.encode.dataframes import to_columns
 from ....errors import TFRecordError, import_extra
-from ....reading.tabular import ColumnBatch, Metadata
+from ....tables.tabular import ColumnBatch, Metadata
 from ..interface import Batches, ColumnSelection, LocalSource
 from .cells import ESCAPED, TEXT, TYPES, UNKNOWN, is_missing_sql, to_literal
 from .columns import Table, to_table

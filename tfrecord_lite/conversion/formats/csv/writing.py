@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ....errors import WITH_KEYS, Message, SchemaError, import_extra, listing, quoted
-from ....io.output.sinks import Sink
-from ....reading.tabular import ColumnBatch, Metadata
+from ....storage.output.sinks import Sink
+from ....tables.tabular import ColumnBatch, Metadata
 from ..interface import OutputSpec
 from .cells import FORMULA
 
@@ -36,7 +36,7 @@ def write(
 def _flat_columns(batch: ColumnBatch, metadata: Metadata) -> dict[str, Any]:
     """Each column as an Arrow array with one value, or a null, for each record."""
     # Imported here, so that a missing pyarrow is reported as the csv extra.
-    from ....reading.arrow import to_record_batch
+    from ....tables.arrow import to_record_batch
 
     if len(batch) and not batch.columns:
         raise SchemaError("the records have no features, and CSV cannot hold rows without columns.")

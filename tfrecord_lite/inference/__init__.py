@@ -1,0 +1,1 @@
+"""Statistics of records, and the schema that they give."""

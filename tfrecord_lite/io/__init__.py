@@ -1,1 +1,0 @@
-"""Finding, opening, inflating and replacing files. Nothing here looks inside a payload."""

@@ -1,0 +1,215 @@
+"""`Block`: records with their origins, which the fetch step passes to the decode step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ..codec.decode.decoder import Decoded
+from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
+from ..errors import TFRecordError, placed
+from ..schema.splits import splits_of
+from .block_size import BLOCK_BYTES
+
+_Error = TypeVar("_Error", bound=TFRecordError)
+
+
+@dataclass(slots=True)
+class Block:
+    """Record `i` is number `numbers[i]` of the file `names[files[i]]`, at `offsets[i]`.
+
+    Large records may have been `decoded` as they were read. Only the lengths of their payloads are
+    then kept, and the buffer is empty.
+    """
+
+    buffer: Bytes
+    payloads: Spans
+    names: Sequence[str]
+    files: Offsets
+    numbers: Offsets
+    offsets: Offsets
+    decoded: Decoded | None = field(default=None, kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: Any) -> Block:
+        origins = self.files[rows], self.numbers[rows], self.offsets[rows]
+        decoded = None if self.decoded is None else self.decoded[rows]
+        return Block(self.buffer, self.payloads[rows], self.names, *origins, decoded=decoded)
+
+    @property
+    def payload_bytes(self) -> int:
+        return int(self.payloads.lengths.sum())
+
+    def records(self) -> list[bytes]:
+        return to_bytes(self.buffer, self.payloads).tolist()
+
+    def locate(self, error: _Error, row: int) -> _Error:
+        path = self.names[self.files[row]]
+        return placed(error, path=path, record=self.numbers[row], offset=self.offsets[row])
+
+
+# What the fetch step yields. An error is passed along in its place among the records, and not
+# raised, so that every record before it is delivered first and reading can go on after it.
+Event: TypeAlias = Block | TFRecordError
+
+
+def in_order(block: Block, rows: Offsets, errors: Mapping[int, TFRecordError]) -> Iterator[Event]:
+    """Place `i` is row `rows[i]` of the block, unless `errors` has an entry for that place."""
+    start = 0
+    for place in sorted(errors):
+        if place > start:
+            yield block[rows[start:place]]
+        yield errors[place]
+        start = place + 1
+    if start < len(rows):
+        yield block[rows[start:]]
+
+
+def merge(blocks: Sequence[Block]) -> Block:
+    """One block with a buffer of its own, or the only block as it is."""
+    if len(blocks) == 1:
+        return blocks[0]
+    joiner = BlockJoiner(sum(_most_bytes(block.payload_bytes, len(block)) for block in blocks))
+    for block in blocks:
+        joiner.add(block)
+    return joiner.finish()
+
+
+class BlockJoiner:
+    """Copies blocks end to end into one buffer, which starts at `capacity` bytes and grows."""
+
+    def __init__(self, capacity: int) -> None:
+        self._buffer, self._size, self._records = new_buffer(capacity), 0, 0
+        self._names: Sequence[str] = ()
+        self._columns: list[tuple[Offsets, ...]] = []
+
+    def __len__(self) -> int:
+        return self._records
+
+    def add(self, block: Block) -> None:
+        assert block.decoded is None
+        first, size = _extent(block)
+        position, self._size = self._size, self._size + size
+        if self._size + PADDING > len(self._buffer):
+            # The system provides a page only when it is written, so spare room costs nothing.
+            filled, self._buffer = self._buffer[:position], new_buffer(4 * self._size)
+            self._buffer[:position] = filled
+        if first is None:
+            starts = splits_of(block.payloads.lengths)[:-1] + position
+            copy_spans(block.buffer, block.payloads, self._buffer, starts)
+        else:
+            self._buffer[position : self._size] = block.buffer[first : first + size]
+            starts = block.payloads.starts + (position - first)
+        self._names, self._records = block.names, self._records + len(block)
+        origins = block.files, block.numbers, block.offsets
+        self._columns.append((starts, block.payloads.lengths, *origins))
+
+    def finish(self) -> Block:
+        starts, lengths, *origins = map(np.concatenate, zip(*self._columns, strict=True))
+        return Block(
+            self._buffer[: self._size + PADDING], Spans(starts, lengths), self._names, *origins
+        )
+
+
+def _extent(block: Block) -> tuple[int | None, int]:
+    """The start and size of one byte range that covers the records, if it wastes little.
+
+    Otherwise None and the size of the payloads alone, which are then copied one by one.
+    """
+    first, needed = int(block.payloads.starts.min()), block.payload_bytes
+    size = int(block.payloads.ends.max()) - first
+    return (first, size) if size <= _most_bytes(needed, len(block)) else (None, needed)
+
+
+def _most_bytes(payload_bytes: int, records: int) -> int:
+    """What the copy of a block may take, with the gaps between its payloads."""
+    return payload_bytes * 5 // 4 + 16 * records
+
+
+def join_small_blocks(
+    events: Iterable[Event], max_records: int, starts_small: bool = False
+) -> Iterator[Event]:
+    """Join neighbouring small blocks, since decoding has a fixed cost for each block.
+
+    With `starts_small`, the first block is passed on at once and the joined ones double in size
+    from there, so that what is read ahead stays in proportion to what has been used.
+    """
+    pending: list[Block] = []
+    records_given = records = payload_bytes = buffer_bytes = 0
+
+    def flush() -> Iterator[Block]:
+        nonlocal records_given, records, payload_bytes, buffer_bytes
+        if pending:
+            block = merge(pending)
+            pending.clear()
+            records_given, records, payload_bytes, buffer_bytes = records_given + records, 0, 0, 0
+            yield block
+
+    for event in events:
+        if not isinstance(event, Block) or event.decoded is not None:
+            yield from flush()
+            yield event
+        elif len(event):
+            size = event.payload_bytes
+            if is_large := size >= BLOCK_BYTES // 8:
+                yield from flush()
+            # A few records that were picked from a block still keep its whole buffer alive.
+            if not pending or event.buffer is not pending[-1].buffer:
+                buffer_bytes += len(event.buffer)
+            pending.append(event)
+            records, payload_bytes = records + len(event), payload_bytes + size
+            if (
+                is_large
+                or payload_bytes >= BLOCK_BYTES // 4
+                or records >= max_records // 2
+                or buffer_bytes >= 4 * BLOCK_BYTES
+                or (starts_small and records >= records_given)
+            ):
+                yield from flush()
+    yield from flush()
+
+
+class BlockCursor:
+    """Takes exact numbers of records from a stream of blocks, passing on any errors between."""
+
+    def __init__(self, events: Iterator[Event]) -> None:
+        self._events = events
+        self._rest: Block | None = None
+        # Whether the events have run out.
+        self.is_spent = False
+        # The number of records taken or passed over.
+        self.position = 0
+
+    def pick(self, positions: Offsets) -> Iterator[Event]:
+        """The records at these rising positions, passing over those between."""
+        for event in self.take(int(positions[-1]) + 1 - self.position):
+            if isinstance(event, Block):
+                first = self.position - len(event)
+                low, high = positions.searchsorted((first, self.position))
+                event = event if high - low == len(event) else event[positions[low:high] - first]
+            yield event
+
+    def take(self, count: int, max_bytes: int | None = None) -> Iterator[Event]:
+        """The next `count` records, or those up to the one that reaches `max_bytes`."""
+        while count > 0 and (max_bytes is None or max_bytes > 0):
+            event = self._rest or next(self._events, None)
+            if event is None:
+                self.is_spent = True
+                return
+            if isinstance(event, Block):
+                taken = min(count, len(event))
+                if max_bytes is not None and taken:
+                    totals = event.payloads.lengths[:taken].cumsum()
+                    taken = min(taken, int(totals.searchsorted(max_bytes)) + 1)
+                    max_bytes -= int(totals[taken - 1])
+                count -= taken
+                self.position += taken
+                event, self._rest = event[:taken], event[taken:]
+                if not taken:
+                    continue
+            yield event

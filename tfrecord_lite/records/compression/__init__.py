@@ -1,0 +1,142 @@
+"""The table of compressions, and opening a file whichever of them it has.
+
+To add a compression, write a module beside `deflate.py` and give it a line in `COMPRESSIONS`.
+Elsewhere a compression is its name in that table, and "" stands for none.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import NamedTuple
+
+from ...codec.wire.frames import HEADER_BYTES, is_valid_header
+from ...limits import MAX_INFLATED_BYTES
+from ...storage.files import SourceFile
+from ...storage.streams import Compressor, Decompressor, Readable, ReadBuffer, Reopen
+from .deflate import GzipReader, ZlibReader, gzip_writer, is_gzip, is_zlib, zlib_writer
+from .snappy import is_snappy, snappy_reader
+from .standard import bz2_reader, is_bz2, is_xz, is_zstd, xz_reader, zstd_reader
+
+
+class Compression(NamedTuple):
+    # File name endings, in lower case. They choose what is written, never how a file is read.
+    suffixes: tuple[str, ...]
+    # Whether a file has this compression, judged by its first `SNIFF_BYTES` (or all, if fewer).
+    matches: Callable[[bytes], bool]
+    # Its last argument is `max_inflated_bytes`, for a reader that has to inflate whole blocks.
+    reader: Callable[[Readable, Reopen | None, int], Decompressor]
+    # None for a compression that can only be read. We write only what TensorFlow's tools all read.
+    writer: Callable[[], Compressor] | None = None
+
+
+# The keys are the values of `compression=`. Sniffing takes the first line that matches.
+COMPRESSIONS = {
+    "gzip": Compression((".gz", ".gzip"), is_gzip, GzipReader, gzip_writer),
+    "zlib": Compression((".zlib", ".zz", ".deflate"), is_zlib, ZlibReader, zlib_writer),
+    "bz2": Compression((".bz2", ".bzip2"), is_bz2, bz2_reader),
+    "xz": Compression((".xz", ".lzma"), is_xz, xz_reader),
+    "zstd": Compression((".zst", ".zstd"), is_zstd, zstd_reader),
+    "snappy": Compression((".snappy",), is_snappy, snappy_reader),
+}
+
+SNIFF_BYTES = 64
+# A file up to this size is sniffed from its first full read, which saves a system call.
+_SMALL_FILE_BYTES = 1 << 20
+# To estimate a ratio, the second sample is tried if the first gives too much output.
+_SAMPLE_BYTES = (1 << 18, 1 << 14)
+_MAX_SAMPLE_OUTPUT_BYTES = 1 << 24
+
+
+def compression_names(writable: bool = False) -> list[str]:
+    return [name for name, entry in COMPRESSIONS.items() if entry.writer or not writable]
+
+
+def to_compression(name: str | None, writable: bool = False) -> str:
+    """A user's `compression` argument as "auto", "" or a key of `COMPRESSIONS`."""
+    names = compression_names(writable)
+    lowered = name.lower() if isinstance(name, str) else "" if name is None else None
+    if lowered not in ("auto", "", "none", *names):
+        *others, last = map(repr, ["auto", None, *names])
+        why = ", which can only be read" if lowered in COMPRESSIONS else ""
+        raise ValueError(f"compression is {', '.join(others)} or {last}, not {name!r}{why}")
+    return "" if lowered == "none" else str(lowered)
+
+
+def compression_by_suffix(suffix: str) -> str:
+    lowered = suffix.lower()
+    return next((name for name, entry in COMPRESSIONS.items() if lowered in entry.suffixes), "")
+
+
+def new_compressor(compression: str) -> Compressor:
+    """`compression` has passed `to_compression` as writable."""
+    writer = COMPRESSIONS[compression].writer
+    assert writer is not None
+    return writer()
+
+
+def sniff(head: bytes) -> str:
+    """The compression of a file that starts with these bytes, which may be damaged."""
+    if is_valid_header(head):  # A record's length can look like a magic number.
+        return ""
+    return next((name for name, entry in COMPRESSIONS.items() if entry.matches(head)), "")
+
+
+def compression_of(file: SourceFile, asked: str) -> str:
+    return sniff(file.head(SNIFF_BYTES)) if asked == "auto" else asked
+
+
+@contextmanager
+def open_buffer(
+    file: SourceFile,
+    compression: str,
+    start: int = 0,
+    first_read_bytes: int = 0,
+    max_inflated_bytes: int = MAX_INFLATED_BYTES,
+    opened: Readable | None = None,
+) -> Iterator[tuple[ReadBuffer, str]]:
+    """The file's decompressed bytes, and its compression.
+
+    `first_read_bytes` is how much the caller is going to ask of the buffer first. `opened` is
+    the file at `start`, if the caller has it open already.
+    """
+    with file.open(start) if opened is None else nullcontext(opened) as stream:
+        stored = ReadBuffer(stream, start, file.size)
+        if compression == "auto":
+            is_small = 0 < (file.size or 0) <= _SMALL_FILE_BYTES
+            stored.fill(max(SNIFF_BYTES, first_read_bytes if is_small else 0))
+            compression = sniff(stored.view[:SNIFF_BYTES].tobytes())
+        if not compression:
+            yield stored, compression
+            return
+        with ExitStack() as stack:
+            reopen = (lambda: stack.enter_context(file.open())) if file.can_reopen else None
+            reader = COMPRESSIONS[compression].reader(stored, reopen, max_inflated_bytes)
+            yield ReadBuffer(reader), compression
+
+
+def holds_records(file: SourceFile) -> bool:
+    """Whether the file starts with a valid frame header, compressed or not."""
+    try:
+        # Opening a remote file would start a download of megabytes.
+        if file.is_concurrent and not sniff(head := file.head(SNIFF_BYTES)):
+            return is_valid_header(head)
+        with open_buffer(file, "auto") as (buffer, _):
+            return buffer.fill(HEADER_BYTES) and is_valid_header(buffer.view)
+    except (OSError, ImportError):  # If the file is then read, that says which extra is missing.
+        return False
+
+
+def compression_ratio(file: SourceFile, compression: str) -> float:
+    """Decompressed bytes per stored byte at the start of the file; 1 if that cannot be told."""
+    if not compression or not file.can_reopen:
+        return 1.0
+    for size in _SAMPLE_BYTES:
+        sample = file.head(size)
+        reader = COMPRESSIONS[compression].reader(io.BytesIO(sample), None, MAX_INFLATED_BYTES)
+        output = ReadBuffer(reader)
+        output.discard(_MAX_SAMPLE_OUTPUT_BYTES)
+        if output.offset < _MAX_SAMPLE_OUTPUT_BYTES:
+            break
+    return output.offset / len(sample) if output.offset else 1.0

@@ -1,0 +1,364 @@
+"""gzip and zlib: recognizing them, writing them, and reading on past damage.
+
+A file is one or more *members*, each a complete compressed stream with a header of its own.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections import deque
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from ...codec.wire.frames import HEADER_BYTES, is_valid_header
+from ...errors import Message, option_hint
+from ...storage.streams import (
+    Compressor,
+    DecompressionError,
+    Decompressor,
+    Readable,
+    Reopen,
+    fill,
+    read_fully,
+)
+
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"
+_CHUNK_BYTES = 1 << 17
+_MAX_OUTPUT_BYTES = 1 << 20
+# After damage, the next member is sought from this far back: junk can inflate for a while.
+_HISTORY_CHUNKS = 16
+# The first bytes of a member, which hold the flags of both gzip and zlib.
+_FLAGS_END = 4
+
+
+def is_gzip(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is gzip, even with a damaged magic number."""
+    if head.startswith(_GZIP_MAGIC) or head == _GZIP_MAGIC[:2]:
+        return True
+    if len(head) < HEADER_BYTES:
+        return False
+    # With one wrong byte in the magic number, the rest of the header has to make up for it.
+    matches = sum(byte == wanted for byte, wanted in zip(head, _GZIP_MAGIC, strict=False))
+    effort, system = head[8:10]
+    return matches == 2 and effort in (0, 2, 4) and (system < 20 or system == 255)
+
+
+def is_zlib(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is zlib, and not a damaged frame header."""
+    if len(head) < 2:
+        return False
+    method, flags = head[:2]
+    needs_dictionary = flags & 0x20
+    if method & 0x8F != 8 or (method << 8 | flags) % 31 or needs_dictionary:
+        return False
+    # A damaged frame header still has most of the zeros of a length.
+    if head[3:8].count(0) >= 4 and head[2:8] != _EMPTY_ZLIB_BODY:
+        return False
+    try:
+        zlib.decompressobj().decompress(head[:HEADER_BYTES])
+    except zlib.error:
+        return method == 0x78  # What nearly every writer starts with.
+    return True
+
+
+def gzip_writer() -> Compressor:
+    # zlib's gzip header has no name and no time, so equal input gives equal bytes.
+    return _Deflater("gzip")
+
+
+def zlib_writer() -> Compressor:
+    return _Deflater("zlib")
+
+
+class _Deflater:
+    def __init__(self, compression: str) -> None:
+        self._stream = zlib.compressobj(wbits=_WINDOW_BITS[compression])
+
+    def compress(self, data: bytes | bytearray | memoryview) -> bytes:
+        return self._stream.compress(data)
+
+    def flush(self) -> bytes:
+        return self._stream.flush(zlib.Z_SYNC_FLUSH)
+
+    def finish(self) -> bytes:
+        return self._stream.flush()
+
+
+@cache
+def _fast_zlib() -> Any:
+    try:
+        from isal import isal_zlib
+    except ImportError:
+        return zlib
+    return isal_zlib
+
+
+class _Inflater(Decompressor):
+    """Inflates member after member. After a `DecompressionError`, `recover` seeks the next one.
+
+    A failed call gives no output, so saving what precedes damage takes a copy of the state from
+    before the call. ISA-L cannot make one: at its first failure, zlib reads the file again.
+    """
+
+    _compression: str
+
+    def __init__(self, raw: Readable, reopen: Reopen | None, max_bytes: int) -> None:
+        self._reopen = reopen
+        self._start(raw, _fast_zlib() if reopen else zlib)
+
+    def _start(self, raw: Readable, library: Any) -> None:
+        self._raw, self._library = raw, library
+        self._member: Any = None
+        self._input = self._output = b""
+        # What the current member has consumed lately.
+        self._history: deque[memoryview] = deque(maxlen=_HISTORY_CHUNKS)
+        self._failure: DecompressionError | None = None
+        self._delivered, self._is_first_member = 0, True
+
+    def readinto(self, target: memoryview) -> int:
+        while not self._output:
+            if self._failure:
+                raise self._failure
+            if not self._inflate(min(len(target), _MAX_OUTPUT_BYTES)):
+                return 0
+        count = min(len(target), len(self._output))
+        target[:count], self._output = self._output[:count], self._output[count:]
+        self._delivered += count
+        return count
+
+    def _inflate(self, max_bytes: int) -> bool:
+        """Produce some output or a failure. Return False at the end of an undamaged stream."""
+        self._input = self._input or self._next_chunk()
+        if self._member is None and not self._begin_member():
+            return False
+        data, member = self._input, self._member
+        before = member.copy() if self._library is zlib else None
+        try:
+            self._output = member.decompress(data, max_bytes)
+        except self._library.error as error:
+            self._output = b"" if before is None else _inflate_up_to_damage(before, data)
+            self._fail(self._describe(error))
+            return True
+        self._input = member.unused_data if member.eof else member.unconsumed_tail
+        if self._library is zlib:
+            self._history.append(memoryview(data)[: len(data) - len(self._input)])
+        if member.eof:
+            self._member, self._is_first_member = None, False
+        elif not data and not self._output:
+            self._fail(f"the {self._compression} stream is cut short")
+        return True
+
+    def _next_chunk(self) -> Any:
+        chunk = bytearray(_CHUNK_BYTES)
+        count = fill(self._raw, memoryview(chunk))
+        return chunk if count == _CHUNK_BYTES else chunk[:count]
+
+    def _begin_member(self) -> bool:
+        """False at the end of the file, which tapes and block devices pad with zeros."""
+        while not self._is_first_member and self._input.startswith(b"\0"):
+            self._input = self._input.lstrip(b"\0") or read_fully(self._raw, _CHUNK_BYTES)
+        if not self._input:
+            return False
+        if self._library is not zlib and not self._has_valid_start():
+            self._start_again_with_zlib()
+            self._input = self._input or self._next_chunk()
+            return self._member is not None or self._begin_member()
+        self._member = self._library.decompressobj(_WINDOW_BITS[self._compression])
+        self._history.clear()
+        return True
+
+    def _has_valid_start(self) -> bool:
+        """ISA-L ignores reserved flags. zlib would stop there later, and then repeat members."""
+        if len(self._input) < _FLAGS_END:
+            self._input = bytes(self._input) + read_fully(self._raw, _CHUNK_BYTES)
+        try:
+            zlib.decompressobj(_WINDOW_BITS[self._compression]).decompress(self._input[:_FLAGS_END])
+        except zlib.error:
+            return False
+        return True
+
+    def _fail(self, problem: str) -> None:
+        if self._library is zlib:
+            self._failure = DecompressionError(problem)
+        else:
+            self._start_again_with_zlib()
+
+    def _describe(self, error: Exception) -> str:
+        name, reason = self._compression, str(error).rpartition(": ")[2]
+        if reason != "incorrect header check":
+            return f"the {name} stream is damaged ({reason})"
+        if not self._is_first_member:
+            return f"the {name} stream is followed by bytes that are not {name}"
+        return Message(
+            f"this is not {name} data, or its first bytes are damaged",
+            option_hint("compression", "auto", "; with {}, the content decides"),
+        )
+
+    def _start_again_with_zlib(self) -> None:
+        delivered, scratch = self._delivered, memoryview(bytearray(_MAX_OUTPUT_BYTES))
+        assert self._reopen is not None  # Without it, zlib is used from the start.
+        self._start(self._reopen(), zlib)
+        while self._delivered < delivered and self.readinto(scratch[: delivered - self._delivered]):
+            pass
+
+    def recover(self) -> bool:
+        """Move on to the next member, if there is one."""
+        if not isinstance(self._raw, _MemberSearch):
+            self._raw = _MemberSearch(self._raw, self._compression)
+        data = b"".join([*self._history, self._input])
+        # Also after a failed call, zlib tells how much of the input it did not get to.
+        unread = min(len(self._input), len(self._member.unconsumed_tail))
+        self._input = self._raw.next_member(data, len(data) - unread)
+        self._member = self._failure = None
+        self._is_first_member = False
+        return bool(self._input)
+
+
+class GzipReader(_Inflater):
+    _compression = "gzip"
+
+
+class ZlibReader(_Inflater):
+    _compression = "zlib"
+
+
+def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
+    """The output before the damage in `data`. A piece that fails is halved and tried again."""
+    parts, size = [], len(data)
+    while size and data:
+        trial = member.copy()
+        try:
+            parts.append(trial.decompress(data[:size]))
+            member, data = trial, data[size:]
+        except zlib.error:
+            size //= 2
+    # That byte may still complete some output before the damage in it.
+    rest = data[:1]
+    with suppress(zlib.error):
+        while byte := member.decompress(rest, 1):
+            parts.append(byte)
+            rest = member.unconsumed_tail
+    return b"".join(parts)
+
+
+_MAGIC = {"gzip": re.compile(_GZIP_MAGIC), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
+_LONGEST_MAGIC = 3
+_NOT_PADDING = re.compile(b"[^\0]")
+# The tag and the length that come before a protobuf value of bytes.
+_VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
+# Enough for a gzip header with a file name, a Huffman table and the first output.
+_PEEK_BYTES = 1 << 10
+# A candidate that takes or gives this much without failing is a member.
+_TRIAL_BYTES = 1 << 17
+_TRIAL_OUTPUT_BYTES = 1 << 20
+_FIRST_PIECE_BYTES = 1 << 6
+# A failure costs as much as the input at hand, so a member that was found begins with little.
+_FIRST_INPUT_BYTES = 1 << 12
+_FIRST_BUDGET_BYTES = 1 << 20
+_BUDGET_PER_BYTE = 16
+
+
+class _MemberSearch:
+    """Finds the next member after damage. It reads ahead, so it replaces the compressed stream.
+
+    Trying a candidate costs time, so the bytes spent on failed tries have a budget that grows with
+    the position in the file. Without it, a file full of false starts would take quadratic time.
+    """
+
+    def __init__(self, raw: Readable, compression: str) -> None:
+        self._raw, self._magic, self._bits = raw, _MAGIC[compression], _WINDOW_BITS[compression]
+        # `_data[_given:]` has been read ahead. `_offset` counts the bytes before `_data`.
+        self._data, self._given, self._offset = b"", 0, 0
+        self._is_drained = False
+        self._spent = 0
+
+    def readinto(self, target: memoryview) -> int:
+        if count := min(len(target), len(self._data) - self._given):
+            target[:count] = memoryview(self._data)[self._given : self._given + count]
+            self._given += count
+            return count
+        count = self._raw.readinto(target) or 0
+        self._data, self._given, self._offset = b"", 0, self._offset + self._given + count
+        return count
+
+    def next_member(self, data: bytes, consumed: int) -> bytes:
+        """The first bytes of the next member, or none. The stream goes on after them.
+
+        `data` is what was read last, of which the failed member took in `consumed` bytes.
+        """
+        self._take_back(data)
+        reached = self._offset + self._given + consumed
+        # Junk can inflate for a while, so the next member may lie among those bytes.
+        passed = 1 if self._has_budget(self._given + consumed) else max(1, consumed)
+        start = self._find(self._given + passed)
+        self._spent += max(0, reached - self._offset - start)
+        self._given = min(start + _FIRST_INPUT_BYTES, len(self._data))
+        return self._data[start : self._given]
+
+    def _take_back(self, data: bytes) -> None:
+        if len(data) <= self._given:
+            self._given -= len(data)
+        else:
+            self._offset = max(0, self._offset + self._given - len(data))
+            self._data, self._given = data + self._data[self._given :], 0
+
+    def _has_budget(self, position: int) -> bool:
+        return self._spent < _FIRST_BUDGET_BYTES + _BUDGET_PER_BYTE * (self._offset + position)
+
+    def _find(self, position: int) -> int:
+        """Where the next member starts in `_data`, or else its end."""
+        while True:
+            # A candidate is judged by what follows it, so the last bytes wait for the next round.
+            end = len(self._data) - (0 if self._is_drained else _TRIAL_BYTES)
+            for magic in self._magic.finditer(self._data, position, end + _LONGEST_MAGIC - 1):
+                if self._starts_member(magic.start()):
+                    return magic.start()
+            if self._is_drained:
+                return end
+            position = max(position, end)
+            dropped = max(0, position - HEADER_BYTES)
+            more = read_fully(self._raw, _TRIAL_BYTES)
+            self._data, self._is_drained = self._data[dropped:] + more, not more
+            self._offset, position = self._offset + dropped, position - dropped
+
+    def _starts_member(self, start: int) -> bool:
+        """Tell a member from chance, and from a stream that is stored inside a payload."""
+        spent = self._spent
+        if self._has_budget(start):
+            try:
+                return self._is_whole_member(start)
+            except zlib.error:  # It may be a member that is damaged too.
+                pass
+        return self._starts_with_frame(start, max(_PEEK_BYTES, self._spent - spent))
+
+    def _is_whole_member(self, start: int) -> bool:
+        """Inflate in growing pieces, so that a candidate costs no more than it holds."""
+        data, trial = self._data, zlib.decompressobj(self._bits)
+        position, end, made = start, min(start + _TRIAL_BYTES, len(data)), 0
+        while position < end and made < _TRIAL_OUTPUT_BYTES and not trial.eof:
+            piece = data[position : min(end, 2 * position - start + _FIRST_PIECE_BYTES)]
+            position += len(piece)
+            self._spent += len(piece)
+            made += len(trial.decompress(piece, _TRIAL_OUTPUT_BYTES - made))
+        if made <= HEADER_BYTES or not trial.eof:
+            return made > HEADER_BYTES
+        # A stream inside a payload is followed by more of the payload, not by a member.
+        position -= len(trial.unused_data)
+        after = found.start() if (found := _NOT_PADDING.search(data, position, end)) else end
+        self._spent += after - position
+        return end - after < _LONGEST_MAGIC or bool(self._magic.match(data, after))
+
+    def _starts_with_frame(self, start: int, reach: int) -> bool:
+        sample = self._data[start : start + reach]
+        try:
+            header = zlib.decompressobj(self._bits).decompress(sample, HEADER_BYTES)
+        except zlib.error:
+            return False
+        before = self._data[max(0, start - HEADER_BYTES) : start]
+        return is_valid_header(header) and not (
+            is_valid_header(before) or _VALUE_PREFIX.search(before)
+        )

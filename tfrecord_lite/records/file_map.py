@@ -1,0 +1,127 @@
+"""Finding where a file's frames lie: from its index, from its headers, or by reading it through."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..codec.wire import frames
+from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES
+from ..schema.dtypes import Array
+from ..storage.files import SourceFile
+from .frame_reader import Frames, Framing, OnDamage, OnFrames, walk_frames
+from .index import indexes_beside, records_promised_past, spot_checks, valid_bounds
+
+# Past this frame size, reading only the headers beats reading the file through.
+_LARGE_FRAME = 1 << 15
+# A map keeps each frame's size in 32 bits.
+_LONGEST_PAYLOAD = 2**32 - 1 - FRAMING_BYTES
+
+
+class FileMap(NamedTuple):
+    """One file's frames. `numbers` is None unless damage has left gaps in their numbering."""
+
+    offsets: Array
+    sizes: Array
+    numbers: Array | None = None
+
+
+def for_mapping(framing: Framing) -> Framing:
+    """Payloads are checked ahead of reading only where the damaged ones are to be left out."""
+    return replace(framing, checks_payloads=framing.recovers and framing.checks_payloads)
+
+
+def map_file(file: SourceFile, framing: Framing, report: OnDamage) -> FileMap:
+    """From a valid index if there is one, or else from one pass over the file.
+
+    Payloads are read only if `framing` asks for them to be checked.
+    """
+    return map_without_reading(file, framing) or map_by_reading(file, framing, report)
+
+
+def map_without_reading(
+    file: SourceFile, framing: Framing, index: SourceFile | None = None
+) -> FileMap | None:
+    """A plain file's map from an index or its headers. If anything is wrong, reading tells what."""
+    bounds = None if framing.checks_payloads else _bounds_without_reading(file, index)
+    if bounds is None or len(bounds) - 1 < (file.records or 0):
+        return None
+    sizes = np.empty(len(bounds) - 1, np.uint32)
+    np.subtract(bounds[1:], bounds[:-1], out=sizes, casting="unsafe")
+    if int(sizes.max(initial=0)) > framing.max_record_bytes + FRAMING_BYTES:
+        return None
+    _remember_some_checksums(file, bounds)
+    return FileMap(bounds[:-1], sizes)
+
+
+def map_by_reading(
+    file: SourceFile, framing: Framing, report: OnDamage, on_frames: OnFrames | None = None
+) -> FileMap:
+    def remember(found: Frames) -> None:
+        file.remember(int(found.offsets[0]), found.data.data)
+        if on_frames:
+            on_frames(found)
+
+    return scan_file(file, framing, report, remember)
+
+
+def _remember_some_checksums(file: SourceFile, bounds: Array) -> None:
+    """The file was not read through, so the stored checksums of a few records stand for it."""
+    if file.can_seek_cheaply:
+        starts = (bounds[spot_checks(len(bounds) - 1) + 1] - CHECKSUM_BYTES).tolist()
+        checksums = file.read_ranges(starts, [CHECKSUM_BYTES] * len(starts))
+        for start, checksum in zip(starts, checksums, strict=True):
+            file.remember(start, checksum)
+
+
+def _bounds_without_reading(file: SourceFile, index: SourceFile | None) -> Array | None:
+    for candidate in [index] if index else indexes_beside(file):
+        if (bounds := valid_bounds(file, candidate, "")) is not None:
+            return bounds
+    return _hop_large_frames(file) if file.can_seek_cheaply else None
+
+
+def scan_file(file: SourceFile, framing: Framing, report: OnDamage, on_frames: OnFrames) -> FileMap:
+    """Map a file by reading it through. `on_frames` is given its valid frames on the way."""
+    offsets, sizes = GrowingArray(np.int64), GrowingArray(np.uint32)
+
+    def add(found: Frames) -> None:
+        offsets.extend(found.offsets)
+        sizes.extend(found.sizes)
+        on_frames(found)
+
+    framing = replace(framing, max_record_bytes=min(framing.max_record_bytes, _LONGEST_PAYLOAD))
+    count, gaps = walk_frames(file, framing, report, add)
+    numbers = np.delete(np.arange(count + len(gaps), dtype=np.uint32), gaps) if gaps else None
+    return FileMap(offsets.array(), sizes.array(), numbers)
+
+
+class GrowingArray:
+    """An array that grows in place. Joining a list of parts would hold everything twice."""
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self._dtype, self._bytes = dtype, bytearray()
+
+    def extend(self, values: Array) -> None:
+        self._bytes += np.ascontiguousarray(values, self._dtype).data
+
+    def array(self) -> Array:
+        return np.frombuffer(self._bytes, self._dtype)
+
+
+def _hop_large_frames(file: SourceFile) -> Array | None:
+    """The frames' bounds by reading headers alone; None if they are small or anything is wrong."""
+    bounds, size = [0], file.size or 0
+    with file.range_reader() as read_at:
+        while bounds[-1] < size:
+            header = read_at(bounds[-1], HEADER_BYTES)
+            if not frames.is_valid_header(header) or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
+                return None
+            bounds.append(bounds[-1] + frames.claimed_length(header) + FRAMING_BYTES)
+    count = len(bounds) - 1
+    if not count or bounds[-1] != size or records_promised_past(file, count, bounds[-2], size):
+        return None
+    return np.array(bounds, np.int64)

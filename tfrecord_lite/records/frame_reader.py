@@ -1,0 +1,349 @@
+"""Reading one file's frames from start to end, with the damage between them.
+
+A *frame* is one record as it is stored: a header, the payload and its checksum. `read_frames` gives
+them lazily, for decoding. `walk_frames` runs it over a whole file for everything that decodes
+nothing: mapping, counting, copying to the cache, verifying, repairing and indexing.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from ..codec.wire import frames
+from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
+from ..codec.wire.spans import Bytes, Offsets, Spans
+from ..errors import CorruptRecordError, Message, message_of, option_hint, plural
+from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
+from ..storage.files import SourceFile, State
+from ..storage.streams import Readable, ReadBuffer
+from . import lookalikes
+from .block_size import SCAN_BLOCK_BYTES, BlockSizer
+from .compression import open_buffer
+from .index import records_promised_past
+from .resync import skip_to_next_frame
+
+# After damage, frames are taken a few at a time at first, in case more follows.
+_SMALL_READ_BYTES = 1 << 11
+# Searching inside bad payloads checks their bytes again, but never more often than this on average.
+_MAX_RECHECKS = 4
+_SALVAGE_ADVICE = Message(
+    "Save the valid records with ",
+    option_hint("on_error", "skip", "{} or "),
+    "`tfrecord-lite repair`.",
+)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How files are opened and how far their frames are trusted."""
+
+    compression: str = "auto"
+    max_record_bytes: int = MAX_RECORD_BYTES
+    max_inflated_bytes: int = MAX_INFLATED_BYTES
+    checks_headers: bool = True
+    checks_payloads: bool = True
+    # Whether to look for more frames after damage.
+    recovers: bool = False
+    # Whether an index that lists more records shows the file to be cut.
+    consults_index: bool = True
+
+    def to_state(self) -> State:
+        return asdict(self)
+
+    @classmethod
+    def from_state(cls, state: State) -> Framing:
+        return cls(**state)
+
+
+class ByteRange(NamedTuple):
+    """A part of a plain file that begins and ends between frames, and its first record's number."""
+
+    start: int = 0
+    end: int | None = None
+    first_number: int = 0
+    # Where the frame before the part starts. An index is compared with a file's last frame.
+    previous_start: int = 0
+
+
+WHOLE_FILE = ByteRange()
+
+
+class Frames(NamedTuple):
+    """Valid frames that lie end to end. `offsets` says where each begins in the stream."""
+
+    buffer: Bytes
+    payloads: Spans
+    first_number: int
+    offsets: Offsets
+
+    @property
+    def sizes(self) -> Offsets:
+        return self.payloads.lengths + FRAMING_BYTES
+
+    @property
+    def data(self) -> Bytes:
+        """The frames as they lie in the stream, with their headers and checksums."""
+        start = self.payloads.starts[0] - HEADER_BYTES
+        return self.buffer[start : self.payloads[-1:].ends[0] + frames.CHECKSUM_BYTES]
+
+
+OnDamage: TypeAlias = Callable[[CorruptRecordError], object]
+OnFrames: TypeAlias = Callable[[Frames], object]
+
+
+def raise_damage(error: CorruptRecordError) -> NoReturn:
+    raise error
+
+
+def walk_frames(
+    file: SourceFile, framing: Framing, on_damage: OnDamage, on_frames: OnFrames | None = None
+) -> tuple[int, list[int]]:
+    """Read a whole file, passing its valid frames and its damage to the callbacks in order.
+
+    Returns the number of valid frames, and the record number of each damaged place. Unless
+    `framing.recovers`, the first damage ends the walk.
+    """
+    valid, damaged = 0, []
+    with closing(read_frames(file, framing, BlockSizer(target_bytes=SCAN_BLOCK_BYTES))) as items:
+        for item in items:
+            if isinstance(item, Frames):
+                valid += len(item.offsets)
+                if on_frames:
+                    on_frames(item)
+            else:
+                damaged.append(item.record or 0)
+                on_damage(item)
+    return valid, damaged
+
+
+def read_frames(
+    file: SourceFile,
+    framing: Framing,
+    sizer: BlockSizer,
+    byte_range: ByteRange = WHOLE_FILE,
+    stream: Readable | None = None,
+) -> Generator[Frames | CorruptRecordError]:
+    """Every valid frame and every damaged place, in order. Each place counts as one record.
+
+    `stream` is the file at the start of the range, if the caller has it open already.
+    """
+    compression = "" if byte_range.start else framing.compression
+    first_read_bytes, limit = sizer.bytes_to_read(), framing.max_inflated_bytes
+    opened = open_buffer(file, compression, byte_range.start, first_read_bytes, limit, stream)
+    with opened as (buffer, compression):
+        reader = _Reader(file, framing, compression, buffer, byte_range)
+        yield from reader.until_stream_ends(sizer)
+        while framing.recovers and buffer.recover():
+            yield from reader.until_stream_ends(sizer)
+        if byte_range.end is None and not reader.has_damage:
+            yield from reader.missing_records()
+
+
+class _Reader:
+    def __init__(
+        self,
+        file: SourceFile,
+        framing: Framing,
+        compression: str,
+        buffer: ReadBuffer,
+        byte_range: ByteRange,
+    ) -> None:
+        self._file, self._framing, self._compression = file, framing, compression
+        self._buffer, self._end, self._number = buffer, byte_range.end, byte_range.first_number
+        self._limit = framing.max_record_bytes
+        if compression:
+            self._limit = min(self._limit, framing.max_inflated_bytes)
+        self._last_offset, self._rechecked_bytes = byte_range.previous_start, 0
+        self.has_damage = self._has_reported_failure = False
+
+    def until_stream_ends(self, sizer: BlockSizer) -> Iterator[Frames | CorruptRecordError]:
+        """Take valid frames in bulk, and examine alone each frame at which that stops."""
+        buffer, small_read, wanted = self._buffer, 0, sizer.bytes_to_read()
+        self._has_reported_failure = False
+        while self._end is None or buffer.offset < self._end:
+            buffer.fill(1 if small_read else wanted)
+            if not len(buffer):
+                break
+            payloads, is_last = self._find(small_read or max(wanted, len(buffer) // 8))
+            if len(payloads):
+                if not (small_read or is_last):
+                    payloads = payloads[: sizer.records_to_take(payloads.lengths, len(buffer))]
+                    if not len(payloads):
+                        wanted = max(sizer.bytes_to_read(), wanted + wanted // 4)
+                        continue
+                if valid := self._count_valid(payloads):
+                    yield self._take(payloads[:valid])
+                if valid == len(payloads):
+                    small_read = 2 * small_read if small_read < sizer.target_bytes else 0
+                    wanted = sizer.bytes_to_read()
+                    continue
+            if error := self._examine(is_known_bad=len(payloads) > 0):
+                yield error
+                if not self._framing.recovers:
+                    return
+                small_read = _SMALL_READ_BYTES
+        if buffer.failure and not self._has_reported_failure:
+            yield self._damage(message_of(buffer.failure) + ".", "compression", buffer.offset)
+
+    def _find(self, within: int) -> tuple[Spans, bool]:
+        """The whole frames that start in the next `within` bytes, and whether they are the last."""
+        buffer = self._buffer
+        is_last = buffer.is_drained and within >= len(buffer)
+        if self._end is not None and self._end - buffer.offset <= min(within, len(buffer)):
+            within, is_last = self._end - buffer.offset, True
+        stop = buffer.start + within
+        return frames.find_payloads(buffer.array, buffer.start, buffer.end, stop), is_last
+
+    def _count_valid(self, payloads: Spans) -> int:
+        if len(self._buffer) > self._limit and np.count_nonzero(payloads.lengths > self._limit):
+            payloads = payloads[: (payloads.lengths > self._limit).argmax()]
+        if self._framing.checks_payloads:
+            return frames.count_valid_frames(self._buffer.array, payloads)
+        if self._framing.checks_headers:
+            return frames.count_valid_headers(self._buffer.array, payloads)
+        return len(payloads)
+
+    def _take(self, payloads: Spans) -> Frames:
+        buffer = self._buffer
+        offsets = payloads.starts + (buffer.offset - buffer.start - HEADER_BYTES)
+        taken = Frames(buffer.array, payloads, self._number, offsets)
+        self._last_offset = int(offsets[-1])
+        self._number += len(payloads)
+        buffer.advance(
+            self._last_offset + int(payloads.lengths[-1]) + FRAMING_BYTES - buffer.offset
+        )
+        return taken
+
+    def _examine(self, is_known_bad: bool) -> CorruptRecordError | None:
+        """Read the next frame whole, or else say what is wrong with it and move past."""
+        buffer, offset = self._buffer, self._buffer.offset
+        buffer.fill(lookalikes.HEAD_BYTES)
+        is_valid = frames.is_valid_header(buffer.view)
+        if not offset and not is_valid and (error := self._other_format()):
+            return error
+        if len(buffer) < HEADER_BYTES:
+            return self._cut(f"{plural(len(buffer), 'byte')} into a header of {HEADER_BYTES}")
+        if not is_valid and self._framing.checks_headers:
+            return self._bad_header()
+        length = frames.claimed_length(buffer.view)
+        if length > self._limit:
+            return self._too_long(length)
+        size = length + FRAMING_BYTES
+        if not self._compression and self._file.size is not None:
+            left = max(self._file.size - offset, len(buffer))
+            if left < size:
+                return self._cut(f"{plural(left, 'byte')} into a frame of {size:,}")
+        try:
+            # Include the next header, which `_bad_payload` needs, to avoid a second buffer.
+            buffer.fill(size + HEADER_BYTES)
+        except MemoryError:
+            self._discard(size)
+            problem = f"the record claims {length:,} bytes, more than fits in memory."
+            return self._damage(problem, "limit", offset)
+        if len(buffer) < size:
+            return self._cut(f"{plural(len(buffer), 'byte')} into a frame of {size:,}")
+        return self._bad_payload(size) if is_known_bad else None
+
+    def _other_format(self) -> CorruptRecordError | None:
+        """Say what the file is, if it starts like some other type of file."""
+        head = bytes(self._buffer.view[: lookalikes.HEAD_BYTES])
+        has_length = len(head) >= HEADER_BYTES and frames.claimed_length(head) < 2**32
+        if has_length and not self._framing.checks_headers:
+            return None
+        if not (problem := lookalikes.describe(head, self._compression)):
+            return None
+        self._search()
+        return self._damage(problem, "format", 0)
+
+    def _bad_header(self) -> CorruptRecordError:
+        offset = self._buffer.offset
+        self._search()
+        problem = "the checksum of the record's length is wrong, so the header is damaged."
+        if not offset:
+            problem = "the first header is damaged, or this is not a TFRecord file."
+        return self._damage(problem, "header", offset)
+
+    def _too_long(self, length: int) -> CorruptRecordError:
+        offset = self._buffer.offset
+        if length > MAX_RECORD_BYTES:  # No message is this long, so the length may be made up.
+            self._search()
+        else:
+            self._discard(length + FRAMING_BYTES)
+        limit, option = self._framing.max_record_bytes, "max_record_bytes"
+        if length <= limit:
+            limit, option = self._framing.max_inflated_bytes, "max_inflated_bytes"
+        problem = Message(
+            f"the record claims {length:,} bytes, past the limit of {limit:,}.",
+            option_hint(option, text=" If that is its true size, raise {}."),
+        )
+        return self._damage(problem, "limit", offset)
+
+    def _bad_payload(self, size: int) -> CorruptRecordError:
+        offset = self._buffer.offset
+        may_recheck = self._rechecked_bytes <= _MAX_RECHECKS * (offset + size)
+        if self._framing.recovers and may_recheck and self._has_lost_bytes(size):
+            self._rechecked_bytes += size
+            self._search()
+        else:
+            self._discard(size)
+        problem = "the checksum of the payload is wrong, so it is damaged."
+        return self._damage(problem, "payload", offset)
+
+    def _has_lost_bytes(self, size: int) -> bool:
+        """Whether the next frame seems to start inside this one, and not at its end."""
+        buffer = self._buffer
+        if len(buffer) == size or frames.is_valid_header(buffer.view, size):
+            return False
+        end = min(buffer.start + size + HEADER_BYTES, buffer.end)
+        return frames.find_valid_header(buffer.array, buffer.start + 1, end) is not None
+
+    def _cut(self, where: str) -> CorruptRecordError:
+        buffer, offset = self._buffer, self._buffer.offset
+        self._discard(sys.maxsize)
+        if buffer.failure:
+            self._has_reported_failure = True
+            return self._damage(message_of(buffer.failure) + ".", "compression", offset)
+        return self._damage(f"the file is cut short: it ends {where}.", "cut", offset)
+
+    def _search(self) -> None:
+        if self._framing.recovers:
+            skip_to_next_frame(self._buffer)
+
+    def _discard(self, size: int) -> None:
+        if self._framing.recovers:
+            self._buffer.discard(size)
+
+    def missing_records(self) -> Iterator[CorruptRecordError]:
+        """A cut between two records shows only against a count that was stored elsewhere."""
+        end, stated = self._buffer.offset, self._file.records
+        if stated is not None and stated > self._number:
+            listing = "dataset_info.json"
+        elif self._framing.consults_index and (
+            listed := records_promised_past(self._file, self._number, self._last_offset, end)
+        ):
+            listing, stated = listed
+        else:
+            return
+        problem = (
+            f"the file is cut short: it has {plural(self._number, 'record')}, but {listing} lists "
+            f"{stated:,}. If it was shortened on purpose, remove or rebuild {listing}."
+        )
+        yield self._damage(problem, "cut", end)
+
+    def _damage(self, problem: str, kind: str, offset: int) -> CorruptRecordError:
+        if kind in ("header", "payload", "cut", "compression") and not self._framing.recovers:
+            problem += " " + _SALVAGE_ADVICE
+        error = CorruptRecordError(
+            problem, path=self._file.name, record=self._number, offset=offset
+        )
+        error.kind = kind
+        error.size = self._buffer.offset - offset if self._framing.recovers else None
+        self._number += 1
+        self.has_damage = True
+        return error

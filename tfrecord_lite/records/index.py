@@ -1,0 +1,145 @@
+"""Index files: one `offset size` line per frame, as DALI and the `tfrecord` package have them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, claimed_length, is_valid_header
+from ..codec.wire.spans import Offsets
+from ..errors import printable
+from ..storage.files import SourceFile
+from ..storage.streams import read_fully
+from .compression import compression_of
+
+INDEX_SUFFIX = ".idx"
+_CHUNK_BYTES = 1 << 20
+_LONGEST_LINE = 64
+_SPOT_CHECKS = 64
+# Each look at a remote file is a request, so only the headers in one range this long are checked.
+_REMOTE_CHECK_BYTES = 1 << 10
+
+
+def index_names(base_name: str) -> list[str]:
+    """Our name for a file's index, and then those that other tools give it."""
+    stem = os.path.splitext(base_name)[0]
+    return [base_name + INDEX_SUFFIX, stem + INDEX_SUFFIX, stem + ".tfindex", stem + ".index"]
+
+
+def indexes_beside(file: SourceFile) -> Iterator[SourceFile]:
+    # Each look at a remote folder is a request.
+    names = index_names(file.base_name)[: None if file.can_seek_cheaply else 1]
+    return filter(None, map(file.beside, dict.fromkeys(names)))
+
+
+def format_lines(offsets: Offsets, sizes: Offsets) -> bytes:
+    numbers = np.column_stack([offsets, sizes]).ravel().tolist()
+    return b"%d %d\n" * len(offsets) % tuple(numbers)
+
+
+def read_bounds(index: SourceFile) -> Offsets | None:
+    """Where each frame starts and where the last ends; None if this is not a whole index."""
+    bounds, rest, end = bytearray(), b"", 0
+    with index.open() as stream:
+        while (chunk := read_fully(stream, _CHUNK_BYTES)) or rest:
+            text = rest + chunk
+            cut = text.rfind(b"\n") + 1 if chunk else len(text)
+            text, rest = text[:cut], text[cut:]
+            if text.translate(None, b"0123456789 \t\r\n") or len(rest) > _LONGEST_LINE:
+                return None
+            if not text.strip():
+                continue
+            numbers = np.fromstring(text, np.int64, sep=" ")
+            starts, sizes = numbers[::2], numbers[1::2]
+            if len(starts) != len(sizes) or starts[0] != end or not _lie_end_to_end(starts, sizes):
+                return None
+            bounds += starts.tobytes()
+            end = int(starts[-1] + sizes[-1])
+    bounds += np.int64(end).tobytes()
+    return np.frombuffer(bounds, np.int64)
+
+
+def _lie_end_to_end(starts: Offsets, sizes: Offsets) -> bool:
+    are_frames = FRAMING_BYTES <= sizes.min() <= sizes.max() < 2**32
+    return bool(are_frames) and np.array_equal(starts[1:], starts[:-1] + sizes[:-1])
+
+
+def valid_bounds(file: SourceFile, index: SourceFile, compression: str) -> Offsets | None:
+    """The index's bounds, if it describes the file as it is now. `compression` may be "auto"."""
+    written, indexed = file.modified(), index.modified()
+    if written is not None and indexed is not None and indexed < written:
+        return None
+    bounds = read_bounds(index)
+    if bounds is None or file.size is None:
+        return None
+    # Valid headers where the index says also show that the file is plain, without sniffing it.
+    if compression in ("", "auto") and bounds[-1] == file.size and _headers_agree(file, bounds):
+        return bounds
+    # A gzip member ends with its inflated size. A zlib stream has nothing to compare.
+    if compression_of(file, compression) != "gzip" or file.size < 4:
+        return None
+    (trailer,) = file.read_ranges([file.size - 4], [4])
+    return bounds if int.from_bytes(trailer, "little") == bounds[-1] % 2**32 else None
+
+
+def spot_checks(count: int) -> Offsets:
+    """The numbers of a few records, spread evenly over a file of `count`."""
+    return np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64)
+
+
+def _headers_agree(file: SourceFile, bounds: Offsets) -> bool:
+    """Look at a few headers. Reading checks every other, so a wrong line gives no wrong record."""
+    spots = spot_checks(len(bounds) - 1)
+    if file.is_concurrent and len(spots):
+        # In the middle, where a frame's offset depends on the most others being right.
+        spots = np.arange((len(bounds) - 1) // 2, len(bounds) - 1)[:_SPOT_CHECKS]
+        first = int(bounds[spots[0]])
+        spots = spots[bounds[spots] < first + _REMOTE_CHECK_BYTES]
+        places = (bounds[spots] - first).tolist()
+        (data,) = file.read_ranges([first], [places[-1] + HEADER_BYTES])
+        headers = [data[place : place + HEADER_BYTES] for place in places]
+    else:
+        headers = file.read_ranges(bounds[spots].tolist(), [HEADER_BYTES] * len(spots))
+    sizes = (bounds[spots + 1] - bounds[spots]).tolist()
+    return all(
+        is_valid_header(header) and claimed_length(header) + FRAMING_BYTES == size
+        for header, size in zip(headers, sizes, strict=True)
+    )
+
+
+class IndexEnd(NamedTuple):
+    """An index, and where it says that the last frame starts."""
+
+    file: SourceFile
+    last_offset: int
+
+
+def index_ends(file: SourceFile) -> list[IndexEnd]:
+    return [IndexEnd(index, _last_offset(index)) for index in indexes_beside(file)]
+
+
+def records_promised_past(
+    file: SourceFile, count: int, last_offset: int, end: int
+) -> tuple[str, int] | None:
+    """The name and the count of an index that agrees with the whole file and then goes on."""
+    for index, listed in index_ends(file) if file.download is None else file.download.index_ends():
+        # Another tool's name may belong to `train.tfrecord` as well as to `train.old`.
+        may_be_its_own = count or index.base_name == file.base_name + INDEX_SUFFIX
+        if not may_be_its_own or listed < end:
+            continue
+        bounds, last_frame = read_bounds(index), [last_offset, end] if count else [end]
+        if bounds is not None and bounds[max(0, count - 1) : count + 1].tolist() == last_frame:
+            return printable(index.base_name), len(bounds) - 1
+    return None
+
+
+def _last_offset(index: SourceFile) -> int:
+    """Read from the last line alone, since nearly every index ends where its file does."""
+    if not index.size:
+        return -1
+    start = max(0, index.size - _LONGEST_LINE)
+    words = index.read_ranges([start], [index.size - start])[0].split()
+    return int(words[-2]) if len(words) > 1 and words[-2].isdigit() else -1

@@ -1,0 +1,127 @@
+"""How shards are named: `train.tfrecord-00002-of-00008`, with a compression suffix staying last.
+
+A *template* is a target's name that says where the numbers go: `train-{shard}.parquet`.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections import defaultdict
+
+from ...errors import TFRecordError, listing, printable, warn
+from ...records.compression import compression_by_suffix, compression_names
+
+SHARD = re.compile(
+    r"(?P<stem>.*)-(?P<index>\d{3,})-of-(?P<count>\d{3,})(?P<suffix>\D[^/\\]*)?", re.S
+)
+SHARD_PLACE = "-{shard}"
+# `name@8`, or `name@8.gz`
+SHARDED_NAME = re.compile(r"(?P<stem>.*)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/\\]*)?", re.S)
+# Hadoop's suffix for zlib. Unlike the others, it does not move to the end of a shard's name.
+_HADOOP_ZLIB_SUFFIX = ".deflate"
+# Compressions that we neither read nor write. A plain file must not get one of these names either.
+_OTHER_COMPRESSION_SUFFIX = re.compile(r"\.(lz4|lzo|zip|7z)")
+
+
+def split_compression_suffix(name: str) -> tuple[str, str]:
+    """The name without a suffix such as `.gz`, which shards keep last, and that suffix."""
+    stem, suffix = os.path.splitext(name)
+    is_written = compression_by_suffix(suffix) in compression_names(writable=True)
+    moves = is_written and suffix.lower() != _HADOOP_ZLIB_SUFFIX
+    return (stem, suffix) if moves else (name, "")
+
+
+def compression_by_name(name: str) -> str:
+    """The compression to write under a name, also a shard's such as `train.gz-00000-of-00002`.
+
+    Raises:
+        ValueError: If the name promises a compression that cannot be written.
+    """
+    name = name.removesuffix(SHARD_PLACE)
+    shard = SHARD.fullmatch(name)
+    unsharded = shard["stem"] if shard and not shard["suffix"] else name
+    suffix = os.path.splitext(unsharded)[1].lower()
+    compression = compression_by_suffix(suffix)
+    if compression in compression_names(writable=True):
+        return compression
+    if compression or _OTHER_COMPRESSION_SUFFIX.fullmatch(suffix):
+        raise ValueError(
+            f"{os.path.basename(name)!r} promises {compression or suffix[1:]} compression, which "
+            f"cannot be written{', only read' if compression else ''}. "
+            "End the name in .gz or .zlib, or drop the suffix."
+        )
+    return ""
+
+
+def is_template(name: str) -> bool:
+    """Whether a target's name has `{shard}`. Raises if readers would not recognize its shards."""
+    if "{shard}" not in name:
+        return False
+    if name.count("{shard}") > 1 or not re.search(r"-\{shard\}(?!\d)", name):
+        raise ValueError(
+            f"{name!r} must have {{shard}} once, after a hyphen and before no digit, as in "
+            "'train-{shard}.tfrecord'. Only such names are recognized as shards."
+        )
+    return True
+
+
+def around_numbers(name: str) -> tuple[str, str]:
+    """What comes before and after `-00002-of-00008` in the names of this target's shards."""
+    stem, place, suffix = name.rpartition(SHARD_PLACE)
+    return (stem, suffix) if place else split_compression_suffix(name)
+
+
+def shard_name(name: str, index: int, count: int) -> str:
+    stem, suffix = around_numbers(name)
+    return f"{stem}-{index:05}-of-{count:05}{suffix}"
+
+
+def is_shard_of(candidate: str, name: str) -> bool:
+    shard = SHARD.fullmatch(candidate)
+    if shard is None:
+        return False
+    return candidate == shard_name(name, int(shard["index"]), int(shard["count"]))
+
+
+class MissingShardError(TFRecordError, FileNotFoundError):
+    """Both a missing file and a dataset that is not whole, so either `except` catches it."""
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        # Dask pickles errors with tblib. For a class without a `__reduce__` of its own, that calls
+        # `ValueError.__new__`, which refuses a class that is also an OSError.
+        return super().__reduce__()
+
+
+def require_all_shards(names: list[str]) -> None:
+    sets = defaultdict(set)
+    for shard in filter(None, map(SHARD.fullmatch, names)):
+        sets[shard["stem"], shard["count"], shard["suffix"] or ""].add(int(shard["index"]))
+    for (stem, count, suffix), present in sets.items():
+        first = int(max(present) == int(count) and 0 not in present)  # Some writers count from 1.
+        wanted = range(first, first + int(count))
+        if absent := len(wanted) - sum(index in wanted for index in present):
+            missing = next(index for index in wanted if index not in present)
+            name = f"{stem}-{missing:0{len(count)}}-of-{count}{suffix}"
+            pattern = f"{glob.escape(stem)}-*-of-{count}{glob.escape(suffix)}"
+            raise MissingShardError(
+                f"missing {absent} of {int(count)} shards, starting with '{printable(name)}'. To "
+                f"read those that are present, use the glob '{printable(pattern)}'."
+            )
+
+
+def warn_of_rival_sets(names: list[str]) -> None:
+    """Warn if one name has several sets of shards, as a rerun with another count leaves."""
+    sets_by_name = defaultdict(set)
+    for shard in filter(None, map(SHARD.fullmatch, names)):
+        stem, suffix = shard["stem"], shard["suffix"] or ""
+        # The `x` keeps a lone `.gz` from being taken for the name of a hidden file.
+        extension = split_compression_suffix(f"x{suffix}")[0].removeprefix("x")
+        sets_by_name[stem + extension].add(f"{stem}@{int(shard['count'])}{suffix}")
+    if rivals := next((sets for sets in sets_by_name.values() if len(sets) > 1), None):
+        warn(
+            f"{listing(sorted(rivals))} are sets of shards with one name, and all are read, so "
+            "records may repeat. Remove the stale set, or give the one that you want as the "
+            "source. To read them all, give them in a list."
+        )
