@@ -17,11 +17,11 @@ from .reading.options import ScanOptions, Settings, to_settings
 from .reading.progress import Progress
 from .records.frame_reader import Frames, Framing, OnFrames, raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
+from .records.sources import Source
 from .storage.files import Location, RecordSlice, SourceFile
-from .storage.output.staging import partial_name
-from .storage.output.targets import Target
 from .storage.read_ahead import read_ahead
-from .storage.sources import Source
+from .storage.staging import partial_name
+from .writing.targets import Target
 from .writing.writer import Writer
 
 if TYPE_CHECKING:

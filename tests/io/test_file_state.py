@@ -11,7 +11,7 @@ from tfrecord_lite.records.cache import Cache
 from tfrecord_lite.records.file_map import map_file
 from tfrecord_lite.records.frame_reader import Framing
 from tfrecord_lite.records.indexed import IndexedReader
-from tfrecord_lite.storage.sources import file_from_state, resolve
+from tfrecord_lite.records.sources import file_from_state, resolve
 
 
 class PlainUnpickler(pickle.Unpickler):

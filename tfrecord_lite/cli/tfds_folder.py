@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import TFRecordError, message_of, warn
+from ..records.splits import INFO_NAME, shard_lengths
 from ..storage.files import SourceFile
-from ..storage.sources.splits import INFO_NAME, shard_lengths
 from ..tfds.description import FEATURES_NAME, Leaf, read_leaves
 from ..tfds.labels import class_names
 

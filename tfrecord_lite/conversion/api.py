@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from ..reading.options import ReadOptions, to_settings
+from ..records.sources import Source
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
-from ..storage.sources import Source
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

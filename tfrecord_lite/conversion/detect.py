@@ -15,14 +15,20 @@ from urllib.parse import unquote
 from ..errors import TFRecordError
 from ..reading.options import Settings
 from ..records.compression import holds_records
+from ..records.names import (
+    SHARD,
+    SHARD_PLACE,
+    SHARDED_NAME,
+    is_ignored_folder,
+    is_in_ignored_folder,
+    shard_name,
+)
+from ..records.splits import parse_split
 from ..storage.files import SourceFile, is_url
 from ..storage.local import LocalFile
-from ..storage.output.ownership import METADATA_NAME, metadata_name
 from ..storage.read_ahead import read_ahead
-from ..storage.sources.folders import is_ignored_folder, is_in_ignored_folder
-from ..storage.sources.shards import SHARD, SHARD_PLACE, SHARDED_NAME, shard_name
-from ..storage.sources.slices import parse_split
 from ..storage.streams import read_fully
+from ..writing.targets import METADATA_NAME, metadata_name
 from .formats import FORMATS, TFRECORD, Format, format_by_suffix
 from .formats.file_names import escaped, is_image_name, walk
 

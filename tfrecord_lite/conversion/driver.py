@@ -14,12 +14,11 @@ from ..integrity import require_free
 from ..reading.damage import Reporter
 from ..reading.options import Settings
 from ..reading.progress import Progress
+from ..records.names import is_template, shard_name
 from ..storage.files import SourceFile
 from ..storage.local import LocalFile
-from ..storage.output.ownership import metadata_name
-from ..storage.output.staging import sync_file
-from ..storage.output.targets import Target
-from ..storage.sources.shards import is_template, shard_name
+from ..storage.staging import sync_file
+from ..writing.targets import Target, metadata_name
 from .detect import is_record_slice, open_source
 from .exporting import Exporter
 from .formats import TFRECORD, Format

@@ -8,10 +8,10 @@ from contextlib import closing
 
 from ..errors import TFRecordError
 from ..reading.progress import Progress
+from ..records.names import partition_keys, warn_of_dropped_keys
 from ..schema.schema import Schema
 from ..storage.files import SourceFile
 from ..storage.local import LocalFile
-from ..storage.sources.folders import partition_keys, warn_of_dropped_keys
 from .detect import local_copy
 from .formats import Format
 from .formats.interface import Batches, ColumnSelection, LocalSource, OutputSpec

@@ -10,9 +10,9 @@ from ..arguments import whole_number
 from ..errors import Message, option_hint
 from ..inference.schemas import declared_decoder, is_declared, to_names
 from ..records.compression import to_compression
+from ..records.names import compression_by_name, is_template
 from ..schema.features import ImageFeature
 from ..schema.schema import to_schema
-from ..storage.sources.shards import compression_by_name, is_template
 from ..writing.writer import check_sharding
 from .formats import FORMATS, TFRECORD, Format, format_by_suffix, format_named
 from .formats.interface import OutputSpec

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..storage.output.folders import RemoteFolder
+from ..storage.folders import RemoteFolder
 from ..storage.parallel import map_on_executor
 
 _TASKS_AHEAD = 1024

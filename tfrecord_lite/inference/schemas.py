@@ -19,10 +19,10 @@ from ..reading.options import Settings
 from ..reading.pipeline import decode_events
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
+from ..records.names import partition_keys, warn_of_dropped_keys
 from ..records.sequential import SequentialReader
 from ..schema.schema import Schema, to_schema
 from ..storage.files import SourceFile
-from ..storage.sources.folders import partition_keys, warn_of_dropped_keys
 from .stats import Statistics, StatisticsDecoder, collect_statistics
 from .value_stats import Detail
 

@@ -28,10 +28,10 @@ from ..inference.schemas import (
 from ..inference.stats import StatisticsDecoder, collect_statistics
 from ..records.block_size import SCAN_BLOCK_BYTES, BlockSizer
 from ..records.blocks import BlockCursor
+from ..records.sources import Source
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import SourceFile, left_in_place
 from ..storage.parallel import map_in_threads
-from ..storage.sources import Source
 from .batching import in_batches
 from .collate import Collator, Transform, apply_transform, require_callable
 from .damage import Reporter

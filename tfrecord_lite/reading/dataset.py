@@ -16,10 +16,10 @@ from ..inference.schemas import decoder_or_payloads
 from ..order.shuffling import random_parts
 from ..records.cache import Cache
 from ..records.indexed import map_any_files
+from ..records.sources import Source, system_for
 from ..schema.dtypes import Array
 from ..schema.schema import SchemaLike
 from ..storage.files import Location, SourceFile, State
-from ..storage.sources import Source, system_for
 from .collate import Collator, Transform, require_callable
 from .damage import Reporter
 from .indexed_source import IndexedSource

@@ -20,10 +20,10 @@ from ..records.cache import Cache
 from ..records.file_map import GrowingArray
 from ..records.indexed import fingerprint, map_any_files, map_plain_files
 from ..records.random_access import Concatenation, RandomAccess
+from ..records.sources import file_from_state
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from ..storage.files import SourceFile, State
-from ..storage.sources import file_from_state
 from .collate import Collator, Transform
 from .dataset import Dataset
 from .epochs import can_seek, require_repeatable

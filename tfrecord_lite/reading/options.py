@@ -16,8 +16,8 @@ from ..records.cache import Cache
 from ..records.compression import to_compression
 from ..records.counting import count_files
 from ..records.frame_reader import Framing
+from ..records.sources import Source, resolve
 from ..storage.files import SourceFile
-from ..storage.sources import Source, resolve
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[CorruptRecordError], object]
 

@@ -17,7 +17,7 @@ from typing import BinaryIO
 from ..errors import CorruptRecordError, printable
 from ..storage.files import Location, SourceFile, State
 from ..storage.local import LocalFile, LocalVersion
-from ..storage.output.staging import staging_path
+from ..storage.staging import staging_path
 from .file_map import FileMap, for_mapping, map_file, scan_file
 from .frame_reader import Frames, Framing, OnDamage, OnFrames, raise_damage, walk_frames
 from .index import indexes_beside, valid_bounds

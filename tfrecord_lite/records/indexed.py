@@ -18,7 +18,6 @@ from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
 from ..storage.files import RecordSlice, SourceFile, State
 from ..storage.read_ahead import look_then_read
-from ..storage.sources import file_from_state
 from .blocks import Event
 from .cache import Cache
 from .compression import compression_of
@@ -32,6 +31,7 @@ from .file_map import (
 from .frame_reader import Framing, OnDamage, OnFrames
 from .frames_at import Origins, read_frames_at
 from .random_access import RandomAccess
+from .sources import file_from_state
 
 # Of each end of a file. Saved states depend on it.
 _FINGERPRINT_BYTES = 1024

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ..errors import SchemaError, quoted
+from ..records.sources import system_for
+from ..records.splits import read_json
 from ..storage.files import Location, SourceFile
-from ..storage.sources import system_for
-from ..storage.sources.splits import read_json
 
 FEATURES_NAME = "features.json"
 # What parsing raises for JSON that has another structure.

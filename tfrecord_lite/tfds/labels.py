@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import TFRecordError, printable
+from ..records.sources import system_for
 from ..storage.files import Location, SourceFile
-from ..storage.sources import system_for
 from .description import FEATURES_NAME, Leaf, read_leaves
 
 _NAMES_SUFFIX = ".labels.txt"

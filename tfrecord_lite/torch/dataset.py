@@ -23,9 +23,9 @@ from ..reading.pickling import pack_state, unpack_state
 from ..reading.progress import Progress
 from ..reading.rank_reader import RankReader
 from ..records.cache import Cache
+from ..records.sources import Source
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
-from ..storage.sources import Source
 from .frameworks import dataloader_asking_length, refuse_second_sharding
 from .internals import register_collate
 from .ranks import count_together, present_world_size, rank_and_world_size

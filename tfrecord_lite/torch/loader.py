@@ -19,9 +19,9 @@ from ..reading.collate import Transform
 from ..reading.damage import Reporter
 from ..reading.dataset import Dataset
 from ..reading.progress import Progress
+from ..records.sources import Source
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
-from ..storage.sources import Source
 from .dataset import TFRecordDataset
 from .frameworks import lightning_overrides, refuse_rebuilding, should_ignore_sampler_epoch
 from .transport import Transport

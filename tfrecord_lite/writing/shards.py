@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Any
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
+from ..records.compression import new_compressor
 from ..records.index import INDEX_SUFFIX, format_lines
+from ..records.names import is_template, shard_name
 from ..schema.splits import lengths_of, row_holding, splits_of
-from ..storage.output.sinks import Sink, send_all
-from ..storage.output.staging import PartialFile, remove_local
-from ..storage.output.targets import Target
-from ..storage.sources.shards import is_template, shard_name
+from ..storage.staging import PartialFile, remove_local, send_all
+from .targets import Target
 
 
 def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
@@ -216,3 +216,45 @@ class Shards:
             self._require_room(self.names())
         self.has_touched_target = True
         self._target.publish(partials)
+
+
+_BUFFER_BYTES = 1 << 17
+
+
+class Sink:
+    """Collects small writes, and compresses on the way out."""
+
+    def __init__(self, send: Callable[[Any], None], compression: str = "") -> None:
+        self._send, self._buffer = send, bytearray()
+        self._compressor = new_compressor(compression) if compression else None
+        self.size = 0
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.size += len(data)
+        if len(data) >= _BUFFER_BYTES:
+            self._drain()
+            self._pass_on(data)
+        else:
+            self._buffer += data
+            if len(self._buffer) >= _BUFFER_BYTES:
+                self._drain()
+
+    def flush(self) -> None:
+        """Send all that was written, in a form that can be read at once."""
+        self._drain()
+        if self._compressor:
+            self._send(self._compressor.flush())
+
+    def finish(self) -> None:
+        self._drain()
+        compressor, self._compressor = self._compressor, None
+        if compressor:
+            self._send(compressor.finish())
+
+    def _drain(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._pass_on(data)
+
+    def _pass_on(self, data: Any) -> None:
+        if data := self._compressor.compress(data) if self._compressor else data:
+            self._send(data)

@@ -19,12 +19,12 @@ from ..codec.wire.spans import Bytes, Offsets
 from ..errors import SchemaError, printable
 from ..records.block_size import keep_freed_memory
 from ..records.compression import to_compression
+from ..records.names import compression_by_name
 from ..schema.features import Feature
 from ..schema.schema import Schema
 from ..storage.files import Location
-from ..storage.output.targets import Target, is_device
-from ..storage.sources.shards import compression_by_name
 from .shards import Shards
+from .targets import Target, is_device
 
 
 class Writer:

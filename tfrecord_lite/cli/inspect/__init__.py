@@ -11,7 +11,7 @@ import json
 from dataclasses import replace
 
 from ...reading.options import to_settings
-from ...storage.sources.splits import SplitNeededError
+from ...records.splits import SplitNeededError
 from .. import common
 from ..tfds_folder import find_tfds_folder
 from .sampling import Sample

@@ -23,7 +23,7 @@ from ...reading.pipeline import decode_events
 from ...records.block_size import BlockSizer
 from ...records.blocks import BlockCursor
 from ...storage.files import SourceFile
-from ...storage.output.targets import Target
+from ...writing.targets import Target
 from .. import common
 from ..tfds_folder import find_tfds_folder
 

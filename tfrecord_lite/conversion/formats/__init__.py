@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from ...errors import listing
-from ...storage.output.ownership import METADATA_NAME
-from ...storage.sources.shards import SHARD, SHARD_PLACE, split_compression_suffix
+from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
+from ...writing.targets import METADATA_NAME
 from .file_names import is_image_name
 
 

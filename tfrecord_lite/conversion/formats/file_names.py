@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from ...storage.sources.folders import is_ignored_folder
+from ...records.names import is_ignored_folder
 
 IMAGE_NAME = re.compile(r".*\.(jpe?g|jfif|png|gif|bmp|webp)", re.I | re.S)
 # We do not decode these, but their bytes can be stored.

@@ -27,9 +27,9 @@ from ...schema.dtypes import object_array
 from ...schema.features import BlobFeature, RaggedFeature
 from ...schema.ragged import unchecked_ragged
 from ...schema.splits import splits_of
-from ...storage.output.ownership import metadata_name
-from ...storage.output.sinks import Sink as ByteSink
 from ...tables.tabular import ColumnBatch, Metadata, Presence
+from ...writing.shards import Sink as ByteSink
+from ...writing.targets import metadata_name
 from ..metadata import dump_metadata, load_metadata
 from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
 from .json_values import dumps, to_plain

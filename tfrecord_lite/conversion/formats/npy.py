@@ -20,8 +20,8 @@ from ...schema.dtypes import Array
 from ...schema.features import FixedLenSequenceFeature
 from ...schema.ragged import Ragged
 from ...schema.splits import splits_of
-from ...storage.output.ownership import METADATA_NAME
 from ...tables.tabular import ColumnBatch, Metadata, Presence, holds_strings
+from ...writing.targets import METADATA_NAME
 from ..metadata import dump_metadata, load_metadata
 from .arrays import (
     PRESENCE,

@@ -13,8 +13,8 @@ from functools import partial
 from typing import IO
 
 from ...errors import TFRecordError
-from ...storage.output.ownership import METADATA_NAME
 from ...tables.tabular import ColumnBatch
+from ...writing.targets import METADATA_NAME
 from . import npy
 from .file_names import escaped
 from .interface import Batches, ColumnSelection, LocalSource, OutputSpec

@@ -14,9 +14,9 @@ from typing import Any
 
 from ...codec.encode.dataframes import is_arrow_list, struct_members, to_columns
 from ...errors import SchemaError, TFRecordError, import_extra
-from ...storage.output.ownership import METADATA_NAME
 from ...tables.arrow import to_record_batch
 from ...tables.tabular import ColumnBatch, Metadata
+from ...writing.targets import METADATA_NAME
 from ..metadata import dump_metadata, load_metadata
 from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
 

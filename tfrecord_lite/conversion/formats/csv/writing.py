@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ....errors import WITH_KEYS, Message, SchemaError, import_extra, listing, quoted
-from ....storage.output.sinks import Sink
 from ....tables.tabular import ColumnBatch, Metadata
+from ....writing.shards import Sink
 from ..interface import OutputSpec
 from .cells import FORMULA
 

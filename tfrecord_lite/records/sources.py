@@ -12,12 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, Protocol, TypeAlias
 
-from ...errors import TFRecordError, did_you_mean, listing, plural, printable, quoted, warn
-from ...records.cache import PlainCopy
-from ...records.compression import holds_records
-from ...records.index import INDEX_SUFFIX
-from ..background import map_requests
-from ..files import (
+from ..errors import TFRecordError, did_you_mean, listing, plural, printable, quoted, warn
+from ..storage.background import map_requests
+from ..storage.files import (
     Location,
     RecordSlice,
     SeekableObject,
@@ -27,24 +24,30 @@ from ..files import (
     is_url,
     object_file,
 )
-from ..local import LocalFile, local_file
-from .folders import is_in_ignored_folder, is_unfinished_file
-from .shards import (
+from ..storage.local import LocalFile, local_file
+from .cache import PlainCopy
+from .compression import holds_records
+from .index import INDEX_SUFFIX
+from .names import (
     SHARD,
     SHARDED_NAME,
     MissingShardError,
+    is_in_ignored_folder,
+    is_unfinished_file,
     require_all_shards,
     split_compression_suffix,
     warn_of_rival_sets,
 )
-from .slices import CountFiles, parse_split, take_slice
 from .splits import (
     INFO_NAME,
+    CountFiles,
     ListedShard,
     attach_counts,
     choose_split,
     custom_named_shards,
     label_custom_named,
+    parse_split,
+    take_slice,
 )
 
 Source: TypeAlias = Location | IO[bytes] | Iterable["Source"]
@@ -99,7 +102,7 @@ def _with_literal_folder(pattern: str) -> str:
 def system_for(name: str, storage_options: Mapping[str, Any] | None) -> _System:
     if not is_url(name):
         return _Local()
-    from ..remote import Remote
+    from ..storage.remote import Remote
 
     return Remote(name, storage_options)
 
@@ -376,7 +379,7 @@ def file_from_state(state: State) -> SourceFile:
         original = state["original"] and file_from_state(state["original"])
         file = PlainCopy.restore(state, original)
     else:
-        from ..remote import RemoteFile
+        from ..storage.remote import RemoteFile
 
         file = RemoteFile.from_state(state)
     file.records, file.split = state["records"], state["split"]

@@ -8,14 +8,15 @@ user can predict, and it stays.
 
 from __future__ import annotations
 
+import errno
+import io
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ...errors import printable
-from .sinks import send_all
+from ..errors import printable
 
 _PARTIAL_SUFFIX = ".partial"
 # Leaves room for the rest of a unique name within the usual limit of 255 bytes.
@@ -107,3 +108,13 @@ class PartialFile:
 def _create(path: str) -> int:
     with open(path, "xb") as file:
         return os.fstat(file.fileno()).st_ino
+
+
+def send_all(file: Any, data: Any) -> None:
+    """Write to a file object that may take less than it is given."""
+    while data:
+        count = file.write(data)
+        if count == 0 or (count is None and isinstance(file, io.RawIOBase)):
+            raise BlockingIOError(errno.EAGAIN, "The file takes no more bytes")
+        # Many file-like objects return nothing, and take everything.
+        data = b"" if count is None else data[count:]

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from ...errors import printable
-from ..files import SourceFile, is_url
-from ..local import local_file
-from ..sources import system_for
+from ..errors import printable
+from .files import SourceFile, is_url
+from .local import local_file
 from .staging import remove_local, unique_partial_name
 
 Folder: TypeAlias = "LocalFolder | RemoteFolder"
@@ -24,7 +23,7 @@ def without_local_scheme(location: str) -> str:
     """The path that a `file://` URL stands for, or else the location as it is."""
     if not location.startswith(LOCAL_SCHEMES):
         return location
-    from ..remote.stores import filesystem
+    from .remote.stores import filesystem
 
     return filesystem(location, None)[1]
 
@@ -105,7 +104,7 @@ class RemoteFolder:
     """The folder that holds `url`. Names are relative to it, and may have slashes in them."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        from ..remote.stores import filesystem
+        from .remote.stores import filesystem
 
         self._options = options
         self._system, path = filesystem(url, options)
@@ -157,7 +156,9 @@ class RemoteFolder:
         """The file of this name, if there is one."""
         if not self._system.isfile(self._path + name):
             return None
-        return system_for(self._url + name, self._options).file(self._url + name)
+        from .remote import Remote
+
+        return Remote(self._url + name, self._options).file(self._url + name)
 
     def first_within(self, names: Iterable[str], locations: Iterable[str]) -> str | None:
         """The first of the paths or URLs that is one of these entries, or lies inside one."""
