@@ -13,8 +13,8 @@ import numpy as np
 
 from .codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from .errors import CorruptRecordError
+from .progress import Progress
 from .reading.options import ScanOptions, Settings, to_settings
-from .reading.progress import Progress
 from .records.frame_reader import Frames, Framing, OnFrames, raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
 from .records.sources import Source

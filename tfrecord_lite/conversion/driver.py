@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..integrity import require_free
+from ..progress import Progress
 from ..reading.damage import Reporter
 from ..reading.options import Settings
-from ..reading.progress import Progress
 from ..records.names import is_template, shard_name
 from ..storage.files import SourceFile
 from ..storage.local import LocalFile

@@ -22,9 +22,9 @@ from ..errors import warn
 from ..inference.schemas import checked_schema, find_keys, sample_statistics
 from ..inference.stats import Statistics, collect_statistics
 from ..inference.value_stats import Detail
+from ..progress import Progress
 from ..reading.damage import Reporter
 from ..reading.options import Settings
-from ..reading.progress import Progress
 from ..schema.splits import row_holding, splits_of
 from ..storage.files import SourceFile
 from ..tables.tabular import declared_metadata, inferred_metadata, with_text

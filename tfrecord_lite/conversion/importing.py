@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from ..errors import TFRecordError
-from ..reading.progress import Progress
+from ..progress import Progress
 from ..records.names import partition_keys, warn_of_dropped_keys
 from ..schema.schema import Schema
 from ..storage.files import SourceFile

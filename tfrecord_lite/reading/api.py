@@ -26,6 +26,7 @@ from ..inference.schemas import (
     warning_if_large,
 )
 from ..inference.stats import StatisticsDecoder, collect_statistics
+from ..progress import Progress
 from ..records.block_size import SCAN_BLOCK_BYTES, BlockSizer
 from ..records.blocks import BlockCursor
 from ..records.sources import Source
@@ -38,7 +39,6 @@ from .damage import Reporter
 from .epochs import read_epochs, require_repeatable
 from .options import CheckOptions, ReadOptions, Settings, to_settings
 from .pipeline import decode_blocks, decode_files
-from .progress import Progress
 
 if sys.version_info >= (3, 11):
     from typing import Unpack

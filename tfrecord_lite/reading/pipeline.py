@@ -15,6 +15,7 @@ from ..codec.decode.decoder import BlockDecoder, Decoded
 from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, UnparsableError
 from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
 from ..errors import CorruptRecordError, SchemaError, TFRecordError
+from ..progress import Progress
 from ..records.block_size import BLOCK_BYTES, BlockSizer
 from ..records.blocks import Block, Event, join_small_blocks
 from ..storage.files import SourceFile
@@ -22,7 +23,6 @@ from ..storage.parallel import map_in_threads
 from .damage import Reporter
 from .epochs import read_epochs
 from .options import Settings
-from .progress import Progress
 
 _Result = TypeVar("_Result")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from contextlib import closing
 
-from ..reading.progress import SILENT_SECONDS, Progress
+from ..progress import SILENT_SECONDS, Progress
 from ..storage.files import SourceFile
 from ..storage.read_ahead import look_then_read
 from .cache import Cache

@@ -13,7 +13,7 @@ from os.path import basename
 import numpy as np
 
 from ..codec.wire import frames
-from ..reading.progress import SILENT_SECONDS, Progress
+from ..progress import SILENT_SECONDS, Progress
 from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
 from ..storage.files import RecordSlice, SourceFile, State

@@ -15,9 +15,9 @@ import numpy as np
 from ..codec.steps.layout import StepDecoder
 from ..codec.steps.locating import CELL, CellLocator, EpisodeCells, cells_per_episode
 from ..codec.wire.frames import CHECKSUM_BYTES
+from ..progress import Progress
 from ..reading.options import Settings
 from ..reading.pipeline import decode_blocks
-from ..reading.progress import Progress
 from ..schema.dtypes import Array
 from ..schema.splits import splits_of
 from ..storage.files import SourceFile

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded
 from ..order.division import Schedule
+from ..progress import Progress
 from ..reading.batching import slice_runs
 from ..reading.collate import Record, Transform
 from ..reading.damage import Reporter
@@ -20,7 +21,6 @@ from ..reading.dataset import Dataset
 from ..reading.loader_source import SourceOpener
 from ..reading.options import LoaderOptions, to_settings
 from ..reading.pickling import pack_state, unpack_state
-from ..reading.progress import Progress
 from ..reading.rank_reader import RankReader
 from ..records.cache import Cache
 from ..records.sources import Source

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, Sampler, default_convert
 
 from ..arguments import whole_number
 from ..order.state import restore
+from ..progress import Progress
 from ..reading.collate import Transform
 from ..reading.damage import Reporter
 from ..reading.dataset import Dataset
-from ..reading.progress import Progress
 from ..records.sources import Source
 from ..schema.schema import SchemaLike
 from ..storage.files import Location

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ...codec.wire.frames import FRAMING_BYTES
 from ...order.streams import RecordRange
+from ...progress import Progress
 from ...reading.options import Settings
-from ...reading.progress import Progress
 from ...records.block_size import BlockSizer
 from ...records.blocks import Block, BlockCursor, Event
 from ...records.compression import compression_of, compression_ratio
