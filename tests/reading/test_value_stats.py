@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.wire import example, floats, framed, ints, steps, strings
 
-from tfrecord_lite.inference.stats import Statistics, collect_statistics
-from tfrecord_lite.inference.value_stats import Detail
+from tfrecord_lite.inference.statistics import Statistics, collect_statistics
+from tfrecord_lite.inference.values import Detail
 from tfrecord_lite.reading.epochs import read_epochs
 from tfrecord_lite.reading.options import Settings
 from tfrecord_lite.records.block_size import BlockSizer
@@ -19,7 +19,9 @@ def measure(payloads, per_block=7, key=("x", False)):
     for start in range(0, len(payloads), per_block):
         files = settings.files(io.BytesIO(framed(*payloads[start : start + per_block])))
         events = read_epochs(files, settings, BlockSizer())
-        collect_statistics(events, settings, detail=Detail.NUMBERS, allow_mixed=True, into=total)
+        collect_statistics(
+            events, settings.framing, detail=Detail.NUMBERS, allow_mixed=True, into=total
+        )
     return total.values[key]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from ..conversion.formats.json_values import dumps
 from ..errors import SchemaError, did_you_mean, listing, plural, printable, quoted
 from ..inference.schemas import holds_examples
-from ..inference.value_stats import content_of
+from ..inference.values import content_of
 from ..reading.api import read, read_records
 from ..reading.options import to_settings
 from . import common
@@ -92,7 +92,7 @@ def _records(options: argparse.Namespace) -> Iterator[Any]:
         searched = max(options.limit, _KEY_SEARCH_RECORDS)
         records = _select_keys(read(files, limit=searched, **reading), options.keys, options.limit)
         return islice(records, options.limit)
-    reader: Any = read if holds_examples(files, settings) else read_records
+    reader: Any = read if holds_examples(files, settings.framing) else read_records
     return reader(files, limit=options.limit, **reading)
 
 

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import warn
-from ..inference.schemas import checked_schema, find_keys, sample_statistics
-from ..inference.stats import Statistics, collect_statistics
-from ..inference.value_stats import Detail
+from ..inference.schemas import find_keys, sample_statistics
+from ..inference.statistics import Statistics, collect_statistics
+from ..inference.values import Detail
 from ..progress import Progress
 from ..reading.damage import Reporter
 from ..reading.options import Settings
@@ -73,12 +73,11 @@ class Exporter:
         """The spec with the columns to write: the declared ones, or those that fit all records."""
         files, options, settings = self._files, self._options, self._settings
         schema, names = options.declared, options.names
-        checked_schema(files, names if schema is None else schema, settings)
         if spec.format.holds_only_images and schema is not None:
             names, schema = list(schema), None
         if names:
             names = [*names, options.label] if options.label else names
-            find_keys(files, settings, names)
+            find_keys(files, settings.framing, names)
         text = Detail.TEXT if options.strings else Detail.NONE
         if schema is not None:
             metadata = declared_metadata(schema)
@@ -101,7 +100,7 @@ class Exporter:
         if options.decode_images and statistics.records and not statistics.image_keys():
             warn("no key holds encoded images throughout, so none were decoded")
         if statistics.mixed_keys():
-            sample_statistics(files, settings, names, None)  # Raises at the record that differs.
+            sample_statistics(files, settings.framing, names, None)  # Raises at that record.
         statistics.check_column_size(statistics.records)
         metadata = inferred_metadata(statistics, options.decode_images, options.image_size)
         return replace(spec, metadata=with_text(metadata, statistics) if text else metadata)

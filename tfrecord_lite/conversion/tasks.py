@@ -22,7 +22,7 @@ from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError
-from ..inference.stats import Statistics, collect_statistics
+from ..inference.statistics import Statistics, collect_statistics
 from ..order.streams import RecordRange
 from ..reading.epochs import read_epochs
 from ..reading.options import Settings
@@ -115,7 +115,12 @@ def scan_chunk(
                 yield event
 
     with closing(_read_chunks([chunk], settings)) as events:
-        result.statistics = (collect or collect_statistics)(to_decode(events), settings)
+        result.statistics = (collect or collect_statistics)(
+            to_decode(events),
+            settings.framing,
+            on_damage=result.damage.append,
+            threads=settings.threads,
+        )
     return result
 
 

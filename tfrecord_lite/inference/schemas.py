@@ -1,4 +1,8 @@
-"""From a user's `schema` argument to a decoder, inferring the schema if none is declared."""
+"""From a user's `schema` argument to a decoder, inferring the schema if none is declared.
+
+`first_records` is how everything looks at data before it reads it: inference, `convert`, the
+commands, and the collator that tries a transform.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +10,69 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, columns_of
 from ..codec.decode.messages import MessageDecoder, is_message_class
 from ..codec.decode.schemaless import SchemalessDecoder
-from ..codec.steps.layout import StepDecoder
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
-from ..reading.epochs import read_epochs
-from ..reading.options import Settings
-from ..reading.pipeline import decode_events
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
-from ..records.names import partition_keys, warn_of_dropped_keys
+from ..records.decoding import decode_events
+from ..records.frame_reader import Framing
+from ..records.random_access import RandomAccess as Records
 from ..records.sequential import SequentialReader
 from ..schema.schema import Schema, to_schema
-from ..storage.files import SourceFile
-from .stats import Statistics, StatisticsDecoder, collect_statistics
-from .value_stats import Detail
+from ..storage.files import SourceFile as File
+from .statistics import Statistics, collect_statistics, statistics_of
+from .values import Detail
 
 # The keys to read, or None for all.
-Names = list[str] | None
+Names: TypeAlias = list[str] | None
+FilesOrRecords: TypeAlias = Sequence[File] | Records
 
 # A sample is counted in records. Past this many bytes, the user is told how to shorten it.
 _LARGE_SAMPLE_BYTES = 256 << 20
 # A search for keys stops after this many bytes, provided that it has found them.
 _KEY_SEARCH_BYTES = 16 << 20
 _ALL_RECORDS = 1 << 62
+
+
+@contextmanager
+def first_records(source: FilesOrRecords, framing: Framing) -> Iterator[Generator[Event]]:
+    """The records in order, without consuming them: even a pipe can be read again afterwards."""
+    sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
+    if isinstance(source, Records):
+        with closing(_in_growing_reads(source, sizer)) as events:
+            yield events
+    else:
+        with ExitStack() as stack:
+            for file in source:
+                stack.enter_context(file.rewindable())
+            yield stack.enter_context(closing(SequentialReader(source, framing).in_order(sizer)))
+
+
+def _in_growing_reads(records: Records, sizer: BlockSizer) -> Generator[Event]:
+    start = 0
+    while start < len(records):
+        end = min(len(records), start + min(start + 16, sizer.max_records))
+        yield from records.read_in_blocks(np.arange(start, end), sizer)
+        start = end
+
+
+def holds_examples(source: FilesOrRecords, framing: Framing) -> bool:
+    """False if the first record has valid checksums but is some other type of message."""
+    with first_records(source, framing) as events:
+        first = next(events, None)
+    try:
+        if isinstance(first, Block):
+            list(decode_events([first[:1]], SchemalessDecoder(), Framing(recovers=True)))
+    except SchemaError:
+        return False
+    return True
 
 
 def is_declared(schema: object) -> bool:
@@ -58,25 +97,6 @@ def to_names(schema: Any) -> Names:
     )
 
 
-def checked_schema(files: Sequence[SourceFile], schema: Any, settings: Settings) -> Any:
-    """The `schema` argument, after any warning about keys that these files cannot supply.
-
-    Names are returned as a list, since the user may have given an iterator.
-    """
-    schema = schema if is_declared(schema) else to_names(schema)
-    _warn_of_partitions(files, schema, settings)
-    return schema
-
-
-def _warn_of_partitions(files: Sequence[SourceFile], schema: Any, settings: Settings) -> None:
-    """Warn if the schema includes a key that is stored only in the names of `key=value` folders."""
-    if keys := partition_keys(file.name for file in files):
-        wanted = list(to_schema(schema)) if is_declared(schema) else schema
-        if keys := [key for key in keys if wanted is None or key in wanted]:
-            with suppress(SchemaError):  # Reading will raise it, after the records before it.
-                warn_of_dropped_keys(find_keys(files, settings, None, 1).missing(keys))
-
-
 def declared_decoder(schema: Any) -> Decoder:
     decoder = Decoder(columns_of(to_schema(schema)))
     decoder.require_distinct_names()
@@ -84,76 +104,17 @@ def declared_decoder(schema: Any) -> Decoder:
 
 
 def decoder_for(
-    files: Sequence[SourceFile], schema: Any, settings: Settings, sample: int | None
+    source: FilesOrRecords, schema: Any, framing: Framing, sample: int | None
 ) -> Decoder:
-    """The decoder for a checked `schema`, inferred from `sample` records if none is declared."""
-    if is_declared(schema):
-        return declared_decoder(schema)
-    names = to_names(schema)
-    return InferredDecoder(statistics_to_infer(files, settings, names, sample), names)
-
-
-def statistics_to_infer(
-    files: Sequence[SourceFile],
-    settings: Settings,
-    names: Names,
-    sample: int | None,
-    detail: Detail = Detail.NONE,
-) -> Statistics:
-    """The statistics from which to infer the schema of a read that follows."""
-    statistics, damage = sample_statistics(
-        files, settings, names, sample, warn_if_large=True, detail=detail
-    )
-    if damage and damage.kind != "format":
-        # With shuffling or random access, valid records beyond the damage can be read before it is
-        # reached, so the schema has to fit them too.
-        with suppress(SchemaError):
-            skipping = replace(settings, on_error="skip")
-            statistics, _ = sample_statistics(files, skipping, names, sample, detail=detail)
-    return statistics
-
-
-def decoder_or_payloads(
-    files: Sequence[SourceFile], schema: Any, settings: Settings, sample: int | None
-) -> Decoder:
-    """The decoder for an unchecked `schema` argument, which may be `bytes` or a protobuf class."""
+    """The decoder for any `schema` argument, inferred from `sample` records if none is declared."""
     if schema is bytes:
         return PayloadDecoder()
     if is_message_class(schema):
         return MessageDecoder(schema)
-    return decoder_for(files, checked_schema(files, schema, settings), settings, sample)
-
-
-def decoder_state(decoder: Decoder) -> dict[str, Any]:
-    """A decoder from `decoder_or_payloads`, as builtins and a `Schema` or a protobuf class."""
-    if isinstance(decoder, MessageDecoder):
-        return {"type": "messages", "class": decoder.message_class}
-    if isinstance(decoder, PayloadDecoder):
-        return {"type": "bytes"}
-    if isinstance(decoder, StepDecoder):
-        arguments = {"offsets": decoder.windows, "prefix": decoder.prefix}
-        return {"type": "steps", "episodes": decoder_state(decoder.episodes), **arguments}
-    if isinstance(decoder, InferredDecoder):
-        statistics = decoder.statistics.to_state()
-        return {"type": "inferred", "statistics": statistics, "names": decoder.names}
-    schema = Schema(
-        {column.name: column.feature for column in decoder.columns if not column.has_steps},
-        {column.name: column.feature for column in decoder.columns if column.has_steps},
-    )
-    return {"type": "declared", "schema": schema}
-
-
-def decoder_from_state(state: dict[str, Any]) -> Decoder:
-    """The inverse of `decoder_state`. It reads no file."""
-    if state["type"] == "bytes":
-        return PayloadDecoder()
-    if state["type"] == "messages":
-        return MessageDecoder(state["class"])
-    if state["type"] == "steps":
-        return StepDecoder(decoder_from_state(state["episodes"]), state["offsets"], state["prefix"])
-    if state["type"] == "inferred":
-        return InferredDecoder(Statistics.from_state(state["statistics"]), state["names"])
-    return declared_decoder(state["schema"])
+    if is_declared(schema):
+        return declared_decoder(schema)
+    names = to_names(schema)
+    return InferredDecoder(statistics_to_infer(source, framing, names, sample), names)
 
 
 class InferredDecoder(Decoder):
@@ -161,8 +122,8 @@ class InferredDecoder(Decoder):
 
     def __init__(self, statistics: Statistics, names: Names) -> None:
         self.statistics, self.names = statistics, names
-        self.schema = statistics.schema(names)
-        super().__init__(columns_of(self.schema), is_inferred=True, is_complete=names is None)
+        columns = columns_of(statistics.schema(names))
+        super().__init__(columns, is_inferred=True, is_complete=names is None)
         statistics.check_column_size(min(self.block_records, statistics.records))
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
@@ -173,20 +134,19 @@ class InferredDecoder(Decoder):
             if row is None or key is None:
                 raise
             try:
-                record = StatisticsDecoder(self.names).decode(buffer, payloads[row : row + 1])
+                stored = SchemalessDecoder(self.names).decode(buffer, payloads[row : row + 1])
             except TFRecordError as damage:
                 damage.record = row
                 raise
+            record = statistics_of(stored)
             explained = self.statistics.mixed_kinds_error(record) or self._mismatch(key, record)
             explained.record = row
             raise explained from None
 
     def _mismatch(self, key: str, record: Statistics) -> SchemaError:
         """The error for a record that does not fit, with the features that it would need."""
-        combined = Statistics()
-        combined.merge(self.statistics)
-        combined.merge(record)
-        old, new = self.schema, combined.schema(self.names)
+        record.merge(self.statistics)
+        old, new = self.statistics.schema(self.names), record.schema(self.names)
         changed = [
             f"{quoted(name)}: {feature!r}"
             for before, after in ((old.features, new.features), (old.sequences, new.sequences))
@@ -205,42 +165,59 @@ class InferredDecoder(Decoder):
 
 
 def read_and_infer(
-    files: Sequence[SourceFile], settings: Settings, names: Names
+    events: Iterable[Event], source: FilesOrRecords, framing: Framing, names: Names
 ) -> tuple[Decoder, Generator[Event]]:
-    """Read everything into memory once. Returns a decoder that fits it all, and the blocks.
+    """Read the source's events into memory. Returns a decoder that fits them all, and the events.
 
     Each block is released as it is yielded, so memory never holds all the data twice.
     """
-    requested = find_keys(files, settings, names) if names else Statistics()
-    events: deque[Event] = deque()
-    for event in read_epochs(files, settings, BlockSizer()):
-        if isinstance(event, CorruptRecordError) and not settings.skips:
+    requested = find_keys(source, framing, names) if names else Statistics()
+    kept: deque[Event] = deque()
+    for event in events:
+        if isinstance(event, CorruptRecordError) and not framing.recovers:
             raise event
-        events.append(event)
-    statistics = collect_statistics(events, _unreported(settings), names)
+        kept.append(event)
+    statistics = collect_statistics(kept, framing, names)
     statistics.add_absent_keys(requested)  # With `limit` or `shard`, a rare key may not occur.
     statistics.check_column_size(statistics.records)
-    return InferredDecoder(statistics, names), (events.popleft() for _ in range(len(events)))
+    return InferredDecoder(statistics, names), (kept.popleft() for _ in range(len(kept)))
+
+
+def statistics_to_infer(
+    source: FilesOrRecords,
+    framing: Framing,
+    names: Names,
+    sample: int | None,
+    detail: Detail = Detail.NONE,
+) -> Statistics:
+    """The statistics from which to infer the schema of a read that follows."""
+    statistics, damage = sample_statistics(source, framing, names, sample, detail=detail)
+    if damage and damage.kind != "format":
+        # With shuffling or random access, valid records beyond the damage can be read before it is
+        # reached, so the schema has to fit them too.
+        with suppress(SchemaError):
+            skipping = replace(framing, recovers=True)
+            statistics, _ = sample_statistics(source, skipping, names, sample, detail=detail)
+    return statistics
 
 
 def find_keys(
-    files: Sequence[SourceFile], settings: Settings, names: Names, sample: int = 16
+    source: FilesOrRecords, framing: Framing, names: Names, sample: int = 16
 ) -> Statistics:
     """The statistics of enough of the first records to include every one of the names.
 
     Raises `SchemaError` for a name that no record has, so that a typing error is found at once.
     """
-    return sample_statistics(files, settings, names, sample, keys_only=True)[0]
+    return sample_statistics(source, framing, names, sample, keys_only=True)[0]
 
 
 def sample_statistics(
-    files: Sequence[SourceFile],
-    settings: Settings,
+    source: FilesOrRecords,
+    framing: Framing,
     names: Names,
     sample: int | None,
     *,
     keys_only: bool = False,
-    warn_if_large: bool = False,
     detail: Detail = Detail.NONE,
 ) -> tuple[Statistics, CorruptRecordError | None]:
     """The statistics of the first `sample` records, and of more if a name is not among those.
@@ -251,20 +228,15 @@ def sample_statistics(
     """
     statistics, damage = Statistics(), None
     count = _ALL_RECORDS if sample is None else sample
-    with peek(files, settings) as events:
+    with first_records(source, framing) as events:
         cursor = BlockCursor(events)
         while not (damage or cursor.is_spent):
             taken = cursor.take(count, _KEY_SEARCH_BYTES if keys_only else None)
-            if warn_if_large and not statistics.records:
+            if not (keys_only or statistics.records):
                 taken = warning_if_large(taken, sample)
             try:
                 collect_statistics(
-                    taken,
-                    _unreported(settings),
-                    names,
-                    detail=detail,
-                    allow_mixed=keys_only,
-                    into=statistics,
+                    taken, framing, names, detail=detail, allow_mixed=keys_only, into=statistics
                 )
             except CorruptRecordError as error:
                 damage = error
@@ -272,20 +244,11 @@ def sample_statistics(
                 break
             count = min(4 * count, 1 << 16)
     if names and statistics.records and (missing := statistics.missing(names)):
-        raise damage or _no_such_key(files, settings, missing[0])
+        files = source.files if isinstance(source, Records) else source
+        absent = find_keys(source, framing, None, 100).no_such_key(missing[0])
+        absent.path = files[0].name if len(files) == 1 else None
+        raise damage or absent
     return statistics, damage
-
-
-def _no_such_key(files: Sequence[SourceFile], settings: Settings, name: str) -> SchemaError:
-    error = find_keys(files, settings, None, 100).no_such_key(name)
-    error.path = files[0].name if len(files) == 1 else None
-    return error
-
-
-def _unreported(settings: Settings) -> Settings:
-    """Settings for a preliminary pass. It skips silently, as the real pass reports the damage."""
-    on_error: Any = (lambda error: None) if settings.skips else "raise"
-    return replace(settings, on_error=on_error, threads=1, epochs=1)
 
 
 def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Event]:
@@ -301,28 +264,3 @@ def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Ev
                     "To start sooner, pass a schema or a smaller sample=."
                 )
         yield event
-
-
-def holds_examples(files: Sequence[SourceFile], settings: Settings) -> bool:
-    """False if the first record has valid checksums but is some other type of message."""
-    with peek(files, settings) as events:
-        first = next(events, None)
-    if not isinstance(first, Block):
-        return True
-    try:
-        list(decode_events([first[:1]], SchemalessDecoder(), Settings(on_error="skip")))
-    except SchemaError:
-        return False
-    return True
-
-
-@contextmanager
-def peek(files: Sequence[SourceFile], settings: Settings) -> Iterator[Generator[Event]]:
-    """The records in file order, without consuming them: even a pipe can be read again later."""
-    with ExitStack() as stack:
-        for file in files:
-            stack.enter_context(file.rewindable())
-        sizer = BlockSizer(max_records=StatisticsDecoder.block_records)
-        yield stack.enter_context(
-            closing(SequentialReader(files, settings.framing).in_order(sizer))
-        )

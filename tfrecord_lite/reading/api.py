@@ -16,7 +16,6 @@ from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..inference.schemas import (
     Names,
-    checked_schema,
     declared_decoder,
     decoder_for,
     find_keys,
@@ -25,7 +24,7 @@ from ..inference.schemas import (
     to_names,
     warning_if_large,
 )
-from ..inference.stats import StatisticsDecoder, collect_statistics
+from ..inference.statistics import collect_statistics
 from ..progress import Progress
 from ..records.block_size import SCAN_BLOCK_BYTES, BlockSizer
 from ..records.blocks import BlockCursor
@@ -107,7 +106,7 @@ def read(
     require_callable("transform", transform)
     if is_message_class(schema):
         records = _records(files, MessageDecoder(schema), settings)
-    elif is_declared(schema := checked_schema(files, schema, settings)):
+    elif is_declared(schema):
         records = _records(files, declared_decoder(schema), settings)
     else:
         records = _stored_records(files, to_names(schema), settings)
@@ -155,14 +154,13 @@ def read_batches(
     settings, files = _prepare(source, options)
     batch_size = whole_number("batch_size", batch_size, least=1)
     sample = optional_number("sample", sample, least=1)
-    schema = checked_schema(files, schema, settings)
     declared = declared_decoder(schema) if is_declared(schema) else None
     names = None if declared else to_names(schema)
     require_callable("transform", transform)
     require_callable("batch_transform", batch_transform)
 
     def batches() -> Iterator[Any]:
-        decoder = declared or decoder_for(files, names, settings, sample)
+        decoder = declared or decoder_for(files, names, settings.framing, sample)
         collator = Collator(decoder, transform, batch_transform=batch_transform)
         threads = 1 if collator.keeps_columns else settings.threads
         with closing(decode_files(files, decoder, settings, batch_size)) as parts:
@@ -210,7 +208,9 @@ def read_arrow(
     settings, files = _prepare(source, options)
     batch_size = optional_number("batch_size", batch_size, least=1)
     sample = optional_number("sample", sample, least=1)
-    return open_reader(files, checked_schema(files, schema, settings), settings, batch_size, sample)
+    return open_reader(
+        files, schema if is_declared(schema) else to_names(schema), settings, batch_size, sample
+    )
 
 
 def load(source: Source, schema: SchemaLike | None = None, **options: Unpack[ReadOptions]) -> Row:
@@ -239,12 +239,13 @@ def load(source: Source, schema: SchemaLike | None = None, **options: Unpack[Rea
     settings, files = _prepare(source, options)
     if settings.epochs is None:
         raise ValueError("load cannot take epochs=None: the data would never end")
-    schema = checked_schema(files, schema, settings)
     if is_declared(schema):
         decoder = declared_decoder(schema)
         parts = list(decode_files(files, decoder, settings))
     else:
-        decoder, events = read_and_infer(files, settings, to_names(schema))
+        decoder, events = read_and_infer(
+            read_epochs(files, settings, BlockSizer()), files, settings.framing, to_names(schema)
+        )
         parts = list(decode_blocks(events, decoder, settings))
     return decoder.to_batch(concatenate(parts or [decoder.empty()]))
 
@@ -342,10 +343,12 @@ def infer_schema(
     settings = to_settings(options, CheckOptions)
     sample = optional_number("sample", sample, least=1)
     files = settings.files(source)
-    sizer = BlockSizer(max_records=StatisticsDecoder.block_records)
+    sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
     events = read_epochs(files, replace(settings, limit=sample), sizer)
-    with left_in_place(files), closing(events):
-        return collect_statistics(warning_if_large(events, sample), settings).schema()
+    with left_in_place(files), closing(events), Reporter(settings.on_error) as report:
+        return collect_statistics(
+            warning_if_large(events, sample), settings.framing, on_damage=report
+        ).schema()
 
 
 def tf_record_iterator(filename: Source, names: Iterable[str] | None = ()) -> Iterator[Row]:
@@ -389,7 +392,7 @@ def _stored_records(
     files: Sequence[SourceFile], names: Names, settings: Settings
 ) -> Generator[Row]:
     if names:
-        find_keys(files, settings, names)
+        find_keys(files, settings.framing, names)
     yield from _records(files, SchemalessDecoder(names), settings)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded, concatenate
 from ..errors import plural
-from ..inference.schemas import decoder_or_payloads
+from ..inference.schemas import decoder_for
 from ..order.shuffling import random_parts
 from ..records.cache import Cache
 from ..records.indexed import map_any_files
@@ -82,7 +82,7 @@ class Dataset:
         self._cache = cache = Cache(cache_dir)
         files = settings.files(source, cache)
         indexes = _index_files(index, files, settings.storage_options)
-        decoder = decoder_or_payloads(files, schema, settings, sample)
+        decoder = decoder_for(files, schema, settings.framing, sample)
         require_callable("transform", transform)
         # Damage is skipped while the files are mapped. After that, every number has its record.
         with Reporter(settings.on_error) as report:

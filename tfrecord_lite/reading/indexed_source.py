@@ -10,7 +10,6 @@ from ..codec.decode.decoder import Decoded, Decoder
 from ..codec.steps.layout import StepDecoder
 from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import SchemaError, did_you_mean, listing, quoted
-from ..inference.schemas import decoder_from_state, decoder_state
 from ..order.division import every_nth
 from ..records.block_size import BLOCK_RECORDS, BlockSizer
 from ..records.blocks import Event
@@ -78,13 +77,13 @@ class IndexedSource:
 
     def to_state(self) -> State:
         """Builtins, NumPy arrays, a `Schema` and the user's transform."""
-        records, decoder = self.records.to_state(), decoder_state(self.decoder)
+        records, decoder = self.records.to_state(), self.decoder
         return {"records": records, "decoder": decoder, "transform": self.transform}
 
     @classmethod
     def from_state(cls, state: State) -> IndexedSource:
         """No file is read."""
-        decoder = decoder_from_state(state["decoder"])
+        decoder = state["decoder"]
         return cls(_records_from_state(state["records"], decoder), decoder, state["transform"])
 
 

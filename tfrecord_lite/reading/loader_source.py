@@ -13,10 +13,11 @@ import numpy as np
 from ..arguments import to_weights
 from ..codec.decode.decoder import Decoder
 from ..errors import CorruptRecordError, SchemaError, quoted
-from ..inference.schemas import decoder_from_state, decoder_or_payloads, decoder_state
+from ..inference.schemas import decoder_for
 from ..order.records import OrderRules
 from ..records.block_size import BlockSizer
 from ..records.cache import Cache
+from ..records.decoding import decode_events
 from ..records.file_map import GrowingArray
 from ..records.indexed import fingerprint, map_any_files, map_plain_files
 from ..records.random_access import Concatenation, RandomAccess
@@ -30,7 +31,6 @@ from .epochs import can_seek, require_repeatable
 from .indexed_source import IndexedSource
 from .mixtures import MixtureCollator, MixtureDecoder, require_same_columns
 from .options import Settings, SourceOptions
-from .pipeline import decode_events
 
 
 @dataclass
@@ -49,7 +49,7 @@ class StreamedFiles:
 
     def to_state(self) -> State:
         files = [file.to_state() for file in self.files]
-        return {"files": files, "decoder": decoder_state(self.decoder)}
+        return {"files": files, "decoder": self.decoder}
 
 
 @dataclass
@@ -119,7 +119,7 @@ def source_from_state(state: State) -> LoaderSource:
         arguments: State = state | {"parts": parts}
         return IndexedSources(**arguments)
     files = list(map(file_from_state, state["files"]))
-    return StreamedFiles(files, decoder_from_state(state["decoder"]))
+    return StreamedFiles(files, state["decoder"])
 
 
 @dataclass
@@ -179,7 +179,7 @@ class SourceOpener:
 
     def _files_and_decoder(self, source: Any) -> tuple[list[SourceFile], Decoder]:
         files = self.settings.files(source, self.cache)
-        decoder = decoder_or_payloads(files, self.schema, self.settings, self.sample)
+        decoder = decoder_for(files, self.schema, self.settings.framing, self.sample)
         require_repeatable(files, "a loader")
         for file in files:  # Each epoch's workers are new, and must read the same version.
             file.pin_version()
@@ -207,7 +207,13 @@ class SourceOpener:
         source, lengths = source.only([key]), GrowingArray(np.uint32)
         sizer = BlockSizer(max_records=source.decoder.block_records)
         settings = replace(self.settings, checksums=source.records.checksums)
-        results = decode_events(source.fetch(None, sizer), source.decoder, settings, sizer)
+        results = decode_events(
+            source.fetch(None, sizer),
+            source.decoder,
+            settings.framing,
+            sizer,
+            threads=settings.threads,
+        )
         with closing(results):
             for result in results:
                 if isinstance(result, CorruptRecordError):

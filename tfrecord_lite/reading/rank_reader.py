@@ -20,13 +20,13 @@ from ..records.block_size import BlockSizer
 from ..records.blocks import BlockCursor, Event
 from ..records.cache import Cache
 from ..records.counting import count_files
+from ..records.decoding import decode_events
 from ..records.sequential import SequentialReader
 from ..storage.files import State
 from .batching import Batcher
 from .epochs import read_indexed, read_streamed
 from .loader_source import IndexedSources, LoaderSource, source_from_state
 from .options import Settings
-from .pipeline import decode_events
 
 # Fewer than other readers take at a time, so that a worker's batches arrive early and evenly.
 _MAX_BLOCK_RECORDS = 8192
@@ -180,7 +180,11 @@ class RankReader:
         """A skipped record leaves its batch short, so that every later record keeps its step."""
         total = batches.records
         batcher = Batcher(self._decoder, batches.batch_size, total)
-        with closing(decode_events(events, self._decoder, self.settings, sizer)) as results:
+        with closing(
+            decode_events(
+                events, self._decoder, self.settings.framing, sizer, threads=self.settings.threads
+            )
+        ) as results:
             for result in results:
                 if isinstance(result, CorruptRecordError):
                     # In a stream, only records with valid frames have positions.
@@ -218,7 +222,7 @@ class RankReader:
             cursor = BlockCursor(events)
             while not cursor.is_spent:
                 results = decode_events(
-                    cursor.take(_SUBSTITUTE_RECORDS), self._decoder, self.settings
+                    cursor.take(_SUBSTITUTE_RECORDS), self._decoder, self.settings.framing
                 )
                 if parts := [result[1] for result in results if isinstance(result, tuple)]:
                     return concatenate(parts)

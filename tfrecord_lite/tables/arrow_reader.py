@@ -12,8 +12,8 @@ from ..codec.decode.decoder import BlockDecoder, Decoded
 from ..codec.decode.large import LargeRecordDecoder
 from ..codec.wire.spans import Bytes, Spans, pack
 from ..errors import SchemaError
-from ..inference.schemas import declared_decoder, is_declared, peek, statistics_to_infer
-from ..inference.value_stats import Detail
+from ..inference.schemas import declared_decoder, first_records, is_declared, statistics_to_infer
+from ..inference.values import Detail
 from ..reading.options import Settings
 from ..reading.pipeline import decode_blocks, decode_files
 from ..schema.schema import to_schema
@@ -42,7 +42,7 @@ def open_reader(
         decoder = _ArrowDecoder(declared_metadata(to_schema(schema)))
         decoder.types = _declared_types(files, decoder, settings)
     else:
-        statistics = statistics_to_infer(files, settings, schema, sample, Detail.TEXT)
+        statistics = statistics_to_infer(files, settings.framing, schema, sample, Detail.TEXT)
         advice = (
             f" The columns were inferred from the first {statistics.records:,} records. Look at "
             "all of them with sample=None, or pass a schema."
@@ -79,6 +79,9 @@ class _ArrowDecoder(BlockDecoder[Any]):
     def decode(self, buffer: Bytes, payloads: Spans) -> Any:
         return self._to_arrow(partial(self._decoder.decode, buffer, payloads))
 
+    def wants(self, key: str) -> bool:
+        return self._decoder.wants(key)
+
     def for_large_records(self) -> LargeRecordDecoder | None:
         return self._decoder.for_large_records()
 
@@ -105,7 +108,10 @@ def _declared_types(files: Sequence[SourceFile], decoder: _ArrowDecoder, setting
         return types
     # The read that follows reports any damage.
     quiet = replace(settings, on_error=lambda error: None, progress=False, threads=1)
-    with peek(files, quiet) as events, closing(decode_blocks(events, decoder, quiet)) as batches:
+    with (
+        first_records(files, quiet.framing) as events,
+        closing(decode_blocks(events, decoder, quiet)) as batches,
+    ):
         for batch in batches:
             pairs = zip(types, batch.schema, strict=True)
             types = pa.schema([new if _is_open(old.type) else old for old, new in pairs])

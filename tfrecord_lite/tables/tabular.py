@@ -19,7 +19,7 @@ from ..codec.decode.decoder import BlockDecoder, Decoded, Decoder, columns_of
 from ..codec.decode.large import LargeRecordDecoder
 from ..codec.decode.table import FeatureTable, KeyRequest
 from ..codec.wire.spans import Bytes, Spans, pack
-from ..inference.stats import Key, KeyStats, Statistics
+from ..inference.statistics import Key, KeyStats, Statistics
 from ..schema import features
 from ..schema.dtypes import Array, Kind
 from ..schema.ragged import Ragged
@@ -247,6 +247,9 @@ class ColumnBatchDecoder(BlockDecoder[ColumnBatch]):
 
     def decode(self, buffer: Bytes, payloads: Spans) -> ColumnBatch:
         return self.from_columns(self._decoder.decode(buffer, payloads))
+
+    def wants(self, key: str) -> bool:
+        return self._decoder.wants(key)
 
     def for_large_records(self) -> LargeRecordDecoder | None:
         return self._decoder.for_large_records()

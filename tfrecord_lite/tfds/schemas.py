@@ -94,7 +94,7 @@ def _stored_lists(description: str, storage_options: Any) -> dict[str, Feature]:
     with suppress(OSError, TFRecordError):
         settings = Settings(split="all", storage_options=storage_options)
         files = settings.files(os.path.dirname(description) or os.curdir)
-        inferred: Any = find_keys(files, settings, None, _SAMPLE_RECORDS).schema().features
+        inferred: Any = find_keys(files, settings.framing, None, _SAMPLE_RECORDS).schema().features
         return {key: RaggedFeature(feature.dtype) for key, feature in inferred.items()}
     return {}
 

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from ...conversion.formats.json_values import to_plain
-from ...inference.moments import Moments
 from ...inference.schemas import holds_examples
-from ...inference.stats import Key, Statistics, collect_statistics
-from ...inference.value_stats import Content, Detail, ValueStats, content_of
+from ...inference.statistics import Key, Statistics, collect_statistics
+from ...inference.values import Content, Detail, Moments, ValueStats, content_of
 from ...reading.damage import Reporter
 from ...schema.dtypes import KIND_NAMES, Array, Kind
 from ...schema.schema import Schema
@@ -23,11 +22,16 @@ from .sampling import Sample
 
 def summarize(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
     """What the sample holds, as JSON values, and a schema if the records are Examples."""
-    if has_examples := holds_examples(sample.files, sample.settings):
+    if has_examples := holds_examples(sample.files, sample.settings.framing):
         detail = Detail.NUMBERS | Detail.CONTENTS
-        statistics = collect_statistics(
-            sample.events(), sample.settings, detail=detail, allow_mixed=True
-        )
+        with Reporter(sample.settings.on_error) as report:
+            statistics = collect_statistics(
+                sample.events(),
+                sample.settings.framing,
+                detail=detail,
+                allow_mixed=True,
+                on_damage=report,
+            )
         schema, payload_bytes, message = _suggested_schema(statistics), None, None
     else:
         statistics, schema = Statistics(), None

@@ -19,9 +19,9 @@ from ...integrity import require_free
 from ...reading.damage import Reporter
 from ...reading.epochs import read_epochs
 from ...reading.options import Settings, to_settings
-from ...reading.pipeline import decode_events
 from ...records.block_size import BlockSizer
 from ...records.blocks import BlockCursor
+from ...records.decoding import decode_events
 from ...storage.files import SourceFile
 from ...writing.targets import Target
 from .. import common
@@ -107,6 +107,6 @@ def _tiles(
         closing(read_epochs(files, settings, BlockSizer())) as events,
         Reporter(settings.on_error) as report,
     ):
-        results = decode_events(BlockCursor(events).take(max_records), decoder, settings)
+        results = decode_events(BlockCursor(events).take(max_records), decoder, settings.framing)
         for block, tiles in report.without_errors(results):
             yield from (tile._replace(record=int(block.numbers[0])) for tile in tiles)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...codec.arrays.pixels import CHANNEL_COUNTS, to_pixels
 from ...codec.arrays.tensors import parse_tensor
-from ...inference.value_stats import content_of
+from ...inference.values import content_of
 from ...schema.dtypes import Array
 
 Shape = tuple[int, ...]

@@ -64,6 +64,10 @@ class BlockDecoder(Generic[_Output]):
         """
         yield len(payloads)
 
+    def wants(self, key: str) -> bool:
+        """Whether a partition folder's key should be added to the records that this decodes."""
+        return False
+
     def for_files(self, files: Array) -> BlockDecoder[_Output]:
         """The decoder for payloads that came from these files, if that makes a difference."""
         return self
@@ -83,10 +87,11 @@ class BlockDecoder(Generic[_Output]):
 
 @dataclass(slots=True)
 class Decoded:
-    """The columns of some records, in the order of the schema."""
+    """The columns of some records, in the order of the schema, and any that `origin=True` adds."""
 
     size: int
     columns: list[Values]
+    origin: dict[str, Array] | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -98,7 +103,8 @@ class Decoded:
 
     def __getitem__(self, rows: Any) -> Decoded:
         size = len(range(self.size)[rows] if isinstance(rows, slice) else rows)
-        return Decoded(size, [column[rows] for column in self.columns])
+        origin = self.origin and {key: values[rows] for key, values in self.origin.items()}
+        return Decoded(size, [column[rows] for column in self.columns], origin)
 
 
 def _bytes_of_values(column: Values) -> int:
@@ -109,7 +115,10 @@ def concatenate(parts: Sequence[Decoded]) -> Decoded:
     if len(parts) == 1:
         return parts[0]
     by_column = zip(*(part.columns for part in parts), strict=True)
-    return Decoded(sum(map(len, parts)), [concatenate_values(values) for values in by_column])
+    joined = Decoded(sum(map(len, parts)), [concatenate_values(values) for values in by_column])
+    if origins := [part.origin for part in parts if part.origin]:
+        joined.origin = {key: np.concatenate([each[key] for each in origins]) for key in origins[0]}
+    return joined
 
 
 def concatenate_values(parts: Sequence[Any]) -> Values:
@@ -248,6 +257,17 @@ class Decoder(BlockDecoder[Decoded]):
             reject_other_messages=self._reject_other_messages,
         )
 
+    @property
+    def schema(self) -> Schema | None:
+        """The schema that the columns were made from."""
+        return Schema(
+            {column.name: column.feature for column in self.columns if not column.has_steps},
+            {column.name: column.feature for column in self.columns if column.has_steps},
+        )
+
+    def wants(self, key: str) -> bool:
+        return key in self._requested.features.rows
+
     def only(self, names: Collection[str]) -> Decoder:
         """A decoder of some of these columns."""
         kept = [column for column in self.columns if column.name in names]
@@ -311,6 +331,10 @@ class PayloadDecoder(Decoder):
 
     def __init__(self) -> None:
         super().__init__([])
+
+    @property
+    def schema(self) -> None:
+        """Payloads have no keys."""
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
         return Decoded(len(payloads), [to_bytes(buffer, payloads)])

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import SchemaError, quoted
-from ...schema.dtypes import KIND_NAMES, Kind, object_array
+from ...schema.dtypes import KIND_NAMES, Array, Kind, object_array
 from ...schema.ragged import StepList
 from ...schema.splits import row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical
@@ -80,6 +80,7 @@ class SchemalessBlock:
     size: int
     context: DecodedMap
     feature_lists: DecodedMap
+    origin: dict[str, Array] | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -128,6 +129,9 @@ class SchemalessDecoder(BlockDecoder[SchemalessBlock]):
         if has_steps:
             features, step_counts = split_items(buffer, features) if keys else (features, records)
         return DecodedMap(keys, key_ids, records, _read_lists(buffer, features), step_counts)
+
+    def wants(self, key: str) -> bool:
+        return self._names is None or key in self._names
 
     def for_large_records(self) -> LargeSchemalessDecoder:
         return LargeSchemalessDecoder(self._names)

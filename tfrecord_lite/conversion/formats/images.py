@@ -14,7 +14,7 @@ import numpy as np
 
 from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format
 from ...errors import SchemaError, TFRecordError, listing, quoted, warn
-from ...inference.stats import Statistics
+from ...inference.statistics import Statistics
 from ...schema.dtypes import object_array
 from ...schema.schema import Schema
 from ...tables.tabular import ColumnBatch, Metadata, Presence

@@ -7,33 +7,44 @@ Schema inference, conversion and the `inspect` command all get theirs from `coll
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ..codec.decode.decoder import BlockDecoder
 from ..codec.decode.schemaless import (
     STEPS_SUFFIX,
     DecodedMap,
+    SchemalessBlock,
     SchemalessDecoder,
     steps_name,
 )
-from ..codec.wire.spans import Bytes, Offsets, Spans
-from ..errors import WITH_KEYS, Hint, Message, SchemaError, did_you_mean, listing, quoted
+from ..codec.wire.spans import Offsets
+from ..errors import (
+    WITH_KEYS,
+    CorruptRecordError,
+    Hint,
+    Message,
+    SchemaError,
+    did_you_mean,
+    listing,
+    quoted,
+)
 from ..limits import check_expansion
-from ..reading.damage import Reporter
-from ..reading.options import Settings
-from ..reading.pipeline import decode_events
 from ..records.blocks import Block, Event
+from ..records.decoding import decode_events
+from ..records.frame_reader import Framing
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.features import Feature, FixedLenFeature, RaggedFeature
 from ..schema.schema import Schema
 from ..schema.splits import row_ids
-from .value_stats import Detail, ValueStats, values_by_key
-from .value_stats import Key as Key
+from .values import Detail, ValueStats, values_by_key
+
+# A stored key, and whether it is that of a feature list.
+Key = tuple[str, bool]
 
 # The starting value of a minimum, which any real length replaces.
 _NO_LENGTH = 1 << 62
@@ -113,24 +124,6 @@ class Statistics:
 
     def _paired_groups(self, other: Statistics) -> Iterable[tuple[dict[str, KeyStats], ...]]:
         return (self.context, other.context), (self.feature_lists, other.feature_lists)
-
-    def to_state(self) -> dict[str, Any]:
-        """Everything but `values`, as builtins."""
-        return {
-            "records": self.records,
-            "payload_bytes": self.payload_bytes,
-            "context": {key: tuple(stats) for key, stats in self.context.items()},
-            "feature_lists": {key: tuple(stats) for key, stats in self.feature_lists.items()},
-        }
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Statistics:
-        return cls(
-            state["records"],
-            state["payload_bytes"],
-            {key: KeyStats(*fields) for key, fields in state["context"].items()},
-            {key: KeyStats(*fields) for key, fields in state["feature_lists"].items()},
-        )
 
     def mixed_keys(self) -> list[str]:
         pairs = [*self.context.items(), *self.feature_lists.items()]
@@ -217,93 +210,81 @@ class Statistics:
 
 def collect_statistics(
     events: Iterable[Event],
-    settings: Settings,
+    framing: Framing,
     names: Collection[str] | None = None,
     *,
     detail: Detail = Detail.NONE,
     allow_mixed: bool = False,
     into: Statistics | None = None,
     row_sizes: Mapping[Key, int] | None = None,
+    on_damage: Callable[[CorruptRecordError], object] = lambda error: None,
+    threads: int = 1,
 ) -> Statistics:
-    """The statistics of the fetched records. Skipped records go to `on_error`.
+    """The statistics of the fetched records.
 
     Args:
         events: The blocks to decode.
-        settings: How to decode them.
+        framing: Damaged records are skipped if it `recovers`.
         names: The keys to cover, or None for all.
         detail: Which statistics of the values to compute as well.
         allow_mixed: If false, the first record that gives a key a second kind raises `SchemaError`.
         into: Statistics to add to. After an error, they cover the records before it.
         row_sizes: The size of the vectors that a key's lists hold end to end, where that is known.
+        on_damage: Hears of each skipped record. A look before the real pass leaves that to it.
+        threads: How many blocks to measure at once.
     """
-    total = Statistics() if into is None else into
-    decoder = StatisticsDecoder(names, detail, total, row_sizes)
-    with (
-        closing(decode_events(events, decoder, settings)) as results,
-        Reporter(settings.on_error) as report,
-    ):
-        for block, statistics in report.without_errors(results):
-            if not allow_mixed and total.mixed_kinds_error(statistics):
-                raise _first_mixed_record(total, block, decoder)
+    total, decoder = Statistics() if into is None else into, SchemalessDecoder(names)
+    finish = partial(statistics_of, detail=detail, total=total, row_sizes=row_sizes)
+
+    def mixed_error(block: Block) -> SchemaError | None:
+        return total.mixed_kinds_error(
+            collect_statistics([block], framing, names, allow_mixed=True)
+        )
+
+    with closing(
+        decode_events(events, decoder, framing, finish=finish, threads=threads)
+    ) as results:
+        for result in results:
+            if isinstance(result, CorruptRecordError):
+                on_damage(result)
+                continue
+            block, statistics = result
+            if not allow_mixed and (error := total.mixed_kinds_error(statistics)):
+                rows = range(len(block))
+                row = bisect_left(rows, True, key=lambda n: bool(mixed_error(block[: n + 1])))
+                raise block.locate(mixed_error(block[: row + 1]) or error, row)
+            statistics.payload_bytes = block.payload_bytes
             total.merge(statistics)
     return total
 
 
-def _first_mixed_record(earlier: Statistics, block: Block, decoder: StatisticsDecoder) -> Exception:
-    def error_through(row: int) -> SchemaError | None:
-        return earlier.mixed_kinds_error(decoder.decode(block.buffer, block.payloads[: row + 1]))
-
-    row = bisect_left(range(len(block)), True, key=lambda row: error_through(row) is not None)
-    error = error_through(row)
-    assert error is not None
-    return block.locate(error, row)
-
-
-class StatisticsDecoder(BlockDecoder[Statistics]):
-    """A block decoder whose result is the block's `Statistics`.
-
-    It reads the running `total`, if there is one, to skip what a key no longer needs.
-    """
-
-    block_records = SchemalessDecoder.block_records
-
-    def __init__(
-        self,
-        names: Collection[str] | None,
-        detail: Detail = Detail.NONE,
-        total: Statistics | None = None,
-        row_sizes: Mapping[Key, int] | None = None,
-    ) -> None:
-        self._decoder, self._detail = SchemalessDecoder(names), detail
-        self._total, self._row_sizes = total or Statistics(), row_sizes or {}
-
-    def decode(self, buffer: Bytes, payloads: Spans) -> Statistics:
-        stored = self._decoder.decode(buffer, payloads)
-        block = Statistics(stored.size, int(payloads.lengths.sum()))
-        kinds = KIND_NAMES if self._detail & Detail.NUMBERS else [Kind.BYTES]
-        for has_steps, entries in (False, stored.context), (True, stored.feature_lists):
-            if not entries.keys:
-                continue
-            kept = _last_entries(entries)
-            rows, row_keys = _lists_of(entries, kept)
-            block.group(has_steps).update(_key_stats(entries, kept, rows, row_keys))
-            if self._detail:
-                for name, kind, values in values_by_key(entries, rows, row_keys, kinds):
-                    self._measure(block, (name, has_steps), kind, values, stored.buffer)
-        return block
-
-    def _measure(self, block: Statistics, key: Key, kind: Kind, values: Any, buffer: Bytes) -> None:
-        stats = block.values.setdefault(key, ValueStats())
-        earlier = self._total.values.get(key, stats)
-        if earlier.counts is None:
-            stats.counts = None
-        if kind == Kind.BYTES:
-            stats.measure_bytes(buffer, values, self._detail, earlier.contents.total())
-        else:
-            name, has_steps = key
-            lists = block.group(has_steps)[name]
-            list_size = lists.longest if lists.shortest == lists.longest else 1
-            stats.measure_numbers(kind, values, self._detail, self._row_sizes.get(key, list_size))
+def statistics_of(
+    stored: SchemalessBlock,
+    detail: Detail = Detail.NONE,
+    total: Statistics | None = None,
+    row_sizes: Mapping[Key, int] | None = None,
+) -> Statistics:
+    """The statistics of one block. The running `total` tells what a key no longer needs."""
+    block, earlier_values = Statistics(stored.size), total.values if total else {}
+    kinds = KIND_NAMES if detail & Detail.NUMBERS else [Kind.BYTES]
+    for has_steps, entries in (False, stored.context), (True, stored.feature_lists):
+        if not entries.keys:
+            continue
+        kept = _last_entries(entries)
+        rows, row_keys = _lists_of(entries, kept)
+        block.group(has_steps).update(_key_stats(entries, kept, rows, row_keys))
+        for name, kind, values in values_by_key(entries, rows, row_keys, kinds) if detail else ():
+            key, lists = (name, has_steps), block.group(has_steps)[name]
+            stats = block.values.setdefault(key, ValueStats())
+            earlier = earlier_values.get(key, stats)
+            if earlier.counts is None:
+                stats.counts = None
+            if kind == Kind.BYTES:
+                stats.measure_bytes(stored.buffer, values, detail, earlier.contents.total())
+            else:
+                list_size = lists.longest if lists.shortest == lists.longest else 1
+                stats.measure_numbers(kind, values, detail, (row_sizes or {}).get(key, list_size))
+    return block
 
 
 def _last_entries(entries: DecodedMap) -> Offsets:

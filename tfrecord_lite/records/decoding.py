@@ -1,0 +1,238 @@
+"""The decode step: the one loop that maps a decoder over fetched blocks.
+
+Everything that decodes runs `decode_events`. A decoder gives columns, and a `finish` function makes
+of those whatever the caller needs: statistics, Arrow arrays, pictures.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..codec.decode.decoder import BlockDecoder, Decoded
+from ..codec.decode.protobuf_fallback import (
+    OTHER_PAYLOAD_ADVICE,
+    UnparsableError,
+    decode_with_fallback,
+)
+from ..codec.decode.scan import find_maps, scan
+from ..codec.wire.fields import CONTEXT_TAG
+from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
+from ..codec.wire.spans import Bytes, Spans, copy_spans, new_buffer, pack
+from ..codec.wire.varints import encode_runs
+from ..errors import CorruptRecordError, SchemaError, TFRecordError
+from ..schema.dtypes import Array, object_array
+from ..schema.splits import splits_of
+from ..storage.parallel import map_in_threads
+from .block_size import BLOCK_BYTES, BlockSizer
+from .blocks import Block, Event, join_small_blocks
+from .frame_reader import Framing
+
+ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP = "origin:path", "origin:record", "origin:step"
+
+
+def sizer_for(
+    decoder: BlockDecoder[Any], batch_size: int = 1, max_records: int | None = None
+) -> BlockSizer:
+    """A sizer for one pass of this decoder. Give it to the fetch step and to `decode_events`."""
+    records = min(decoder.block_records, max_records or decoder.block_records)
+    target_bytes = decoder.block_bytes or BLOCK_BYTES
+    return BlockSizer(batch_size, records, target_bytes, decoder.for_large_records())
+
+
+def decode_events(
+    events: Iterable[Event],
+    decoder: BlockDecoder[Any],
+    framing: Framing,
+    sizer: BlockSizer | None = None,
+    *,
+    finish: Callable[[Any], Any] | None = None,
+    threads: int = 1,
+    origin: bool = False,
+    starts_small: bool = False,
+) -> Generator[tuple[Block, Any] | CorruptRecordError]:
+    """Each block with its result, and between them the error of each record that is skipped.
+
+    Any other error is raised after all the records before it have been given, on any number of
+    threads.
+
+    Args:
+        events: What the fetch step gives.
+        decoder: Turns a block into columns. It sees partition keys as if they were stored.
+        framing: Damaged records are skipped if it `recovers`.
+        sizer: The one that the events are fetched with, if batches are to be made.
+        finish: Maps each decoded block, on the threads. Its errors are treated as the decoder's.
+        threads: How many blocks to decode at once.
+        origin: Whether to set each decoded block's `origin`.
+        starts_small: Do not wait to fill the first block, which from a small file that repeats
+            could take thousands of epochs.
+    """
+    sizer = sizer or BlockSizer(max_records=decoder.block_records)
+    max_records, step = sizer.max_records, _DecodeStep(decoder, framing, finish, origin)
+    blocks = _cut(join_small_blocks(events, max_records, starts_small), decoder, sizer)
+    with closing(map_in_threads(step, blocks, threads)) as lists:
+        for results in lists:
+            for result in results:
+                if not isinstance(result, TFRecordError):
+                    block, decoded, finished = result
+                    if isinstance(decoded, Decoded):  # Small ints grow eightfold when decoded.
+                        sizer.max_records = min(max_records, decoded.records_per_block())
+                    yield block, finished
+                elif framing.recovers and isinstance(result, CorruptRecordError):
+                    yield result
+                else:
+                    raise result
+
+
+def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer) -> Iterator[Event]:
+    """The events in blocks whose size is bounded both before and after decoding."""
+    for event in events:
+        if not isinstance(event, Block):
+            yield event
+            continue
+        for rows in sizer.split(event.payloads.lengths):
+            block = event if rows == slice(0, len(event)) else event[rows]
+            if block.decoded is not None:
+                yield block
+                continue
+            start = 0
+            for count in decoder.for_files(block.files).block_sizes(block.buffer, block.payloads):
+                yield block if count == len(block) else block[start : start + count]
+                start += count
+
+
+@dataclass
+class _DecodeStep:
+    """What a thread does with one event."""
+
+    decoder: BlockDecoder[Any]
+    framing: Framing
+    finish: Callable[[Any], Any] | None
+    origin: bool
+
+    def __call__(self, event: Event) -> list[tuple[Block, Any, Any] | TFRecordError]:
+        """The decoded parts of a block and the errors between them, up to one that ends reading."""
+        results: list[tuple[Block, Any, Any] | TFRecordError] = []
+        pending = [event]
+        while pending:
+            item = pending.pop()
+            if not isinstance(item, Block):
+                results.append(item)
+                if not (self.framing.recovers and isinstance(item, CorruptRecordError)):
+                    break
+            elif len(item):
+                try:
+                    decoded = self._decode(item)
+                    results.append(
+                        (item, decoded, self.finish(decoded) if self.finish else decoded)
+                    )
+                except TFRecordError as error:
+                    if error.record is None or error.path is not None:
+                        raise
+                    # An earlier record may hold another error, so those before this one are decoded
+                    # again. Halving the rest keeps many errors from costing their square.
+                    row, middle = error.record, (error.record + 1 + len(item)) // 2
+                    located = self._locate(error, item, row)
+                    pending += [item[middle:], item[row + 1 : middle], located, item[:row]]
+        return results
+
+    def _decode(self, block: Block) -> Any:
+        if block.decoded is not None:
+            decoded = self.decoder.from_columns(block.decoded)
+        else:
+            if hasattr(block, "sources"):
+                block = with_partitions(block, self.decoder.wants)
+            decoded = self.decoder.for_files(block.files).decode(block.buffer, block.payloads)
+        return replace(decoded, origin=origin_of(block)) if self.origin else decoded
+
+    def _locate(self, error: TFRecordError, block: Block, row: int) -> TFRecordError:
+        """The decoder's error with its file, record and offset."""
+        cause = error.__cause__
+        if isinstance(error, UnparsableError):
+            # A first record that does not parse, but whose checksum is right, is probably not
+            # damaged. The file holds some other type of message.
+            ((start, end),) = block.payloads[row : row + 1].bounds()
+            is_other_message = block.numbers[row] == 0 and (
+                self.framing.checks_payloads or is_valid_payload(block.buffer.data, start, end)
+            )
+            error_type = SchemaError if is_other_message else CorruptRecordError
+            error = error_type(error.args[0] + " " + OTHER_PAYLOAD_ADVICE)
+        located = block.locate(error, row)
+        located.__cause__ = cause
+        if isinstance(located, CorruptRecordError):
+            located.size = int(block.payloads.lengths[row]) + FRAMING_BYTES
+        return located
+
+
+def origin_of(block: Block) -> dict[str, Array]:
+    """The columns that `origin=True` adds."""
+    files, rows = np.unique(block.files, return_inverse=True)
+    names = object_array([block.sources[file].name for file in files.tolist()])
+    origin = {ORIGIN_PATH: names[rows], ORIGIN_RECORD: block.numbers.astype(np.int64)}
+    return origin if block.steps is None else origin | {ORIGIN_STEP: block.steps.astype(np.int64)}
+
+
+def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: True) -> Block:
+    """The block with the wanted keys of its files' `key=value` folders among its features.
+
+    They are written into the payloads, so that every decoder, and inference, treats them as stored
+    keys. They go first: of two entries with one key the last counts, so a record's own key wins.
+    """
+    is_one_file = len(block.sources) == 1
+    files = [0] if is_one_file else np.bincount(block.files).nonzero()[0].tolist()
+    entries = [
+        b"".join(_entry(*item) for item in block.sources[file].partitions.items() if wants(item[0]))
+        for file in files
+    ]
+    if not any(entries):
+        return block
+    added, spans = pack(entries)
+    spans = spans[np.searchsorted(files, block.files)]
+    buffer, payloads = decode_with_fallback(
+        lambda *stored: _prepend_entries(*stored, added, spans),
+        block.buffer,
+        block.payloads,
+        wants_lists=True,
+        reject_other_messages=True,
+    )
+    return replace(block, buffer=buffer, payloads=payloads)
+
+
+@lru_cache(maxsize=4096)
+def _entry(key: str, value: bytes) -> bytes:
+    from ..proto import Features
+
+    return Features(feature={key: {"bytes_list": {"value": [value]}}}).SerializeToString()
+
+
+def _prepend_entries(
+    buffer: Bytes, payloads: Spans, added: Bytes, entries: Spans
+) -> tuple[Bytes, Spans]:
+    """Make `0A length features rest` into `0A length entries features rest`."""
+    scan(
+        buffer, payloads
+    )  # With entries of ours, another kind of message would pass for an Example.
+    features, _ = find_maps(buffer, payloads)
+    has_features = (payloads.lengths > 0) & (buffer[payloads.starts] == CONTEXT_TAG)
+    starts = np.where(has_features, features.starts, payloads.starts)
+    numbers = np.column_stack(
+        [np.full(len(starts), CONTEXT_TAG), entries.lengths + features.lengths]
+    )
+    headers, header_sizes = encode_runs(numbers.ravel(), np.full(len(starts), 2))
+    pieces = [
+        (headers, Spans(splits_of(header_sizes)[:-1], header_sizes)),
+        (added, entries),
+        (buffer, Spans(starts, payloads.ends - starts)),
+    ]
+    lengths = np.sum([spans.lengths for _, spans in pieces], axis=0)
+    splits = splits_of(lengths)
+    joined, positions = new_buffer(int(splits[-1])), splits[:-1]
+    for source, spans in pieces:
+        copy_spans(source, spans, joined, positions)
+        positions = positions + spans.lengths
+    return joined, Spans(splits[:-1], lengths)
