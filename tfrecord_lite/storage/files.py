@@ -1,26 +1,26 @@
-"""One file of a source, whatever it is stored on. It holds no open handle, so that it pickles."""
+"""`File`: the bytes of one path, URL or file object. Pipes and file objects are here too.
+
+A `File` holds no open handle and no position. So it pickles, and threads and forked processes may
+share one. A read gives bytes of the version that was found, or raises `changed_error`.
+"""
 
 from __future__ import annotations
 
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from ..errors import CorruptRecordError
-from .streams import Readable, read_fully
-
-if TYPE_CHECKING:
-    from .read_ahead import Download
 
 Location: TypeAlias = str | os.PathLike[str]
-# An object described by builtins and NumPy arrays alone, so that its pickle names no class of ours.
 State: TypeAlias = dict[str, Any]
 
-
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_PIECE_BYTES = 1 << 18
 
 
 def is_url(name: str) -> bool:
@@ -37,6 +37,17 @@ def inner_path(name: str) -> str:
     return next(link for link in name.split("::") if "://" in link)
 
 
+def public_name(name: str) -> str:
+    """A name as messages show it: without a URL's password, or the query that may sign it."""
+    name = re.sub(r"(https?://[^?]*)\?.*", r"\1", name, flags=re.DOTALL)
+    return re.sub(r"(://[^/:]*):[^/]*@|(?<=http://)[^/:]*@|(?<=https://)[^/:]*@", _user, name)
+
+
+def _user(match: re.Match[str]) -> str:
+    """An HTTP user name with no password is an access token."""
+    return f"{match[1]}:***@" if match[1] else "***@"
+
+
 def changed_error(name: str, how: str) -> CorruptRecordError:
     """Always raised, never skipped: no record of the file can be trusted from here on."""
     error = CorruptRecordError(
@@ -46,6 +57,25 @@ def changed_error(name: str, how: str) -> CorruptRecordError:
     )
     error.kind = "changed"
     return error
+
+
+class Readable(Protocol):
+    def readinto(self, target: memoryview, /) -> int:
+        """Fill some of the target. Only the end of the stream gives 0."""
+
+
+def fill(stream: Readable, target: memoryview) -> int:
+    """Read until the target is full or the stream ends. Gives the number of bytes."""
+    done = 0
+    while done < len(target) and (count := stream.readinto(target[done:])):
+        done += count
+    return done
+
+
+def read_fully(stream: Readable, size: int) -> bytes:
+    """`size` bytes, or all that is left."""
+    view = memoryview(bytearray(size))
+    return view[: fill(stream, view)].tobytes()
 
 
 class RecordSlice(NamedTuple):
@@ -61,93 +91,61 @@ class RecordSlice(NamedTuple):
         return None if self.is_rest else self.first + self.size
 
 
-class SourceFile:
-    """`size` is None where it is not known, and `records` where no dataset_info.json tells it."""
+class File:
+    """A new kind of file needs only `name` and `open`. The rest is for speed.
+
+    Attributes:
+        name: For messages. It holds no secret, so it may not be enough to find the file again.
+        size: Its bytes, if that is known.
+        version: Text that differs for any other place or content, and is the same in every
+            process and run. None if nothing would show that the content has changed.
+        access: What a read costs. "local": little, at any offset. "remote": a request, of which
+            many can run at once. "serial": perhaps all the bytes before it, as in an archive.
+            "once": the file is a pipe, and cannot be read again.
+        is_picklable: Whether another process can read it by a copy of this object.
+    """
 
     name: str
     size: int | None = None
-    records: int | None = None
-    # Its TFDS split, where a dataset_info.json gives that and the file's name does not.
-    split: str | None = None
-    # The records to read, if a split such as "train[:90%]" has chosen among them.
-    part: RecordSlice | None = None
-    # Whether it can be read more than once, and whether reading at any offset is also cheap.
-    can_reopen = True
-    can_seek_cheaply = False
-    # Whether another process can read it by a copy of this object.
+    version: str | None = None
+    access: Literal["local", "remote", "serial", "once"] = "serial"
     is_picklable = True
-    # Whether each read is a request that takes a while, and several can be made at once.
-    is_concurrent = False
-    # What is being downloaded ahead for the next `open`, if anything.
-    download: Download | None = None
+
+    # Labels from whoever found the file. The first two come from a dataset_info.json, and `part`
+    # from a split such as "train[:90%]". `partitions` are the `key=value` folders that it lies in.
+    records: int | None = None
+    split: str | None = None
+    part: RecordSlice | None = None
+    partitions: Mapping[str, bytes] = {}
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
+        """The bytes from `start` on, as a stream with a position of its own."""
         raise NotImplementedError
 
-    def head(self, size: int) -> bytes:
-        """The first bytes, without reading further or using up a pipe."""
-        with self.rewindable(), self.open() as stream:
-            return read_fully(stream, size)
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """One range, or the rest of the file; less where the file ends."""
+        with self.open(start) as stream:
+            if size is not None:
+                return read_fully(stream, size)
+            return b"".join(iter(lambda: read_fully(stream, _PIECE_BYTES), b""))
+
+    def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
+        """Fill the target with the ranges, end to end. Zeros stand in past the file's end."""
+        target[:] = joined(list(map(self.read, starts, sizes)), sizes, len(target))
 
     def serves_ranges(self) -> bool:
         """False if a range can only be had by downloading all that comes before it."""
         return True
 
-    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        """The bytes of each range; fewer, where the file ends."""
-        raise NotImplementedError
-
-    @contextmanager
-    def range_reader(self) -> Iterator[Callable[[int, int], bytes]]:
-        """A function from a start and a size to bytes, for ranges that depend on each other."""
-        yield lambda start, size: self.read_ranges([start], [size])[0]
-
-    def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
-        """Fill the target with the ranges, end to end. Zeros stand in past the file's end."""
-        parts = self.read_ranges(starts, sizes)
-        if len(data := b"".join(parts)) != len(target):
-            data = b"".join(
-                part.ljust(size, b"\0") for part, size in zip(parts, sizes, strict=True)
-            )
-        target[:] = data
-
-    def beside(self, name: str) -> SourceFile | None:
+    def beside(self, name: str) -> File | None:
         """The file of that name in the same folder, if there is one."""
         return None
-
-    def modified(self) -> float | None:
-        """When it last changed, in seconds."""
-        return None
-
-    def identity(self) -> str | None:
-        """Text that changes when the file does, if it has a place of its own."""
-        return None
-
-    def is_uncached(self, position: int) -> bool:
-        """Whether this byte is known to be on a disk and not in the page cache."""
-        return False
-
-    def prefetch(self, starts: list[int], sizes: list[int]) -> None:
-        """Have the system start reading these ranges. Call it only once `is_uncached` was true."""
 
     def remember(self, start: int, data: bytes | memoryview) -> None:
         """Note bytes that were read, by which a rewritten file is later told from a touched one."""
 
     def pin_version(self) -> None:
         """Note what the file holds now, before copies of this object go to other processes."""
-
-    def rewindable(self) -> AbstractContextManager[None]:
-        """Let what is read meanwhile be read again, even from a pipe."""
-        return nullcontext()
-
-    def to_state(self) -> State:
-        """This file as builtins, from which `file_from_state` makes it again."""
-        labels = {"name": self.name, "records": self.records, "split": self.split}
-        return labels | {"part": self.part and tuple(self.part)} | self._state()
-
-    def _state(self) -> State:
-        """The file's `kind`, and what the `from_state` of that kind needs."""
-        raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
 
     @property
     def known_count(self) -> int | None:
@@ -158,108 +156,198 @@ class SourceFile:
     def base_name(self) -> str:
         return os.path.basename(self.name)
 
+    # FORMER NAMES
+    @property
+    def can_reopen(self) -> bool:
+        return self.access != "once"
+
+    @property
+    def can_seek_cheaply(self) -> bool:
+        return self.access == "local"
+
+    @property
+    def is_concurrent(self) -> bool:
+        return self.access == "remote"
+
+    download: Any = None
+
+    def head(self, size: int) -> bytes:
+        return self.read(0, size)
+
     def read_all(self) -> bytes:
-        with self.open() as stream:
-            return b"".join(iter(lambda: read_fully(stream, 1 << 18), b""))
+        return self.read()
+
+    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        return list(map(self.read, starts, sizes))
+
+    def range_reader(self) -> AbstractContextManager[Callable[[int, int], bytes]]:
+        return nullcontext(self.read)
+
+    def modified(self) -> float | None:
+        return None
+
+    def identity(self) -> str | None:
+        return self.version
+
+    def is_uncached(self, position: int) -> bool:
+        return False
+
+    def prefetch(self, starts: list[int], sizes: list[int]) -> None:
+        pass
+
+    def rewindable(self) -> AbstractContextManager[None]:
+        return peeking([self])
+
+    def to_state(self) -> State:
+        labels = {"name": self.name, "records": self.records, "split": self.split}
+        return labels | {"part": self.part and tuple(self.part)} | self._state()
+
+    def _state(self) -> State:
+        raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
+
+    # END OF FORMER NAMES
 
 
-def read_by_seeking(file: Any, starts: list[int], sizes: list[int]) -> list[bytes]:
-    parts = []
-    for start, size in zip(starts, sizes, strict=True):
-        file.seek(start)
-        parts.append(read_fully(_Adapter(file), size))
-    return parts
+def joined(parts: list[bytes], sizes: Sequence[int], total: int) -> bytes:
+    """The parts end to end, each padded with zeros to its size."""
+    if len(data := b"".join(parts)) == total:
+        return data
+    return b"".join(part.ljust(size, b"\0") for part, size in zip(parts, sizes, strict=True))
 
 
-class _Adapter:
-    """A user's file object as a `Readable`."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-
-    def readinto(self, target: memoryview) -> int:
-        try:
-            count = self._file.readinto(target)
-        except (AttributeError, NotImplementedError, io.UnsupportedOperation):
-            data = self._file.read(min(len(target), 1 << 22))
-            if isinstance(data, str):
-                raise TypeError("open the file in binary mode: open(path, 'rb')") from None
-            count = None if data is None else len(data)
-            target[: count or 0] = data or b""
-        if count is None:
-            raise BlockingIOError("the file object has no data yet: put it in blocking mode")
-        return count
+def object_file(file: Any) -> File:
+    """A user's file object, from where it stands now. We never close it."""
+    if isinstance(file, io.TextIOBase):
+        raise TypeError("open the file in binary mode: open(path, 'rb')")
+    name = getattr(file, "name", None)
+    name = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+    name = public_name(name) or f"<{type(file).__name__}>"
+    try:
+        if file.seekable():
+            return SeekableObject(file, name)
+    except (AttributeError, OSError):
+        pass
+    return Pipe(name, file)
 
 
-class SeekableObject(SourceFile):
-    """A user's file object, from where it stood when it was handed over. We never close it."""
+def _read_object(file: Any, target: memoryview) -> int:
+    try:
+        count: int | None = file.readinto(target)
+    except (AttributeError, NotImplementedError, io.UnsupportedOperation):
+        data = file.read(min(len(target), 1 << 22))
+        if isinstance(data, str):
+            raise TypeError("open the file in binary mode: open(path, 'rb')") from None
+        count = None if data is None else len(data)
+        target[: count or 0] = data or b""
+    if count is None:
+        raise BlockingIOError("the file object has no data yet: put it in blocking mode")
+    return count
 
-    def __init__(self, file: Any, name: str) -> None:
-        self.name, self._file, self._origin = name, file, file.tell()
-        # Others, such as gzip.GzipFile, may seek by reading from the start.
-        self.can_seek_cheaply = isinstance(file, io.BytesIO | io.FileIO) or isinstance(
-            getattr(file, "raw", None), io.FileIO
+
+def _refuse_fork(name: str, process: int) -> None:
+    if process != os.getpid():
+        raise ValueError(
+            f"{name} is an open stream, whose position this forked process shares with its parent, "
+            "so each would miss what the other reads. Give a path, or open it after the fork."
         )
-        # Forked processes would move each other's position in a real file.
-        self.is_picklable = isinstance(file, io.BytesIO)
-        if self.can_seek_cheaply:
-            self.size = max(0, file.seek(0, os.SEEK_END) - self._origin)
-            file.seek(self._origin)
 
-    @contextmanager
-    def open(self, start: int = 0) -> Iterator[Readable]:
-        yield _ObjectStream(self._file, self._origin + start)
+
+class _Seeking:
+    """The lock around seeking and reading an object, which several `File`s may have been given."""
+
+    locks: tuple[threading.RLock, ...]
+
+    @classmethod
+    def reset(cls) -> None:
+        cls.locks = tuple(threading.RLock() for _ in range(61))
+
+    @classmethod
+    def lock(cls, file: object) -> threading.RLock:
+        return cls.locks[id(file) % len(cls.locks)]
+
+
+_Seeking.reset()
+if hasattr(os, "register_at_fork"):  # A thread that held a lock does not exist in the child.
+    os.register_at_fork(after_in_child=_Seeking.reset)
+
+
+class SeekableObject(File):
+    def __init__(self, file: Any, name: str) -> None:
+        self.name, self._file, self._origin, self._process = name, file, file.tell(), os.getpid()
+        self.is_picklable = isinstance(file, io.BytesIO)
+        is_on_disk = isinstance(getattr(file, "raw", file), io.FileIO)
+        # Forked processes share a descriptor's position, so it is read without using that.
+        self._is_positional = is_on_disk and hasattr(os, "preadv")
+        # Others, such as gzip.GzipFile, may seek by reading from the start.
+        if is_on_disk or self.is_picklable:
+            with _Seeking.lock(file):
+                self.access, self.size = "local", max(0, file.seek(0, os.SEEK_END) - self._origin)
+                file.flush()  # What the caller has written must reach the descriptor.
+                self.rewind()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.is_picklable:
+            raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
+        return vars(self)
 
     def _state(self) -> State:
         if not self.is_picklable:
             return super()._state()
         return {"kind": "memory", "data": self._file.getvalue()[self._origin :]}
 
+    def open(self, start: int = 0) -> AbstractContextManager[Readable]:
+        return nullcontext(_ObjectStream(self._read_at, self._origin + start))
+
+    def _read_at(self, position: int, target: memoryview) -> int:
+        if self._is_positional:
+            return os.preadv(self._file.fileno(), [target], position)
+        if not self.is_picklable:
+            _refuse_fork(self.name, self._process)
+        with _Seeking.lock(self._file):
+            if self._file.tell() != position:
+                self._file.seek(position)
+            return _read_object(self._file, target)
+
     def rewind(self) -> None:
-        self._file.seek(self._origin)
-
-    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        return read_by_seeking(self._file, [self._origin + start for start in starts], sizes)
+        with _Seeking.lock(self._file):
+            self._file.seek(self._origin)
 
 
-class _ObjectStream(_Adapter):
-    """Keeps a position of its own, since one object may be open twice."""
-
-    def __init__(self, file: Any, position: int) -> None:
-        super().__init__(file)
-        self._position = position
+class _ObjectStream:
+    def __init__(self, read_at: Callable[[int, memoryview], int], position: int) -> None:
+        self._read_at, self._position = read_at, position
 
     def readinto(self, target: memoryview) -> int:
-        if self._file.tell() != self._position:
-            self._file.seek(self._position)
-        count = super().readinto(target)
+        count = self._read_at(self._position, target)
         self._position += count
         return count
 
 
-class Pipe(SourceFile):
+class Pipe(File):
     """What can be read only once: a file object that cannot seek, or the path of a FIFO."""
 
-    can_reopen = is_picklable = False
+    access, is_picklable = "once", False
 
     def __init__(self, name: str, file: Any = None) -> None:
         self.name, self._file, self._owns_file = name, file, file is None
-        self._kept, self._position = bytearray(), 0
-        self._is_keeping = self._is_spent = False
+        # While any `peeking` is under way, what is read is kept for the next `open`.
+        self.peeks, self._kept, self._position = 0, bytearray(), 0
+        self._is_spent, self._reader = False, 0
 
-    @contextmanager
-    def rewindable(self) -> Iterator[None]:
-        self._is_keeping = True
-        try:
-            yield
-        finally:
-            self._is_keeping = False
+    def __getstate__(self) -> None:
+        raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """With a `size`, this does not use the pipe up."""
+        with peeking([] if size is None else [self]):
+            return super().read(start, size)
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:
         if self._is_spent or start:
             raise ValueError(f"{self.name} cannot seek, so it can be read only once")
-        self._is_spent, self._position = not self._is_keeping, 0
+        self._is_spent, self._position = not self.peeks, 0
+        self._reader = self._reader or os.getpid()
         if self._file is None:
             self._file = io.FileIO(self.name)
         try:
@@ -269,12 +357,13 @@ class Pipe(SourceFile):
                 self._file.close()
 
     def readinto(self, target: memoryview) -> int:
+        _refuse_fork(self.name, self._reader)
         if again := self._kept[self._position : self._position + len(target)]:
             count = len(again)
             target[:count] = again
         else:
-            count = _Adapter(self._file).readinto(target)
-            if self._is_keeping:
+            count = _read_object(self._file, target)
+            if self.peeks:
                 self._kept += target[:count]
             else:
                 self._kept.clear()
@@ -283,25 +372,24 @@ class Pipe(SourceFile):
 
 
 @contextmanager
-def left_in_place(files: Iterable[SourceFile]) -> Iterator[None]:
-    """Afterwards, put file objects that can seek back where they stood, ready to be read."""
+def peeking(files: Iterable[File]) -> Iterator[None]:
+    """Read without consuming: pipes keep what is read, and file objects return to their place."""
+    files = list(files)
+    pipes = [file for file in files if isinstance(file, Pipe)]
+    for pipe in pipes:
+        pipe.peeks += 1
     try:
         yield
     finally:
+        for pipe in pipes:
+            pipe.peeks -= 1
         for file in files:
             if isinstance(file, SeekableObject):
                 file.rewind()
 
 
-def object_file(file: Any) -> SourceFile:
-    if isinstance(file, io.TextIOBase):
-        raise TypeError("open the file in binary mode: open(path, 'rb')")
-    name = getattr(file, "name", None)
-    name = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
-    name = name or f"<{type(file).__name__}>"
-    try:
-        if file.seekable():
-            return SeekableObject(file, name)
-    except (AttributeError, OSError):
-        pass
-    return Pipe(name, file)
+def left_in_place(files: Iterable[File]) -> AbstractContextManager[None]:
+    return peeking(file for file in files if not isinstance(file, Pipe))
+
+
+SourceFile = File

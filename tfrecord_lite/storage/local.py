@@ -10,36 +10,38 @@ from __future__ import annotations
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from crc32c import crc32c
 
-from .files import Pipe, SourceFile, State, changed_error, read_by_seeking
-from .streams import fill
+from .files import File, Pipe, State, changed_error, fill, joined
 
-# Past this, reading straight into place saves more than the extra call to seek costs.
+# Past this, reading straight into place saves more than slicing the target costs.
 _LONG_RANGE_BYTES = 1 << 12
+# One system call may give fewer bytes than this.
+_LONGEST_READ = 1 << 30
 
 _END_BYTES = 1 << 10
 _SMALL_FILE_BYTES = 1 << 15
 _READ_BYTES = 1 << 20
 
 
-class LocalFile(SourceFile):
+class LocalFile(File):
     """Every read raises a CorruptRecordError if the file has changed since it was found."""
 
-    can_seek_cheaply = True
+    access = "local"
 
     def __init__(self, name: str, size: int, version: LocalVersion | None = None) -> None:
         # The program may change its folder between naming a file and reading it.
         self.name, self.path, self.size = name, os.path.abspath(name), size
-        self._version = version or LocalVersion(None)
+        self._known = version or LocalVersion(None)
 
     def _state(self) -> State:
-        version = self._version.to_state()
+        version = self._known.to_state()
         return {"kind": "local", "path": self.path, "size": self.size, "version": version}
 
     @staticmethod
@@ -53,21 +55,20 @@ class LocalFile(SourceFile):
         return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
 
     def require_unchanged(self, descriptor: int) -> None:
-        if how := self._version.difference(descriptor):
+        if how := self._known.difference(descriptor):
             raise changed_error(self.name, how)
 
     def open(self, start: int = 0) -> LocalStream:
         return LocalStream(self, start)
 
-    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        if max(sizes, default=0) >= 1 << 30:  # One call may give less than that.
-            with self.open() as stream:
-                return read_by_seeking(stream, starts, sizes)
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        if size is None or size >= _LONGEST_READ:
+            return super().read(start, size)
         descriptor = self.open_descriptor()
         try:
-            parts = list(map(read_at, [descriptor] * len(starts), sizes, starts))
+            data = read_at(descriptor, size, start)
             self.require_unchanged(descriptor)
-            return parts
+            return data
         finally:
             os.close(descriptor)
 
@@ -78,16 +79,18 @@ class LocalFile(SourceFile):
             yield lambda start, size: read_at(descriptor, size, start)
             self.require_unchanged(descriptor)
 
-    def read_into(self, target: memoryview, starts: list[int], sizes: list[int]) -> None:
-        if len(target) < _LONG_RANGE_BYTES * len(starts):
-            return super().read_into(target, starts, sizes)
-        with io.FileIO(self.open_descriptor()) as file:
-            for start, size in zip(starts, sizes, strict=True):
-                file.seek(start)
-                done = fill(file, target[:size])
-                target[done:size] = bytes(size - done)
-                target = target[size:]
-            self.require_unchanged(file.fileno())
+    def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
+        with io.FileIO(descriptor := self.open_descriptor()) as file:
+            if len(target) < min(_LONG_RANGE_BYTES * len(starts), _LONGEST_READ):
+                parts = list(map(read_at, [descriptor] * len(starts), sizes, starts))
+                target[:] = joined(parts, sizes, len(target))
+            else:
+                for start, size in zip(starts, sizes, strict=True):
+                    file.seek(start)
+                    done = fill(file, target[:size])
+                    target[done:size] = bytes(size - done)
+                    target = target[size:]
+            self.require_unchanged(descriptor)
 
     def is_uncached(self, position: int) -> bool:
         if not hasattr(os, "RWF_NOWAIT"):  # Only Linux has it.
@@ -105,12 +108,12 @@ class LocalFile(SourceFile):
                 os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
 
     def remember(self, start: int, data: bytes | memoryview) -> None:
-        self._version.remember(start, data)
+        self._known.remember(start, data)
 
     def pin_version(self) -> None:
-        self.read_ranges([], [])
+        self.read(0, 0)
 
-    def beside(self, name: str) -> SourceFile | None:
+    def beside(self, name: str) -> File | None:
         path = self.path[: self.path.rindex(os.sep) + 1] + name
         # Most such files do not exist, which `access` says in a third of the time.
         return local_file(path) if os.access(path, os.F_OK) and os.path.isfile(path) else None
@@ -118,12 +121,13 @@ class LocalFile(SourceFile):
     def modified(self) -> float:
         return os.path.getmtime(self.path)
 
-    def identity(self) -> str:
-        status = os.stat(self.path)
-        return f"{self.path} {status.st_size} {status.st_mtime_ns}"
+    @cached_property
+    def version(self) -> str:  # type: ignore[override]
+        self.pin_version()
+        return f"{self.path} {self._known}"
 
 
-def local_file(path: str) -> SourceFile:
+def local_file(path: str) -> File:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         return Pipe(path)
@@ -135,9 +139,7 @@ class LocalStream:
 
     def __init__(self, source: LocalFile, start: int) -> None:
         self.source, self.file = source, io.FileIO(source.open_descriptor())
-        self._position = 0
-        if start:
-            self.seek(start)
+        self._position = start
 
     def __enter__(self) -> LocalStream:
         return self
@@ -146,10 +148,14 @@ class LocalStream:
         self.file.close()
 
     def seek(self, position: int) -> None:
-        self._position = self.file.seek(position)
+        self._position = position
 
     def readinto(self, target: memoryview) -> int:
-        count = self.file.readinto(target)
+        if hasattr(os, "preadv"):  # A forked process shares the descriptor's own position.
+            count = os.preadv(self.file.fileno(), [target[:_LONGEST_READ]], self._position)
+        else:
+            self.file.seek(self._position)
+            count = self.file.readinto(target)
         self._position += count
         # Finding the end where it was expected gives nothing that needs a check.
         if count or not self._position or self._position != self.source.size:
@@ -184,6 +190,11 @@ class LocalVersion:
         self._ends: list[_Range] | None = None
         self._ranges: list[_Range] = []
 
+    def __str__(self) -> str:
+        """The ends are included because a copying tool may keep a changed file's size and time."""
+        status = _Status(*self._status or ())
+        return f"{status.size} {status.modified} {[each.checksum for each in self._ends or ()]}"
+
     def to_state(self) -> dict[str, Any]:
         return {
             "status": self._status,
@@ -203,8 +214,7 @@ class LocalVersion:
     def remember(self, start: int, data: bytes | memoryview) -> None:
         """Keep a checksum of these bytes, which were read from `start`."""
         if self._ranges and (last := self._ranges[-1]).start + last.size == start:
-            joined = _Range(last.start, last.size + len(data), crc32c(data, last.checksum))
-            self._ranges[-1] = joined
+            self._ranges[-1] = _Range(last.start, last.size + len(data), crc32c(data, last.checksum))
         else:
             self._ranges.append(_Range(start, len(data), crc32c(data)))
 

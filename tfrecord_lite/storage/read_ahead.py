@@ -1,27 +1,25 @@
 """Downloading the files of one pass ahead of their reader, in order and within a bound.
 
-Each remote file is cut into *parts*, which are byte ranges that are requested at once. The bytes
-requested and not yet read are limited by an *allowance*. It grows with what has been read, so a
-reader that stops after a few records downloads little more than those.
+Each remote file is cut into *parts*, which are byte ranges, and one `ordered_map` fetches the parts
+of all the files. The bytes requested and not yet read are limited by an *allowance*. It grows with
+what has been read, so a reader that stops after a few records downloads little more than those.
 """
 
 from __future__ import annotations
 
-import io
+import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from ..records.index import IndexEnd, index_ends
-from .background import Task, map_requests
-from .files import SourceFile
-from .parallel import map_in_threads
-from .streams import Readable
+from .files import File, Readable
+from .local import LocalFile
+from .parallel import REQUESTS, ordered_map
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing it takes asyncio, which local reading has no use for.
     from .remote import RemoteFile
 
 _Answer = TypeVar("_Answer")
@@ -36,191 +34,186 @@ _DISK_THREADS = 8
 
 @contextmanager
 def read_ahead(
-    files: Sequence[SourceFile], open_files: int = 1, needed_bytes: int = 0
-) -> Iterator[Iterator[SourceFile]]:
-    """The files to read in place of these, of which `open_files` are read at a time.
+    files: Sequence[File],
+    open_files: int = 1,
+    needed_bytes: int = 0,
+    prepare: Callable[[File], object] | None = None,
+) -> Iterator[Iterator[File]]:
+    """The files to read in place of these. Leaving the block stops all downloads.
 
-    `needed_bytes` will be read before any record is given, so the allowance starts there.
-    A failed request is raised when the reader gets to its bytes. Leaving stops all downloads.
+    A failed request is raised when the reader gets to its bytes.
+
+    Args:
+        files: They must be opened in this order, on one thread.
+        open_files: How many are read at a time, in turns.
+        needed_bytes: How much will be read before any record is given. The allowance starts there.
+        prepare: Called in the background for each remote file, with the last of its parts. It is
+            for look-ups that the file remembers, such as `beside`. Its errors are ignored.
     """
-    if not any(file.is_concurrent for file in files):
+    if not any(file.access == "remote" for file in files):
         yield iter(files)
         return
-    with closing(_Scheduler(open_files, needed_bytes)) as scheduler:
-        downloads = [scheduler.add(file) if file.is_concurrent else None for file in files]
-        pairs = zip(files, downloads, strict=True)
-        yield (file if each is None else each.file.reading_from(each) for file, each in pairs)
+    with closing(_Pass(open_files, needed_bytes, prepare)) as downloads:
+        yield iter([downloads.add(file) if file.access == "remote" else file for file in files])
 
 
 def look_then_read(
-    files: Sequence[SourceFile],
+    files: Sequence[File],
     look: Callable[[int], _Answer],
     needs_reading: Callable[[_Answer], bool],
-) -> Generator[tuple[SourceFile, _Answer]]:
+    prepare: Callable[[File], object] | None = None,
+) -> Generator[tuple[File, _Answer]]:
     """Each file with what `look` finds for its number, for a job that may spare reading it.
 
     Remote files are looked at all at once, and those that need reading are then read ahead.
     Local files are looked at several at a time if they have to come from the disk.
     """
-    if len(files) > 1 and all(file.can_seek_cheaply for file in files):
-        threads = _DISK_THREADS if files[-1].is_uncached((files[-1].size or 0) // 2) else 1
-        with closing(map_in_threads(look, range(len(files)), threads)) as found:
+    if len(files) > 1 and all(isinstance(file, LocalFile) for file in files):
+        last = cast(LocalFile, files[-1])
+        threads = _DISK_THREADS if last.is_uncached((last.size or 0) // 2) else 1
+        with closing(ordered_map(look, range(len(files)), threads)) as found:
             yield from zip(files, found, strict=True)
         return
-    remote = [number for number, file in enumerate(files) if file.is_concurrent]
-    answers = dict(zip(remote, map_requests(look, remote), strict=True))
-    with read_ahead([files[n] for n in remote if needs_reading(answers[n])]) as upcoming:
+    remote = [number for number, file in enumerate(files) if file.access == "remote"]
+    answers = dict(zip(remote, ordered_map(look, remote, REQUESTS), strict=True))
+    unread = [files[number] for number in remote if needs_reading(answers[number])]
+    with read_ahead(unread, prepare=prepare) as upcoming:
         for number, file in enumerate(files):
-            if file.is_concurrent:
+            if number in answers:
                 answer = answers.pop(number)
                 yield next(upcoming) if needs_reading(answer) else file, answer
             else:
                 yield file, look(number)
 
 
-class _Part(NamedTuple):
-    size: int
-    # Gives the bytes, in pieces, and the failure that ended them early, if any.
-    task: Task[tuple[deque[bytes], Exception | None]]
+class _Pass:
+    """Chooses the parts, and hands each to its download. It runs on the reader's thread alone."""
 
-    @property
-    def weight(self) -> int:
-        return max(self.size, _MIN_PART_BYTES)
-
-
-class _Scheduler:
-    """Decides which parts to request. It runs on the reader's thread alone, so it has no lock."""
-
-    def __init__(self, open_files: int, needed_bytes: int) -> None:
-        self._open_files = open_files
+    def __init__(
+        self, open_files: int, needed_bytes: int, prepare: Callable[[File], object] | None
+    ) -> None:
+        self._open_files, self._prepare = open_files, prepare
         self._first_allowance = max(needed_bytes, open_files * _MIN_PART_BYTES)
-        self._downloads: list[Download] = []
         # Those that have parts left to request, in the order in which they will be opened.
-        self._unrequested: deque[Download] = deque()
-        self._parts = self._held_bytes = self.bytes_read = 0
+        self._unrequested: deque[_Download] = deque()
+        self._waiting: _Download
+        self.bytes_read = self.held_bytes = 0
+        self._results = ordered_map(_Download.fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
 
-    def add(self, file: SourceFile) -> Download:
-        download = Download(cast("RemoteFile", file), self)
-        self._downloads.append(download)
-        self._unrequested.append(download)
-        return download
+    def add(self, file: File) -> File:
+        self._unrequested.append(download := _Download(cast("RemoteFile", file), self))
+        (reading := copy.copy(download.file)).download = download
+        return reading
 
-    def request_parts(self, needed: Download) -> None:
-        """Use up the allowance. `needed` gets a part first, and even beyond the allowance."""
+    def wait_for(self, download: _Download) -> None:
+        """Take the next part that has arrived, which may be another file's."""
+        self._waiting = download
+        owner, size, pieces = next(self._results)
+        if not owner.is_closed:
+            owner.arrived.append((size, pieces))
+
+    def _allowance(self) -> int:
         allowance = max(self._first_allowance, _ALLOWANCE_PER_BYTE_READ * self.bytes_read)
-        allowance = min(allowance, _MAX_ALLOWANCE_BYTES)
-        if not needed.parts and needed.is_requesting:
-            size = self._part_size(needed, allowance)
-            # Waiting for a whole file would delay its first records, so it is streamed.
-            self._request(needed, size if size <= allowance // self._open_files else 0)
-        while self._parts < _MAX_PARTS and self._unrequested:
-            download = min(islice(self._unrequested, self._open_files), key=Download.held_bytes)
-            size = self._part_size(download, allowance)
-            if self._held_bytes + max(size, _MIN_PART_BYTES) > allowance:
-                break
-            self._request(download, size)
+        return min(allowance, _MAX_ALLOWANCE_BYTES)
 
-    def _part_size(self, download: Download, allowance: int) -> int:
-        """The size of the file's next part, or 0 if the rest has to be streamed."""
-        file = download.file
+    def _ahead(self) -> int:
+        """Past the allowance, a part is requested only for a reader that has none on its way."""
+        is_starved = self._waiting.is_requesting and not self._waiting.held_bytes
+        has_room = self.held_bytes + _MIN_PART_BYTES <= self._allowance()
+        return _MAX_PARTS if has_room or is_starved else 1
+
+    def _parts(self) -> Iterator[tuple[_Download, int, int, Callable[[File], object] | None]]:
+        while self._unrequested:
+            choices = [self._waiting, *islice(self._unrequested, self._open_files)]
+            download = min(filter(attrgetter("is_requesting"), choices), key=attrgetter("held_bytes"))
+            start, size = download.requested, self._part_size(download)
+            download.requested += size
+            download.hold(max(size, _MIN_PART_BYTES))
+            if not size or download.requested == download.file.size:
+                self.stop_requesting(download)
+            yield download, start, size, None if download.is_requesting else self._prepare
+
+    def _part_size(self, download: _Download) -> int:
+        """The size of the file's next part, or 0 if the rest has to come as one response."""
+        file, allowance = download.file, self._allowance()
         left = (file.size or 0) - download.requested
         size = max(_MIN_PART_BYTES, allowance // (_MAX_PARTS if file.is_cheap_to_cut else 8))
         if left <= size or file.serves_ranges():
             return min(left, size)
-        return left if not download.requested and left <= _MAX_ALLOWANCE_BYTES // 2 else 0
+        # A reader that waited for the whole file would get its first records late.
+        most = allowance // self._open_files if download is self._waiting else _MAX_ALLOWANCE_BYTES // 2
+        return left if not download.requested and left <= most else 0
 
-    def _request(self, download: Download, size: int) -> None:
-        if size:
-            self._parts += 1
-            self._held_bytes += download.request(size).weight
-        if not size or download.requested == download.file.size:
-            self.stop_requesting(download)
-            download.look_for_indexes()
-
-    def stop_requesting(self, download: Download) -> None:
+    def stop_requesting(self, download: _Download) -> None:
         if download.is_requesting:
             download.is_requesting = False
             self._unrequested.remove(download)
 
-    def release(self, part: _Part) -> None:
-        self._parts -= 1
-        self._held_bytes -= part.weight
-
     def close(self) -> None:
-        for download in self._downloads:
-            download.close()
-        self._downloads.clear()
+        self._results.close()
+        self._unrequested.clear()
 
 
-class Download:
+class _Download:
     """One file as a stream: the parts that were requested, and then any rest as one response."""
 
-    def __init__(self, file: RemoteFile, scheduler: _Scheduler) -> None:
-        self.file, self._scheduler = file, scheduler
-        self.parts: deque[_Part] = deque()
-        self.requested, self.is_requesting, self.is_opened = 0, True, False
-        self._pieces: deque[bytes] = deque()
-        self._piece, self._failure = io.BytesIO(), cast("Exception | None", None)
+    def __init__(self, file: RemoteFile, owner: _Pass) -> None:
+        self.file, self._pass = file, owner
+        self.requested = self.held_bytes = 0
+        self.is_requesting, self.is_closed = True, False
+        # Each part's size, and its bytes in pieces. A failure is the last piece.
+        self.arrived: deque[tuple[int, list[bytes | Exception]]] = deque()
+        self._pieces: deque[bytes | Exception] = deque()
+        self._piece, self._stack = memoryview(b""), ExitStack()
         self._rest: Readable | None = None
-        self._index_ends: Task[list[IndexEnd]] | None = None
-        self._stack = ExitStack()
 
-    def held_bytes(self) -> int:
-        return sum(part.size for part in self.parts)
+    def hold(self, size: int) -> None:
+        self.held_bytes += size
+        self._pass.held_bytes += size
 
-    def request(self, size: int) -> _Part:
-        fetch = partial(_fetch, self.file, self.requested, size)
-        self.parts.append(part := _Part(size, Task(fetch)))
-        self.requested += size
-        return part
-
-    def look_for_indexes(self) -> None:
-        """The reader will ask at the file's end, to learn whether the file was cut short."""
-        self._index_ends = Task(partial(index_ends, self.file))
-
-    def index_ends(self) -> list[IndexEnd]:
-        task, self._index_ends = self._index_ends, None
-        return index_ends(self.file) if task is None else task.result()
+    @staticmethod
+    def fetch(
+        part: tuple[_Download, int, int, Callable[[File], object] | None],
+    ) -> tuple[_Download, int, list[bytes | Exception]]:
+        download, start, size, prepare = part
+        pieces: list[bytes | Exception] = []
+        try:
+            pieces.extend(download.file.pieces(start, size))
+        except Exception as error:
+            pieces.append(error)
+        else:
+            with suppress(Exception):
+                prepare and prepare(download.file)
+        return download, size, pieces
 
     def readinto(self, target: memoryview) -> int:
-        while not (count := self._piece.readinto(target)):
+        while not self._piece:
             if self._pieces:
-                self._piece = io.BytesIO(self._pieces.popleft())
-            elif self._failure:
-                raise self._failure
-            elif self._rest is not None:
-                self._scheduler.bytes_read += (count := self._rest.readinto(target))
-                break
-            elif self.file.size and self.requested == self.file.size and not self.parts:
-                break
+                if isinstance(piece := self._pieces[0], Exception):
+                    raise piece
+                self._pieces.popleft()
+                self._piece = memoryview(piece)
+            elif self.arrived:
+                size, pieces = self.arrived.popleft()
+                self._pieces.extend(pieces)
+                self.hold(-max(size, _MIN_PART_BYTES))
+                self._pass.bytes_read += max(size, _MIN_PART_BYTES)
+            elif self.is_requesting or self.held_bytes:
+                self._pass.wait_for(self)
+            elif self.requested == self.file.size and self.requested:
+                return 0
             else:
-                self._take_part()
+                self._rest = self._rest or self._stack.enter_context(self.file.open(self.requested))
+                self._pass.bytes_read += (count := self._rest.readinto(target))
+                return count
+        count = min(len(target), len(self._piece))
+        target[:count], self._piece = self._piece[:count], self._piece[count:]
         return count
 
-    def _take_part(self) -> None:
-        self._scheduler.request_parts(self)
-        if not self.parts:
-            self._rest = self._stack.enter_context(self.file.open(self.requested))
-            return
-        self._pieces, self._failure = self.parts[0].task.result()
-        self._scheduler.release(part := self.parts.popleft())
-        self._scheduler.bytes_read += part.weight
-
     def close(self) -> None:
-        self._scheduler.stop_requesting(self)
-        while self.parts:
-            self._scheduler.release(part := self.parts.pop())
-            part.task.cancel()
-        if self._index_ends is not None:
-            self._index_ends.cancel()
-        self._pieces, self._piece, self._index_ends = deque(), io.BytesIO(), None
+        self._pass.stop_requesting(self)
+        self.hold(-self.held_bytes)
+        self.is_closed, self._piece = True, memoryview(b"")
+        self.arrived.clear()
+        self._pieces.clear()
         self._stack.close()
-
-
-def _fetch(file: RemoteFile, start: int, size: int) -> tuple[deque[bytes], Exception | None]:
-    pieces: deque[bytes] = deque()
-    try:
-        pieces.extend(file.pieces(start, size))
-    except Exception as error:
-        return pieces, error
-    return pieces, None

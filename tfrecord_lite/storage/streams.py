@@ -6,30 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
 from ..codec.wire.spans import PADDING, new_buffer
+from .files import Readable as Readable
+from .files import fill as fill
+from .files import read_fully as read_fully
 
 _FIRST_GROWTH_BYTES = 1 << 23
 _MIN_BUFFER_BYTES = 1 << 12
 _DISCARD_BYTES = 1 << 20
 _EMPTY = new_buffer(0)
-
-
-class Readable(Protocol):
-    def readinto(self, target: memoryview, /) -> int:
-        """Fill some of the target. Only the end of the stream gives 0."""
-
-
-def fill(stream: Readable, target: memoryview) -> int:
-    """Read until the target is full or the stream ends. Gives the number of bytes."""
-    done = 0
-    while done < len(target) and (count := stream.readinto(target[done:])):
-        done += count
-    return done
-
-
-def read_fully(stream: Readable, size: int) -> bytes:
-    """`size` bytes, or all that is left."""
-    view = memoryview(bytearray(size))
-    return view[: fill(stream, view)].tobytes()
 
 
 class DecompressionError(Exception):

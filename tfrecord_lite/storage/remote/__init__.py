@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import hashlib
 import io
 import os
 import re
@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..background import map_requests, raise_if_cancelled
-from ..files import SourceFile, State, changed_error
+from ..background import map_requests
+from ..files import SourceFile, State, changed_error, joined
 from ..local import LocalFile, local_file
 from ..streams import Readable
 from .retries import response_of, retried, without_query
@@ -29,9 +29,6 @@ from .stores import (
 )
 from .stores import filesystem as filesystem
 from .stores import is_http as is_http
-
-if TYPE_CHECKING:
-    from ..read_ahead import Download
 
 _READ_BYTES = 1 << 22
 # Where a response cannot be streamed, a pass over a file asks for ranges that grow to this size.
@@ -57,9 +54,11 @@ class RemoteFile(SourceFile):
         self._version_key = next((key for key in _VERSION_KEYS if info.get(key)), None)
         self._version = _comparable(info[self._version_key]) if self._version_key else None
         self._version_id = info.get("VersionId")
-        self.is_concurrent = is_concurrent(url)
+        self.access = "remote" if is_concurrent(url) else "serial"
+        self.version = f"{hashlib.sha256(url.encode(errors='replace')).hexdigest()} {self.size} {self._version}" if self._version else None
         # Without it, each range also takes a look-up, to check the version.
         self.is_cheap_to_cut = reports_version(url)
+        self._beside: dict[str, SourceFile | None] = {}
         # The first bytes, if they came with the look-up.
         self._head: bytes = info.get("head", b"")
 
@@ -77,12 +76,6 @@ class RemoteFile(SourceFile):
             return _LocalFileByUrl(*arguments, LocalFile.from_state(state["local"]))
         return RemoteFile(*arguments)
 
-    def reading_from(self, download: Download) -> RemoteFile:
-        """A copy of this object, whose next `open` gives that download."""
-        file = copy.copy(self)
-        file.download = download
-        return file
-
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
         if self._head and len(self._head) == self.size:
             return io.BytesIO(self._head[start:])
@@ -90,16 +83,19 @@ class RemoteFile(SourceFile):
 
     @contextmanager
     def _open(self, start: int) -> Iterator[Readable]:
-        if self.download is None or self.download.is_opened or start:
+        if self.download is None or start:
             with closing(self.open_store()) as store, closing(_Range(self, store, start)) as stream:
                 yield stream
         else:
-            self.download.is_opened = True
-            with closing(self.download):
-                yield self.download
+            download, self.download = self.download, None
+            with closing(download):
+                yield download
 
-    def head(self, size: int) -> bytes:
-        return self.read_ranges([0], [size])[0]
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        return super().read(start) if size is None else self.read_ranges([start], [size])[0]
+
+    def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
+        target[:] = joined(self.read_ranges(list(starts), list(sizes)), sizes, len(target))
 
     def pieces(self, start: int, size: int) -> Iterator[bytes]:
         """One range, as it arrives. Each piece is known to be of this version."""
@@ -155,14 +151,13 @@ class RemoteFile(SourceFile):
         if self.name != self.url or "::" in self.url:
             return None
         url = f"{self.url.rpartition('/')[0]}/{name}"
-        try:
-            # A listing made while finding this file can answer without a request.
-            return _remote_file(url, self._options, _look_up(url, self._options, _BESIDE_BYTES))
-        except OSError:
-            return None
-
-    def identity(self) -> str:
-        return f"{self.name} {self.size} {self._version}"
+        if name not in self._beside:
+            try:
+                info = _look_up(url, self._options, _BESIDE_BYTES)
+                self._beside[name] = _remote_file(url, self._options, info)
+            except OSError:
+                self._beside[name] = None
+        return self._beside[name]
 
     def open_store(self) -> Store:
         return retried(lambda: open_store(self.url, self._options, self._version_id), self.url)
@@ -295,7 +290,6 @@ class _Range:
             raise EOFError(f"the response starts at byte {response.start}")
         excess = start - response.start
         while excess and (skipped := response.read(min(excess, _READ_BYTES))):
-            raise_if_cancelled()
             excess -= len(skipped)
         return response
 

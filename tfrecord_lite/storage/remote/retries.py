@@ -12,7 +12,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from ...errors import TFRecordError, printable
-from ..background import raise_if_cancelled
+from ..parallel import waiting
 
 _Result = TypeVar("_Result")
 
@@ -33,16 +33,17 @@ def retried(request: Callable[[], _Result], url: str, position: int | None = Non
     """The result of `request`, which reads from `position`, or else looks the URL up."""
     failures = 0
     while True:
-        raise_if_cancelled()
         try:
-            return request()
+            with waiting():
+                return request()
         except (TFRecordError, ImportError):
             raise
         except Exception as error:  # Every back end has exceptions of its own.
             failure = error
         # Outside the `except` block, so that a new error does not get this one as its context.
         failures += 1
-        time.sleep(_pause_or_raise(failure, failures, url, position))
+        with waiting():
+            time.sleep(_pause_or_raise(failure, failures, url, position))
         # Back ends keep their errors, whose frames would keep the caller's buffer locked.
         failure.__traceback__ = None
 

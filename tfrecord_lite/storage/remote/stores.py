@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ...errors import import_extra
-from ..background import MAX_REQUESTS
+from ..parallel import REQUESTS
 from .retries import BUSY_STATUSES, response_of
 
 Info = Mapping[str, Any]
@@ -70,7 +70,7 @@ def filesystem(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
         # Boto keeps only ten connections. Passing `config_kwargs` would hide the configured ones.
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs")
         config = options.get("config_kwargs", configured) or {}
-        options["config_kwargs"] = {"max_pool_connections": MAX_REQUESTS, **config}
+        options["config_kwargs"] = {"max_pool_connections": REQUESTS, **config}
     system, path = fsspec.core.url_to_fs(url, **options)
     if type(system).async_impl:
         _systems.add(system)
