@@ -211,7 +211,7 @@ def test_at_most_256_mib_are_held(server, takes_ranges, options):
     tracemalloc.start()
     try:
         for _ in islice(batches, 12):
-            wait_for_downloads()  # As with a slow consumer, whom the downloads outrun.
+            server.settle()  # As with a slow consumer, whom the downloads outrun.
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -341,5 +341,5 @@ def test_the_first_batch_needs_no_pass_over_the_files(server, known_by):
     options = {"steps_per_epoch": 500} if known_by == "steps_per_epoch" else {}
     loader = loader_of(urls, shuffle_buffer=64, **options)
     assert len(loader) >= 500 and len(next(iter(loader))["id"]) == 10
-    wait_for_downloads()
+    server.settle()
     assert server.sent < 40 * len(shard(0))

@@ -85,6 +85,12 @@ class Server(ThreadingHTTPServer):
     def handle_error(self, *_):
         """A client may hang up at any time."""
 
+    def settle(self):
+        """Wait until no more is being asked for."""
+        before = None
+        while before != (before := (len(self.requests), self.sent)):
+            threading.Event().wait(0.05)
+
     def traffic(self):
         """The requests and the bytes since the last call."""
         with self.lock:

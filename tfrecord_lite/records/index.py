@@ -125,7 +125,7 @@ def records_promised_past(
     file: SourceFile, count: int, last_offset: int, end: int
 ) -> tuple[str, int] | None:
     """The name and the count of an index that agrees with the whole file and then goes on."""
-    for index, listed in index_ends(file) if file.download is None else file.download.index_ends():
+    for index, listed in index_ends(file):
         # Another tool's name may belong to `train.tfrecord` as well as to `train.old`.
         may_be_its_own = count or index.base_name == file.base_name + INDEX_SUFFIX
         if not may_be_its_own or listed < end:

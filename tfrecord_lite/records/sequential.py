@@ -23,6 +23,7 @@ from .block_size import BlockSizer
 from .blocks import Block, BlockCursor, BlockJoiner, Event
 from .frame_reader import WHOLE_FILE, ByteRange, Frames, Framing, read_frames
 from .frame_stream import can_stream
+from .index import index_ends
 from .large_records import read_large_in_order
 
 # With no shuffle_buffer, a window is full at either of these. Saved states depend on all four.
@@ -50,7 +51,7 @@ class SequentialReader:
     ) -> Generator[Event]:
         """The given parts of files, or else all files whole."""
         ranges = list(map(RecordRange, range(len(self.files))) if ranges is None else ranges)
-        with read_ahead([self.files[each.file] for each in ranges]) as sources:
+        with read_ahead([self.files[each.file] for each in ranges], prepare=index_ends) as sources:
             for record_range, source in zip(ranges, sources, strict=True):
                 yield from self._read(source, record_range, sizer)
 
@@ -158,7 +159,7 @@ class SequentialReader:
         turn_bytes = WINDOW_BYTES // (width * _TURNS_PER_FILE)
         readers: deque[tuple[Generator[Event], BlockCursor]] = deque()
         files = [self.files[each.file] for each in waiting]
-        with read_ahead(files, width, window_bytes) as sources:
+        with read_ahead(files, width, window_bytes, index_ends) as sources:
             try:
                 while waiting or readers:
                     while waiting and len(readers) < width:

@@ -214,7 +214,9 @@ class LocalVersion:
     def remember(self, start: int, data: bytes | memoryview) -> None:
         """Keep a checksum of these bytes, which were read from `start`."""
         if self._ranges and (last := self._ranges[-1]).start + last.size == start:
-            self._ranges[-1] = _Range(last.start, last.size + len(data), crc32c(data, last.checksum))
+            self._ranges[-1] = _Range(
+                last.start, last.size + len(data), crc32c(data, last.checksum)
+            )
         else:
             self._ranges.append(_Range(start, len(data), crc32c(data)))
 

@@ -96,12 +96,14 @@ class _Pass:
         self._first_allowance = max(needed_bytes, open_files * _MIN_PART_BYTES)
         # Those that have parts left to request, in the order in which they will be opened.
         self._unrequested: deque[_Download] = deque()
+        self._downloads: list[_Download] = []
         self._waiting: _Download
         self.bytes_read = self.held_bytes = 0
         self._results = ordered_map(_Download.fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
 
     def add(self, file: File) -> File:
         self._unrequested.append(download := _Download(cast("RemoteFile", file), self))
+        self._downloads.append(download)
         (reading := copy.copy(download.file)).download = download
         return reading
 
@@ -125,7 +127,9 @@ class _Pass:
     def _parts(self) -> Iterator[tuple[_Download, int, int, Callable[[File], object] | None]]:
         while self._unrequested:
             choices = [self._waiting, *islice(self._unrequested, self._open_files)]
-            download = min(filter(attrgetter("is_requesting"), choices), key=attrgetter("held_bytes"))
+            download = min(
+                filter(attrgetter("is_requesting"), choices), key=attrgetter("held_bytes")
+            )
             start, size = download.requested, self._part_size(download)
             download.requested += size
             download.hold(max(size, _MIN_PART_BYTES))
@@ -141,7 +145,11 @@ class _Pass:
         if left <= size or file.serves_ranges():
             return min(left, size)
         # A reader that waited for the whole file would get its first records late.
-        most = allowance // self._open_files if download is self._waiting else _MAX_ALLOWANCE_BYTES // 2
+        most = (
+            allowance // self._open_files
+            if download is self._waiting
+            else _MAX_ALLOWANCE_BYTES // 2
+        )
         return left if not download.requested and left <= most else 0
 
     def stop_requesting(self, download: _Download) -> None:
@@ -151,7 +159,8 @@ class _Pass:
 
     def close(self) -> None:
         self._results.close()
-        self._unrequested.clear()
+        for download in self._downloads:
+            download.close()
 
 
 class _Download:

@@ -55,7 +55,11 @@ class RemoteFile(SourceFile):
         self._version = _comparable(info[self._version_key]) if self._version_key else None
         self._version_id = info.get("VersionId")
         self.access = "remote" if is_concurrent(url) else "serial"
-        self.version = f"{hashlib.sha256(url.encode(errors='replace')).hexdigest()} {self.size} {self._version}" if self._version else None
+        self.version = (
+            f"{hashlib.sha256(ascii(url).encode()).hexdigest()} {self.size} {self._version}"
+            if self._version
+            else None
+        )
         # Without it, each range also takes a look-up, to check the version.
         self.is_cheap_to_cut = reports_version(url)
         self._beside: dict[str, SourceFile | None] = {}
