@@ -27,6 +27,7 @@ class Row(NamedTuple):
 SECTIONS = {
     "Batches from a local file": [
         Row("Six workloads", "tf.data", "read"),
+        Row("Five common shapes of data", "tf.data", "five_shapes"),
         Row("Seven other shapes of data", "tf.data", "shapes"),
         Row("Six workloads, two cores", "parallel tf.data", "threads"),
         Row("Six workloads, gzip with isal", "tf.data", "isal"),
@@ -34,11 +35,16 @@ SECTIONS = {
         Row("Six workloads", "tfrecord *", "tfrecord"),
         Row("Shuffled, cold disk, two cores", "parallel tf.data", "cold"),
     ],
+    "Shuffled, for PyTorch": [
+        Row("TFRecordLoader", "tfrecord *", "loader0"),
+        Row("DataLoader over a Dataset", "tfrecord *", "stock0"),
+    ],
     "One record at a time": [
         Row("parse_single_example", "tfrecord *", "single"),
         Row("dataset[i]", "tfrecord *, in order", "getitem"),
     ],
     "Small and large JPEGs to 224 x 224": [
+        Row("Pillow, the default", "antialiased tf.data", "jpeg_antialiased"),
         Row("Pillow, the default", "tf.data", "jpeg_pillow"),
         Row("Pillow with draft=True", "tf.data", "jpeg_draft"),
         Row("OpenCV", "tf.data", "jpeg_opencv"),
@@ -46,7 +52,7 @@ SECTIONS = {
     ],
     "A simulated object store, two cores": [
         Row("read_batches, in order", "a plain download", "remote", "in order"),
-        Row("read_batches, shuffled", "a plain download", "remote", "shuffled"),
+        Row("read_batches, shuffled", "a plain download", "remote", "shuffle"),
         Row("Loader, counts unknown", "a plain download", "remote", "loader"),
         Row("Loader with steps_per_epoch", "a plain download", "remote", "steps_per_epoch"),
     ],

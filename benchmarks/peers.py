@@ -36,11 +36,13 @@ def in_groups(items: Iterator, size: int) -> Iterator[list]:
         yield group
 
 
-def lite_schema(workload: Workload):
+def lite_schema(workload: Workload, token_dtype: str = "int64"):
     import tfrecord_lite as tfr
 
     features, steps = {}, {}
     for key, (kind, dtype, shape) in workload.spec.items():
+        if dtype == "int64" and (shape or kind == "ragged"):
+            dtype = token_dtype
         if kind == "steps":
             steps[key] = tfr.FixedLenSequenceFeature(shape, dtype)
         elif kind == "ragged":
@@ -52,11 +54,11 @@ def lite_schema(workload: Workload):
     return tfr.Schema(features, steps)
 
 
-def lite(files, workload, batch_size=None):
+def lite(files, workload, batch_size=None, token_dtype="int64"):
     import tfrecord_lite as tfr
 
-    size = batch_size or workload.batch_size
-    batches = tfr.read_batches(files, lite_schema(workload), batch_size=size, threads=cores())
+    schema, size = lite_schema(workload, token_dtype), batch_size or workload.batch_size
+    batches = tfr.read_batches(files, schema, batch_size=size, threads=cores())
     return batches if batch_size is None else islice(batches, 0, None, workload.batch_size // size)
 
 
@@ -217,7 +219,7 @@ def lite_jpegs(files, workload, **options):
 
 
 def lite_augmented(files, workload):
-    """The program in docs/images-and-tensors.md."""
+    """The manual's random crop and flip."""
     import cv2
 
     import tfrecord_lite as tfr
@@ -240,7 +242,7 @@ def lite_augmented(files, workload):
     return tfr.read_batches(files, schema, batch_size=size, transform=augment, threads=cores())
 
 
-def tensorflow_jpegs(files, workload, augment=False):
+def tensorflow_jpegs(files, workload, augment=False, antialias=False):
     """With `augment`, the usual ImageNet pipeline, which decodes only the part that it keeps."""
     import tensorflow as tf
 
@@ -263,7 +265,7 @@ def tensorflow_jpegs(files, workload, augment=False):
     def parse(payload):
         record = tf.io.parse_single_example(payload, features)
         image = random_part(record["image"]) if augment else tf.io.decode_jpeg(record["image"], 3)
-        image = tf.cast(tf.image.resize(image, (224, 224)), tf.uint8)
+        image = tf.cast(tf.image.resize(image, (224, 224), antialias=antialias), tf.uint8)
         return record | {"image": tf.image.random_flip_left_right(image) if augment else image}
 
     return _tf_records(files).map(parse).batch(workload.batch_size).as_numpy_iterator()
@@ -295,6 +297,19 @@ def lite_loader(files, workload, workers, shuffle=True):
         yield from TFRecordLoader(
             files, schema, batch_size=size, shuffle=shuffle, num_workers=workers
         )
+
+    return batches()
+
+
+def lite_stock_loader(files, workload, workers):
+    """PyTorch's own loader, sampler and collate function, over a `Dataset`."""
+    import torch
+
+    import tfrecord_lite as tfr
+
+    def batches():
+        dataset, size = tfr.Dataset(files, lite_schema(workload)), workload.batch_size
+        yield from torch.utils.data.DataLoader(dataset, size, shuffle=True, num_workers=workers)
 
     return batches()
 

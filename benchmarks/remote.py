@@ -27,6 +27,7 @@ urls = [{root!r} + f"part-{{number:04}}" for number in range({shards})]
 start = time.perf_counter()
 {code}
 """
+READER = "tfr.read_batches(urls, schema, batch_size=size, {})"
 LOADER = "TFRecordLoader(urls, schema, batch_size=size, shuffle=True, num_workers=2, {})"
 
 
@@ -62,9 +63,10 @@ def throughput(python: str, folder: Path, rounds: int) -> dict[str, float]:
         with served_shards(folder, name, SHARDS) as (store, shards, records):
             steps = SHARDS * records // EVERY_WORKLOAD[name].batch_size
             ways = {
-                "in order (aim: 0.6)": "tfr.read_batches(urls, schema, batch_size=size)",
-                "shuffled (aim: 0.6)": "tfr.read_batches(urls, schema, batch_size=size, shuffle=1)",
-                "loader (aim: 0.3)": LOADER.format(""),
+                "in order (aim: 0.8)": READER.format(""),
+                "shuffled (aim: 0.65)": READER.format("shuffle=True"),
+                "shuffle_buffer (aim: 0.65)": READER.format("shuffle=True, shuffle_buffer=600"),
+                "loader (aim: 0.6)": LOADER.format(""),
                 "steps_per_epoch (aim: 0.6)": LOADER.format(f"steps_per_epoch={steps}"),
             }
             for way, batches in ways.items():

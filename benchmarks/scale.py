@@ -49,7 +49,7 @@ def repeated(source: Path, target: Path, times: int) -> Path:
 def start_up(python: str, folder: Path, rounds: int) -> None:
     def seconds(code: str) -> float:
         start = time.perf_counter()
-        subprocess.run([python, "-c", code], check=True)
+        subprocess.run([python, "-c", code], cwd=HERE, check=True)
         return time.perf_counter() - start
 
     def over_numpy(code: str) -> str:
@@ -57,7 +57,8 @@ def start_up(python: str, folder: Path, rounds: int) -> None:
         return f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
 
     # As pip does when it installs, and has done for NumPy.
-    subprocess.run([python, "-m", "compileall", "-q", HERE.parent / "tfrecord_lite"], check=True)
+    package = Path(os.environ["PYTHONPATH"], "tfrecord_lite")
+    subprocess.run([python, "-m", "compileall", "-q", package], check=True)
     print("\nfrom the start of a process to the first batch, over `import numpy` (aim: at most 2)")
     for name, workload in WORKLOADS.items():
         path, size = str(folder / f"{name}.tfrecord"), workload.batch_size
@@ -95,6 +96,20 @@ def streaming(python: str, folder: Path, rounds: int) -> None:
             f"  {name:12} {long / short:4.1f} times the time; peak {low:.0f} MiB, then {high:.0f}",
             flush=True,
         )
+
+
+def arrow_memory(python: str, folder: Path, rounds: int) -> None:
+    print("\nread_arrow over 2 GB, with the default batch size (aim: under 300 MiB)")
+    for name in WORKLOADS:
+        source = folder / f"{name}.tfrecord"
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            copies = -(-10 * SMALL_BYTES // source.stat().st_size)
+            path = str(repeated(source, Path(scratch, "repeated"), copies))
+            declared, inferred = (
+                measure(python, f"for _ in tfr.read_arrow({path!r}, {schema}): pass")[1]
+                for schema in (f"peers.lite_schema(workloads.WORKLOADS[{name!r}])", None)
+            )
+        print(f"  {name:12} with a schema {declared:.0f} MiB, with none {inferred:.0f}", flush=True)
 
 
 def convert(python: str, source: Path, target: Path, options: str = "") -> tuple[float, float]:

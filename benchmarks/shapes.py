@@ -60,6 +60,44 @@ def bytes_steps(rng: np.random.Generator, i: int) -> Row:
     }
 
 
+def large_vocabulary(rng: np.random.Generator, i: int) -> Row:
+    return {"tokens": np.exp(rng.uniform(np.log(100), np.log(250_000), 1024)).astype(np.int64)}
+
+
+def ids_and_words(rng: np.random.Generator, i: int) -> Row:
+    return {
+        "user": [int(rng.integers(2**63))],
+        "history": rng.integers(-(2**63), 2**63, rng.integers(10, 100)),
+        "query": words(rng, int(rng.integers(1, 8))),
+        "title": words(rng, int(rng.integers(3, 15))),
+    }
+
+
+def token_pairs(rng: np.random.Generator, i: int) -> Row:
+    lengths = rng.integers(5, 50, 2)
+    inputs, targets = (np.exp(rng.uniform(0, np.log(32_000), n)).astype(np.int64) for n in lengths)
+    return {"inputs": inputs, "targets": targets}
+
+
+def audio(rng: np.random.Generator, i: int) -> Row:
+    return {
+        "samples": rng.random(rng.integers(10_000, 20_000), np.float32),
+        "transcript": rng.integers(5000, size=rng.integers(5, 30)),
+        "tags": words(rng, int(rng.integers(1, 5))),
+        "speaker": [int(rng.integers(2500))],
+    }
+
+
+def short_steps(rng: np.random.Generator, i: int) -> Row:
+    steps = int(rng.integers(2, 9))
+    return {
+        "user": [int(rng.integers(10**7))],
+        "items": rng.integers(10**6, size=(steps, 1)),
+        "scores": rng.random((steps, 3), np.float32),
+        "actions": [[word] for word in words(rng, steps)],
+    }
+
+
 def blobs(rng: np.random.Generator, i: int) -> Row:
     return {"blob": [rng.bytes(int(rng.integers(80_000, 120_000)))], "label": [i % 1000]}
 
@@ -73,6 +111,29 @@ def jpegs(rng: np.random.Generator, i: int, width: int, height: int) -> Row:
     return {"image": [jpeg.getvalue()], "label": [int(rng.integers(1000))]}
 
 
+INTS, FLOATS, WORDS = (("ragged", dtype, ()) for dtype in ("int64", "float32", "bytes"))
+# Modern tokenizers, recommenders, translation, speech and sessions.
+FIVE_SHAPES = {
+    "vocabulary": Workload(20_000, 256, {"tokens": ("fixed", "int64", (1024,))}, large_vocabulary),
+    "ids": Workload(
+        50_000, 512, {"user": INT, "history": INTS, "query": WORDS, "title": WORDS}, ids_and_words
+    ),
+    "token_pairs": Workload(100_000, 512, {"inputs": INTS, "targets": INTS}, token_pairs),
+    "audio": Workload(
+        3_000, 32, {"samples": FLOATS, "transcript": INTS, "tags": WORDS, "speaker": INT}, audio
+    ),
+    "short_steps": Workload(
+        50_000,
+        512,
+        {
+            "user": INT,
+            "items": ("steps", "int64", ()),
+            "scores": ("steps", "float32", (3,)),
+            "actions": ("steps", "bytes", ()),
+        },
+        short_steps,
+    ),
+}
 SHAPES = {
     "detection": Workload(
         3_000,
@@ -81,16 +142,14 @@ SHAPES = {
             "image/encoded": BYTES,
             "image/filename": BYTES,
             "image/height": INT,
-            "image/object/class/text": ("ragged", "bytes", ()),
-            "image/object/class/label": ("ragged", "int64", ()),
-            **dict.fromkeys(CORNERS, ("ragged", "float32", ())),
+            "image/object/class/text": WORDS,
+            "image/object/class/label": INTS,
+            **dict.fromkeys(CORNERS, FLOATS),
         },
         detection,
     ),
-    "text": Workload(40_000, 256, {"words": ("ragged", "bytes", ()), "label": INT}, text),
-    "token_lists": Workload(
-        40_000, 256, dict.fromkeys(["inputs", "targets"], ("ragged", "int64", ())), token_lists
-    ),
+    "text": Workload(40_000, 256, {"words": WORDS, "label": INT}, text),
+    "token_lists": Workload(40_000, 256, dict.fromkeys(["inputs", "targets"], INTS), token_lists),
     "negatives": Workload(
         40_000, 256, {"deltas": ("fixed", "int64", (128,)), "hash": INT}, negatives
     ),
@@ -118,7 +177,7 @@ JPEGS = {
     )
     for name, records, width, height in [("jpegs", 512, 500, 375), ("large_jpegs", 128, 1280, 960)]
 }
-EVERY_WORKLOAD = {**WORKLOADS, **SHAPES, "blobs": BLOBS, **JPEGS}
+EVERY_WORKLOAD = {**WORKLOADS, **FIVE_SHAPES, **SHAPES, "blobs": BLOBS, **JPEGS}
 
 
 def as_read(name: str) -> Workload:

@@ -2,20 +2,23 @@
 
 from dataclasses import dataclass, field
 
-from shapes import JPEGS, SHAPES
+from shapes import FIVE_SHAPES, JPEGS, SHAPES
 from worker import Place
 from workloads import WORKLOADS
 
-SIX = tuple(WORKLOADS)
+SIX, ELEVEN = tuple(WORKLOADS), (*WORKLOADS, *FIVE_SHAPES)
 # Without a collate_fn, `tfrecord` cannot batch absent keys, ragged lists or steps.
 BATCHABLE = ("tokens", "digits", "photos")
 
 
 @dataclass(frozen=True)
 class Job:
+    """With `seconds`, it is stopped after that long, and judged by the records that it read."""
+
     function: str
     place: Place = Place("lite")  # noqa: RUF009
     options: dict = field(default_factory=dict)
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Suite:
 
 LITE, TF = Job("lite"), Job("tensorflow", Place("tensorflow"))
 TWO = Place("lite", 2)
-TFRECORD, TF_WRITE = Job("tfrecord"), Job("tensorflow_write", TF.place)
+TFRECORD, TF_WRITE = Job("tfrecord", seconds=0.4), Job("tensorflow_write", TF.place)
+TFX = Job("tfx_bsl", Place("tfx"), seconds=1)
 UNPARSED = Job("tensorflow_unparsed", TF.place)
 
 
@@ -46,21 +50,37 @@ SUITES = {
         "read_batches against tf.data, one core",
         LITE,
         TF,
-        "1.8 each, 3.3 mean",
+        "1.4 each, 2.5 mean",
+        compares_values=True,
+    ),
+    "five_shapes": Suite(
+        "five common shapes against tf.data, one core",
+        LITE,
+        TF,
+        "1.4 each, 2.3 mean",
+        tuple(FIVE_SHAPES),
+        compares_values=True,
+    ),
+    "int32": Suite(
+        "tokens read as int32 against our own int64",
+        Job("lite", options={"token_dtype": "int32"}),
+        LITE,
+        "1",
+        ("tokens", "vocabulary", "token_lists"),
         compares_values=True,
     ),
     "shapes": Suite(
         "other shapes against tf.data, one core",
         LITE,
         TF,
-        "1.8 each, small_files 1",
+        "1 each",
         tuple(SHAPES),
         compares_values=True,
     ),
     "tfx": Suite(
         "read_batches against tfx-bsl",
         LITE,
-        Job("tfx_bsl", Place("tfx")),
+        TFX,
         "1 each",
         compares_values=True,
     ),
@@ -71,7 +91,7 @@ SUITES = {
         "threads=2 against parallel tf.data, two cores",
         Job("lite", TWO),
         Job("tensorflow", Place("tensorflow", 2)),
-        "1.5 each",
+        "1.15 each, 2.2 mean",
         compares_values=True,
     ),
     "cold": Suite(
@@ -94,7 +114,7 @@ SUITES = {
     ),
     "records": Suite(
         "read with no schema against tfrecord",
-        Job("lite_records"),
+        Job("lite_records", seconds=0.4),
         TFRECORD,
         "1 each, 2 mean",
         compares_values=True,
@@ -107,17 +127,25 @@ SUITES = {
     ),
     "single": Suite(
         "parse_single_example against tfrecord",
-        Job("lite_parse_single"),
+        Job("lite_parse_single", seconds=0.4),
         TFRECORD,
-        "1 each, 1.4 mean",
+        "0.9 each, 1.5 mean",
+        ELEVEN,
         compares_values=True,
     ),
     "getitem": Suite(
         "dataset[i] against tfrecord, which reads in order",
-        Job("lite_getitem"),
+        Job("lite_getitem", seconds=0.4),
         TFRECORD,
-        "1 mean, and at most 15 us more",
+        "0.85 each, 1.1 mean",
+        ELEVEN,
         compares_values=True,
+    ),
+    "arrow": Suite(
+        "read_arrow against read_batches", Job("lite_arrow"), LITE, "0.8 each", compares_values=True
+    ),
+    "arrow_tfx": Suite(
+        "read_arrow against tfx-bsl", Job("lite_arrow"), TFX, "1 each", compares_values=True
     ),
     "count": Suite("count_records against unparsed tf.data", Job("lite_count"), UNPARSED, "2 each"),
     "verify": Suite("verify against unparsed tf.data", Job("lite_verify"), UNPARSED, "2 each"),
@@ -142,6 +170,13 @@ SUITES = {
             ("opencv", "OpenCV", {"backend": "opencv"}, "1.1 on jpegs"),
         ]
     },
+    "jpeg_antialiased": Suite(
+        "JPEG to 224 x 224 with Pillow against tf.data with antialias=True, one core",
+        Job("lite_jpegs"),
+        Job("tensorflow_jpegs", TF.place, {"antialias": True}),
+        "1 each",
+        tuple(JPEGS),
+    ),
     "augment": Suite(
         "a random crop and flip against tf.data's decode_and_crop_jpeg, one core",
         Job("lite_augmented"),
@@ -157,13 +192,17 @@ SUITES = {
     ),
     "write": Suite("write against TensorFlow's writer", Job("lite_write"), TF_WRITE, "1 each"),
     **{
-        f"loader{workers}": Suite(
-            f"shuffled loader against tfrecord's, {workers} workers",
-            loader(workers),
-            Job("tfrecord_loader", TWO, {"workers": workers}),
-            "1 each, 10 mean",
+        f"{name}{workers}": Suite(
+            f"{title} against tfrecord's shuffled loader, {workers} workers",
+            Job(function, TWO, {"workers": workers}),
+            Job("tfrecord_loader", TWO, {"workers": workers}, seconds=2.5),
+            aim,
             BATCHABLE,
         )
+        for name, title, function, aim in [
+            ("loader", "our shuffled loader", "lite_loader", "6.7 mean"),
+            ("stock", "a shuffled DataLoader of a Dataset", "lite_stock_loader", "1 each, 2 mean"),
+        ]
         for workers in (0, 2)
     },
     "shuffle": Suite(

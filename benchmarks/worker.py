@@ -12,9 +12,6 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-# A slow peer is stopped after this long, and judged by the records that it got through.
-MOST_SECONDS = 2.5
-
 
 class Place(NamedTuple):
     """Where a job runs: a peer's environment, on so many cores, perhaps without a module."""
@@ -25,7 +22,7 @@ class Place(NamedTuple):
 
 
 class Worker:
-    def __init__(self, python: str, folder: Path, place: Place) -> None:
+    def __init__(self, python: str, folder: Path, place: Place, checkout: Path) -> None:
         quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
         self._process = subprocess.Popen(
             [python, __file__, str(folder), str(place.cores), place.hidden],
@@ -33,7 +30,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            env=os.environ | quiet,
+            env=os.environ | quiet | {"PYTHONPATH": str(checkout)},
         )
 
     def ask(self, **request):
@@ -41,7 +38,7 @@ class Worker:
         answer = json.loads(self._process.stdout.readline() or '{"error": "the worker died"}')
         if "error" in answer:
             raise RuntimeError(f"{request}: {answer['error']}")
-        return answer
+        return answer["result"]
 
     def close(self) -> None:
         self._process.communicate()
@@ -54,8 +51,15 @@ def peak_mib() -> float:
 
 
 def serve(
-    folder: Path, job: str, name: str, suffix: str, options: dict, wants_digest: bool
-) -> dict:
+    folder: Path,
+    job: str,
+    name: str,
+    suffix: str,
+    options: dict,
+    seconds: float,
+    wants_digest: bool,
+) -> str | float:
+    """The digest of the job's values, or else its microseconds for each record."""
     import agreement
     import peers
     from data import paths
@@ -64,14 +68,14 @@ def serve(
     workload, function = as_read(name), getattr(peers, job)
     batches = function(paths(folder, name, suffix), workload, **options)
     if wants_digest:
-        return {"digest": agreement.digest(batches, workload)}
+        return agreement.digest(batches, workload)
     records = workload.records // 5 if function in peers.WRITERS else workload.records
     start = time.perf_counter()
     for count, _ in enumerate(batches, 1):
-        if job.startswith(("tfrecord", "tfx")) and time.perf_counter() - start > MOST_SECONDS:
+        if seconds and time.perf_counter() - start > seconds:
             records = min(records, count * workload.batch_size)
             break
-    return {"microseconds": (time.perf_counter() - start) / records * 1e6, "peak": peak_mib()}
+    return (time.perf_counter() - start) / records * 1e6
 
 
 if __name__ == "__main__":
@@ -82,7 +86,7 @@ if __name__ == "__main__":
         sys.modules[hidden] = None
     for line in sys.stdin:
         try:
-            answer = serve(Path(folder), **json.loads(line))
+            answer = {"result": serve(Path(folder), **json.loads(line))}
         except Exception as error:
             answer = {"error": repr(error)}
         print(json.dumps(answer), flush=True)
