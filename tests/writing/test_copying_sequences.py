@@ -93,11 +93,22 @@ def test_a_pickled_row_does_not_need_this_package():
     assert [step.tolist() for step in pickle.loads(data)["points"]] == [[1, 2], [], [0]]
 
 
-def test_padded_steps_need_their_schema_and_warn_without_it():
+def test_padded_steps_need_their_schema():
     schema = tfr.Schema({}, {"words": tfr.FixedLenSequenceFeature([2], "string")})
     batch = tfr.load(source(), schema)
     copies = written("write_batch", [batch], schema)
     assert [len(each.feature_lists.feature_list["words"].feature) for each in copies] == [0, 1, 2]
-    with pytest.warns(UserWarning, match="'words' is written as one flat list"):
-        copies = written("write_batch", [batch])
-    assert sorted(copies[0].context.feature) == ["words", "words:length"]
+    rows = [{key: column[row] for key, column in batch.items()} for row in range(3)]
+    for method, items in ("write_batch", [batch]), ("write_batch", [rows]), ("write", rows):
+        with pytest.raises(tfr.SchemaError, match=r"'words'.*padded steps.*schema"):
+            written(method, items)
+        copies = written(method, items, {"words:length": tfr.FixedLenFeature([], "int64")})
+        assert sorted(copies[0].context.feature) == ["words", "words:length"]
+
+
+def test_steps_come_back_from_pandas():
+    pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    frame = tfr.read_arrow(source()).read_pandas()
+    originals = list(map(SequenceExample.FromString, PAYLOADS))
+    assert written("write_batch", [frame]) == originals
+    assert written("write", frame[1:].to_dict("records")) == originals[1:]

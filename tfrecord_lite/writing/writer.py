@@ -32,7 +32,12 @@ class Writer:
 
     Files get their names on `close`, replacing the target's earlier shards and indexes. Until then
     the data is in hidden `.name.partial` files beside them, which stay, with a warning, if the
-    writer fails or is never closed.
+    writer fails or is never closed. Threads may share a writer; processes need a target each.
+
+    Records hold floats as float32. Unless the schema says "float32", a key's floats are refused
+    where that would ruin them: if all are whole numbers and one would change, as with ids, or if
+    they are beyond 2**24 and a tenth lie closer together than float32 can tell, as with Unix times.
+    A batch is judged at once, and rows at the key's hundredth or on `close`, and never after that.
 
     Args:
         target: A path, a URL or a binary file. Missing folders are made. In the file's name,
@@ -135,7 +140,9 @@ class Writer:
 
     def _write_frame(self, framed: bytes | bytearray) -> None:
         with self._lock:
-            self._begin()
+            if self._obstacle:  # This is `_begin`, without the cost of a call for each record.
+                raise self._obstacle()
+            self._obstacle = _torn_error
             self._add_frame(framed)
             self._obstacle = None
 
@@ -184,12 +191,17 @@ class Writer:
             self._obstacle = None
 
     def close(self) -> None:
-        """Finish the files and give them their names. A second call does nothing."""
+        """Finish the files and give them their names. A second call does nothing.
+
+        Raises:
+            SchemaError: If float32 has ruined a key that had fewer than 100 rows. See `Writer`.
+        """
         with self._lock:
             if not self._abandon.alive:
                 return
             try:
                 self._begin()
+                self._encoder.finish()
                 self._shards.finish()
                 self._shards.publish()
             except BaseException:

@@ -1,7 +1,8 @@
 """Python values to serialized Examples and SequenceExamples.
 
 `encoder.Encoder` is the only entry point. It encodes in two stages. First each value is *flattened*
-to the lists of int64, float32 or bytes that store it. Then those lists are serialized.
+to the lists of int64, float32 or bytes that store it. Then those lists are serialized. Between
+the stages, `floats` decides whether doubles may round.
 
                 input                    flattened by `features`    serialized by
     one record  a dict of values         `values.FlatList`          `record`

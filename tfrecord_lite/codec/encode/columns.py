@@ -15,12 +15,23 @@ from typing import Any
 import numpy as np
 
 from ...errors import SchemaError
-from ...schema.dtypes import KIND_NAMES, Array, DType, Kind
+from ...schema.dtypes import Array, DType, Kind
 from ...schema.ragged import Ragged, Sparse, unchecked_ragged
-from ...schema.splits import lengths_of, splits_of
+from ...schema.splits import lengths_of, row_holding, splits_of
 from ..arrays.tensors import to_tensor_array
 from ..wire.spans import Offsets
-from .values import SCALAR_TYPES, FlatList, any_null, is_listed, is_masked, is_null, to_flat
+from .values import (
+    FLOAT_TYPES,
+    SCALAR_TYPES,
+    FlatList,
+    has_null_type,
+    is_listed,
+    is_masked,
+    is_null,
+    refuse_rounded_ints,
+    refuse_typed_pair,
+    to_flat,
+)
 
 
 @dataclass
@@ -71,6 +82,13 @@ class FlatColumn:
                 None if self.rows is None else self.rows[rows] - starts[0],
                 None if self.step_counts is None else self.step_counts[rows],
             )
+
+    def record_of(self, position: int) -> int:
+        """The record that holds `values[position]`."""
+        row = row_holding(splits_of(self.counts), position)
+        if self.step_counts is not None:
+            row = row_holding(splits_of(self.step_counts), row)
+        return int(row if self.rows is None else self.rows[row])
 
     def holds_the_same_as(self, other: FlatColumn) -> bool:
         layouts = [(each.counts, each.rows, each.step_counts) for each in (self, other)]
@@ -124,6 +142,9 @@ def _values_and_counts(column: Any) -> tuple[Any, Offsets] | None:
         return list(column), np.ones(len(column), np.int64)
     types = set(map(type, column))
     if types <= {list, tuple} and _are_scalars(items := list(chain.from_iterable(column))):
+        if tuple in types and len(set(map(type, items))) > 1:  # A pair has two types.
+            for row in column:
+                refuse_typed_pair(row)
         return items, np.fromiter(map(len, column), np.int64, len(column))
     if types == {np.ndarray} and _share_a_plain_dtype(column):
         sizes = np.array([row.size for row in column], np.int64)
@@ -150,21 +171,35 @@ def join_flats(flats: list[FlatList]) -> FlatColumn:
         raise SchemaError("holds strings in some rows and numbers in others.", record=row)
     parts = [values for _, values in flats]
     counts = np.fromiter(map(len, parts), np.int64, len(parts))
-    if kind in (Kind.INT, Kind.FLOAT):
-        values: Any = np.concatenate(parts, dtype=KIND_NAMES[kind], casting="unsafe")
+    if kind == Kind.INT:
+        values: Any = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    elif kind == Kind.FLOAT:
+        dtype = np.result_type(*{part.dtype for own, part in flats if own == Kind.FLOAT})
+        values = np.concatenate(parts, dtype=dtype, casting="unsafe")
+        if Kind.INT in kinds:
+            items = np.concatenate(parts, dtype=object)
+            refuse_rounded_ints(items, values, splits_of(counts))
     else:
         values = [item for part in parts for item in part]
     has_kind = np.array([kind != Kind.NONE for kind, _ in flats], bool)
     return FlatColumn(kind, values, counts, None if has_kind.all() else has_kind)
 
 
-def separate_nulls(column: Any) -> Any:
+def separate_nulls(column: Any, nan_is_null: bool = False) -> Any:
     """The column as a `WithNulls` if it has nulls, or else unchanged."""
     if is_masked(column) and column.ndim == 1:
         return WithNulls(column.compressed(), ~np.ma.getmaskarray(column))
-    if holds_objects(column) and any_null(column):
-        is_present = np.array([not is_null(item) for item in column])
-        return WithNulls(list(compress(column, is_present)), is_present)
+    if holds_objects(column):
+        types = set(map(type, column))
+        if has_null_type(types) or (nan_is_null and not types.isdisjoint(FLOAT_TYPES)):
+            is_present = np.array([not is_null(item, nan_is_null) for item in column])
+            if not is_present.all():
+                return WithNulls(list(compress(column, is_present)), is_present)
+    elif (
+        nan_is_null and type(column) is np.ndarray and column.dtype.kind == "f" and column.ndim == 1
+    ):
+        is_present = ~np.isnan(column)
+        return column if is_present.all() else WithNulls(column[is_present], is_present)
     return column
 
 
@@ -189,6 +224,13 @@ def each_row(column: Any) -> list[Any]:
 
 def all_steps(column: Any) -> tuple[Any, Offsets]:
     """The steps of all records as one column, and the number of steps in each record."""
+    if (
+        type(column) is list
+        and len(column) == 1
+        and type(column[0]) is np.ndarray
+        and column[0].ndim
+    ):
+        return column[0], np.array([len(column[0])], np.int64)
     if isinstance(column, Sparse):
         column = sparse_to_ragged(column)
     if isinstance(column, Ragged):
@@ -200,8 +242,9 @@ def all_steps(column: Any) -> tuple[Any, Offsets]:
     for row, steps in enumerate(records):
         if not is_listed(steps):
             raise SchemaError("is a feature list, so it takes a list of steps.", record=row)
+        refuse_typed_pair(steps)
     counts = np.fromiter(map(len, records), np.int64, len(records))
-    if len(records) == 1 and isinstance(records[0], np.ndarray | Ragged):
+    if len(records) == 1 and isinstance(records[0], Ragged):
         return records[0], counts
     are_arrays = set(map(type, records)) == {np.ndarray}
     if are_arrays and len({(steps.dtype, steps.shape[1:]) for steps in records}) == 1:

@@ -6,14 +6,15 @@ more than one key. The rules for each single feature are in `features`.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import SchemaError, did_you_mean, plural, quoted
-from ...schema.dtypes import Array
+from ...schema.dtypes import Array, Kind
 from ...schema.features import Feature, FixedLenSequenceFeature
 from ...schema.ragged import Ragged, Sparse, StepList
 from ...schema.schema import Schema, to_schema
@@ -22,25 +23,18 @@ from ..decode.columns import LENGTH_SUFFIX
 from ..decode.schemaless import STEPS_SUFFIX
 from ..wire.spans import Bytes, Offsets
 from .batch import encode_frames
-from .columns import WithNulls, each_row, present_values, unpadded
+from .columns import WithNulls, each_row, holds_objects, present_values, unpadded
 from .dataframes import is_stream, stream_pieces, to_columns
 from .features import BlobRules, FlatColumns, Rules, rules_for
+from .floats import FloatRule
 from .record import Shortcuts, list_entry, record_parts, steps_entry
-from .suspect_values import (
-    PAIR_ADVICE,
-    is_typed_pair,
-    warn_of_padding,
-    warn_of_rounded_integers,
-    warn_of_typed_pair,
-)
-from .values import is_listed, is_null, named, to_flat
+from .values import is_listed, is_null, keeps_doubles, named, refuse_typed_pair, to_flat, to_floats
 
 Row = Mapping[str, Any]
 
 # Keys may come from the data, such as words, so the cache of their shortcuts needs a limit.
 _MAX_CACHED_KEYS = 1 << 14
-# The types in which readers give one record's feature list: without a schema, and with one.
-_STEP_TYPES = (StepList, Ragged)
+_FLOAT = Kind.FLOAT  # An enum's attributes are slow to look up.
 
 
 def encode_example(row: Row, schema: Schema | Mapping[str, Feature] | None = None) -> bytes:
@@ -56,14 +50,16 @@ def encode_example(row: Row, schema: Schema | Mapping[str, Feature] | None = Non
         feature lists, or if the row was read from a record that had some.
 
     Raises:
-        SchemaError: If a value cannot be stored, or would not read back under the schema.
+        SchemaError: If a value cannot be stored, or would not read back under the schema. One
+            record cannot tell an id or a time from a measurement, so floats always round here,
+            and only an int among them that float32 would change is refused.
 
     Example:
         >>> data = tfr.encode_example({"label": 3, "name": "cat"})
         >>> tfr.proto.Example.FromString(data).features.feature["label"].int64_list.value[0]
         3
     """
-    return b"".join(Encoder(schema).encode_row(row, None))
+    return b"".join(_lone_encoder(schema).encode_row(row, None))
 
 
 def encode_sequence_example(
@@ -89,7 +85,7 @@ def encode_sequence_example(
         [[1, 2], [3]]
     """
     row, lists = {} if context is None else context, {} if sequences is None else sequences
-    return b"".join(Encoder(schema).encode_row(row, lists))
+    return b"".join(_lone_encoder(schema).encode_row(row, lists))
 
 
 class ExportedColumn(NamedTuple):
@@ -107,13 +103,16 @@ class ExportedColumn(NamedTuple):
 class Encoder:
     """Encodes rows and batches under one schema.
 
-    A feature list may be given among the other values, which is how readers return it.
+    A feature list may be given among the other values, which is how readers return it. An encoder
+    remembers each key's floats (see `floats`), so one must see all the records of a target.
     """
 
-    def __init__(self, schema: Schema | Mapping[str, Feature] | None) -> None:
+    def __init__(
+        self, schema: Schema | Mapping[str, Feature] | None, is_lone_record: bool = False
+    ) -> None:
         self._schema = Schema() if schema is None else to_schema(schema)
-        self._context = _Group(self._schema.features, has_steps=False)
-        self._feature_lists = _Group(self._schema.sequences, has_steps=True)
+        self._context = _Group(self._schema.features, False, is_lone_record)
+        self._feature_lists = _Group(self._schema.sequences, True, is_lone_record)
         # The features whose shapes are stored in the context, as `RawFeature(["height", 3], ...)`.
         self._shaped = self._context.shaped + self._feature_lists.shaped
         self._shape_keys = sorted({key for each in self._shaped for key in each.codec.shape_keys})
@@ -134,6 +133,12 @@ class Encoder:
             _, sequences = self._separate(row, sequences, list_names)
         return record_parts(entries, None if sequences is None else self._list_entries(sequences))
 
+    def finish(self) -> None:
+        """Raise the error of any key whose rows were too few to be judged yet."""
+        for group in self._context, self._feature_lists:
+            if group.floats:
+                group.floats.finish()
+
     def _context_entries(
         self, row: Row, sequences: Collection[str]
     ) -> tuple[dict[str, bytes], list[str]]:
@@ -150,9 +155,11 @@ class Encoder:
             if entry is not None:
                 if entries.setdefault(name, entry) != entry:
                     raise _conflict(name)
-            elif isinstance(value, _STEP_TYPES) and not self._is_context(name, sequences):
+            elif _is_steps(value) and not self._is_context(name, sequences):
                 list_names.append(name)
-            elif not is_null(value):
+            elif name.endswith(LENGTH_SUFFIX) and self._is_stray_length(name, row, is_listed):
+                raise _padding_error(name)
+            else:
                 self._add_entries(entries, name, value)
         if not entries.keys() >= self._context.required:
             raise _missing(self._context.rules(min(self._context.required - entries.keys())), row)
@@ -160,35 +167,48 @@ class Encoder:
 
     def _find_shortcuts(self, name: str) -> Shortcuts:
         _require_text(name)
-        shortcuts = self._context.rules(name).shortcuts
+        rules, floats = self._context.rules(name), self._context.floats
+        shortcuts = {} if name.endswith(LENGTH_SUFFIX) else rules.shortcuts
+        is_watched = floats and name not in floats.passed and float in shortcuts
+        if is_watched and keeps_doubles(getattr(rules.feature, "dtype", None)):
+            watched = partial(self._watched_entry, name, floats, shortcuts)
+            shortcuts = shortcuts | {float: watched, np.float64: watched}
         if len(self._shortcuts) < _MAX_CACHED_KEYS:
             self._shortcuts[name] = shortcuts
         return shortcuts
 
+    def _watched_entry(
+        self, name: str, floats: Any, shortcuts: Shortcuts, value: float
+    ) -> bytes | None:
+        """The shortcut for a double, until its key has passed the rule for floats."""
+        if name in floats.passed:
+            self._shortcuts[name] = shortcuts
+        if (entry := shortcuts[float](value)) is not None:
+            floats.watch_scalar(name, value)
+        return entry
+
     def _add_entries(self, entries: dict[str, bytes], name: str, value: Any) -> None:
+        rules, floats = self._context.rules(name), self._context.floats
+        if type(value) is not np.ndarray and is_null(value, rules.nan_is_null):
+            return
         try:
-            flattened = self._context.rules(name).flatten_value(value)
+            for key, (kind, values) in rules.flatten_value(value).items():
+                if kind == _FLOAT and values.itemsize > 4:
+                    values = floats.round_list(name, values) if floats else to_floats(values)
+                entry = list_entry(key, kind, values)
+                if entries.setdefault(key, entry) != entry:
+                    raise _conflict(key)
         except SchemaError as error:
-            if is_typed_pair(value):
-                error = SchemaError(f"{error.args[0]} {PAIR_ADVICE}", key=error.key)
             raise named(error, name) from None
-        if type(value) is tuple:
-            warn_of_typed_pair(name, value)
-        for key, flat in flattened.items():
-            entry = list_entry(key, flat)
-            if entries.setdefault(key, entry) != entry:
-                raise _conflict(key)
 
     def _list_entries(self, sequences: Row) -> dict[str, bytes]:
         """The entries of one record's feature lists, which are flattened as a batch of one."""
         columns = {name: [steps] for name, steps in sequences.items() if not is_null(steps)}
         try:
-            flattened = self._feature_lists.flatten(columns, 1)
+            flattened = self._feature_lists.flatten(columns, 1, is_row=True)
         except SchemaError as error:
             error.record = None
             raise
-        for name, steps in sequences.items():
-            warn_of_typed_pair(name, steps)
         return {key: steps_entry(key, column) for key, column in flattened.items()}
 
     def encode_batch(self, table: Any, sequences: Any) -> Iterator[tuple[Bytes, Offsets]]:
@@ -212,13 +232,11 @@ class Encoder:
             _unpad(name, self._schema.sequences.get(name), steps or {}, columns)
         if self._shaped:
             columns |= self._sizes_of_batch(columns, steps or {}, count)
+        for name in columns:
+            if name.endswith(LENGTH_SUFFIX) and self._is_stray_length(name, columns, _is_padded):
+                raise _padding_error(name)
         context = self._context.flatten(columns, count)
         feature_lists = None if steps is None else self._feature_lists.flatten(steps, count)
-        for name, column in columns.items():
-            warn_of_typed_pair(name, _first_object(column))
-            if name not in self._schema.features:
-                warn_of_rounded_integers(name, column)
-                warn_of_padding(name, columns)
         return encode_frames(context, feature_lists, count)
 
     def _encode_stream(self, stream: Any) -> Iterator[tuple[Bytes, Offsets]]:
@@ -236,8 +254,8 @@ class Encoder:
     ) -> Iterator[tuple[Bytes, Offsets]]:
         """As `encode_batch`, for columns that are to be stored just as they are described.
 
-        Names such as "k:length" have no special meaning, no feature is required, and nothing is
-        warned of. Where two features share a key, the later one is stored.
+        Names such as "k:length" have no special meaning, and no feature is required. Where two
+        features share a key, the later one is stored.
         """
         context: FlatColumns = {}
         feature_lists: FlatColumns = {}
@@ -254,6 +272,12 @@ class Encoder:
                 else:
                     feature_lists[key] = flat
         return encode_frames(context, feature_lists or None, count)
+
+    def _is_stray_length(self, name: str, values: Row, is_padded: Callable[[Any], bool]) -> bool:
+        """Whether this "k:length" may mark the padding of a "k" that the schema does not name."""
+        key = name.removesuffix(LENGTH_SUFFIX)
+        is_declared = name in self._schema or key in self._schema
+        return key in values and not is_declared and is_padded(values[key])
 
     def _is_context(self, name: str, sequences: Collection[str]) -> bool:
         """Whether a value that is given in the context must stay there, whatever its type."""
@@ -307,8 +331,11 @@ class Encoder:
 class _Group:
     """The rules for one of a record's two maps: its context, or its feature lists."""
 
-    def __init__(self, features: Mapping[str, Feature], has_steps: bool) -> None:
+    def __init__(
+        self, features: Mapping[str, Feature], has_steps: bool, is_lone_record: bool
+    ) -> None:
         self._has_steps = has_steps
+        self.floats = None if is_lone_record else FloatRule(has_steps)
         self._declared: dict[str, Rules[Any]] = {}
         self.required: set[str] = set()
         self.shaped: list[BlobRules] = []
@@ -322,18 +349,26 @@ class _Group:
     def rules(self, name: str) -> Rules[Any]:
         return self._declared.get(name) or rules_for(name, None, self._has_steps)
 
-    def flatten_column(self, name: str, column: Any) -> FlatColumns:
+    def flatten_column(self, name: str, column: Any, is_row: bool = False) -> FlatColumns:
         try:
-            return self.rules(name).flatten_column(column)
+            flattened = self.rules(name).flatten_column(column)
+            for flat in flattened.values():
+                if flat.kind != _FLOAT or flat.values.itemsize == 4:
+                    continue
+                floats = self.floats
+                flat.values = (
+                    floats.round_column(name, flat, is_row) if floats else to_floats(flat.values)
+                )
         except SchemaError as error:
             raise named(error, name) from None
+        return flattened
 
-    def flatten(self, columns: Row, count: int) -> FlatColumns:
+    def flatten(self, columns: Row, count: int, is_row: bool = False) -> FlatColumns:
         """Flatten the columns of `count` records, and check that the schema can read them."""
         flattened: FlatColumns = {}
         for name, column in columns.items():
             _require_text(name)
-            for key, flat in self.flatten_column(name, column).items():
+            for key, flat in self.flatten_column(name, column, is_row).items():
                 if key in flattened and not flattened[key].holds_the_same_as(flat):
                     raise _conflict(key)
                 flattened[key] = flat
@@ -345,21 +380,51 @@ class _Group:
         return flattened
 
 
+_SCHEMALESS = Encoder(None, is_lone_record=True)
+
+
+def _lone_encoder(schema: Schema | Mapping[str, Feature] | None) -> Encoder:
+    return _SCHEMALESS if schema is None else Encoder(schema, is_lone_record=True)
+
+
 def _is_nested(values: Any) -> bool:
     return isinstance(values, Ragged) and isinstance(values.values, Ragged)
 
 
+def _is_steps(value: Any) -> bool:
+    """Whether this is a record's feature list as a reader gives it, or as pandas does of Arrow."""
+    if type(value) is np.ndarray:
+        return value.dtype.hasobject and value.ndim == 1 and type(_first(value)) is np.ndarray
+    return isinstance(value, StepList | Ragged)
+
+
 def _holds_steps(column: Any) -> bool:
     """Whether this is a column of feature lists: from a batch, or gathered from rows."""
-    return _is_nested(present_values(column)) or isinstance(_first_object(column), _STEP_TYPES)
-
-
-def _first_object(column: Any) -> Any:
-    """The first value that is not null, if the column holds Python objects."""
     values = present_values(column)
-    if isinstance(values, list | tuple) or (type(values) is np.ndarray and values.dtype == object):
-        return next((value for value in values if not is_null(value)), None)
-    return None
+    if not holds_objects(values):
+        return _is_nested(values)
+    # An empty array does not show whether it would have held steps.
+    rows = (row for row in values if type(row) is not np.ndarray or row.size)
+    return _is_steps(_first(rows))
+
+
+def _is_padded(column: Any) -> bool:
+    values = present_values(column)
+    return is_listed(_first(values)) if holds_objects(values) else getattr(values, "ndim", 0) > 1
+
+
+def _first(values: Iterable[Any]) -> Any:
+    return next((value for value in values if not is_null(value)), None)
+
+
+def _padding_error(length_key: str) -> SchemaError:
+    key = length_key.removesuffix(LENGTH_SUFFIX)
+    return SchemaError(
+        f"{quoted(key)} has {quoted(length_key)} beside it, so it seems to be padded steps. Give "
+        "the Writer the schema that it was read with, and call write_batch, which removes the "
+        f"padding. To store both keys as they are, name {quoted(length_key)} in the schema.",
+        key=key,
+    )
 
 
 def _unpad(name: str, feature: Feature | None, own: dict[str, Any], others: dict[str, Any]) -> None:
@@ -380,6 +445,10 @@ def _row_count(columns: list[tuple[str, Any]]) -> int | None:
     counts: dict[int, str] = {}
     for name, column in columns:
         _require_text(name)
+        try:
+            refuse_typed_pair(column)
+        except SchemaError as error:
+            raise named(error, name) from None
         if not (is_listed(column) or isinstance(column, Sparse | WithNulls)):
             raise SchemaError(
                 f"{quoted(name)} is of type {type(column).__name__}, not a column with one value "

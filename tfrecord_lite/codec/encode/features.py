@@ -20,7 +20,7 @@ import numpy as np
 
 from ...errors import SchemaError, plural
 from ...schema import features
-from ...schema.dtypes import Array, Kind
+from ...schema.dtypes import Array, Kind, kind_of
 from ...schema.ragged import Ragged, Sparse
 from ...schema.splits import lengths_of, ranges, row_ids, splits_of
 from ..arrays import BlobCodec, Sizes, codec_for
@@ -40,7 +40,7 @@ from .columns import (
     to_flat_column,
 )
 from .record import Shortcuts, array_shortcuts, scalar_shortcuts
-from .values import FlatList, any_null, exact_cast, is_listed, is_null, to_flat
+from .values import FlatList, any_null, exact_cast, is_listed, is_null, leaves, to_flat
 
 # What a feature stores, by key. Most features have one key, which is their name.
 FlatLists: TypeAlias = dict[str, FlatList]
@@ -74,6 +74,13 @@ class Rules(Generic[_Feature]):
         """How to make the feature optional, or None if a record can be read without it."""
         return None
 
+    @cached_property
+    def nan_is_null(self) -> bool:
+        """Integers have no NaN, so under their dtypes it marks a gap, as it does in pandas."""
+        dtype = getattr(self.feature, "dtype", None)
+        is_list = not (dtype is None or isinstance(self.feature, features.BlobFeature))
+        return is_list and kind_of(dtype) == Kind.INT  # type: ignore[arg-type]
+
     def _stored_keys(self) -> list[str]:
         return [self.name]
 
@@ -85,7 +92,7 @@ class Rules(Generic[_Feature]):
 
     def flatten_column(self, column: Any) -> FlatColumns:
         """Flatten any column. An error's `record` is the number of the row."""
-        column = separate_nulls(column)
+        column = separate_nulls(column, self.nan_is_null)
         if not isinstance(column, WithNulls):
             return self._flatten_steps(column) if self.has_steps else self._flatten_rows(column)
         with rows_holding(column.is_present.astype(np.int64)):
@@ -309,7 +316,9 @@ class BlobRules(Rules[features.BlobFeature]):
         self.codec: BlobCodec[Any] = codec_for(name, feature)
 
     def flatten_value(self, value: Any) -> FlatLists:
-        if self.feature.sequence and not is_listed(value):
+        if self.feature.sequence and getattr(self.feature, "shape", None) == ():
+            value = leaves(value)  # A list of single numbers takes what a float list would.
+        elif self.feature.sequence and not is_listed(value):
             raise SchemaError("has sequence=True, so it takes a list of values.")
         items = value if self.feature.sequence else [value]
         return {self.name: (Kind.BYTES, [self.codec.encode(item) for item in items])}

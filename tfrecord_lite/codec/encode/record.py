@@ -27,7 +27,7 @@ from ..wire.varints import encode_varint
 from .assembly import field_header
 from .batch import encode_steps, key_field, list_tag, require_record_size
 from .columns import FlatColumn
-from .values import FlatList
+from .values import FLOAT_TYPES
 
 # The shortcut for each exact type of value.
 Shortcuts: TypeAlias = dict[type, Callable[[Any], bytes | None]]
@@ -37,8 +37,8 @@ _FEW_STEPS = 24
 # Up to this many ints, protobuf is faster than NumPy.
 _FEW_INTS = 16
 _TABLE_BITS = 18
+_MAX_FLOAT16 = 65504
 _INT_TYPES: list[type] = [int, bool, *(np.dtype(code).type for code in "?bhilqBHILQ")]
-_FLOAT_TYPES = (float, np.float32, np.float64)
 _ONE_BYTE_VARINTS = [bytes([number]) for number in range(128)]
 _pack_float = struct.Struct("<f").pack
 # An enum's attributes are slow to look up.
@@ -68,8 +68,8 @@ def _append_map(parts: list[bytes], tag: int, entries: Mapping[str, bytes]) -> i
     return len(header) + size
 
 
-def list_entry(key: str, flat: FlatList) -> bytes:
-    feature = _feature(*flat)
+def list_entry(key: str, kind: Kind, values: Any) -> bytes:
+    feature = _feature(kind, values)
     return _entry_header(key, len(feature)) + feature
 
 
@@ -183,10 +183,10 @@ def scalar_shortcuts(key: str, dtype: DType | None) -> Shortcuts:
     """The shortcuts for a list of one value of this dtype, or of any dtype if it is None."""
     if dtype is None:
         ints = _int_shortcuts(key, np.dtype(np.int64))
-        return ints | _float_shortcuts(key) | _string_shortcuts(key, bytes)
+        return ints | _float_shortcuts(key, np.dtype(np.float32)) | _string_shortcuts(key, bytes)
     if not isinstance(dtype, np.dtype):
         return _string_shortcuts(key, dtype)
-    return _float_shortcuts(key) if kind_of(dtype) == _FLOAT else _int_shortcuts(key, dtype)
+    return _float_shortcuts(key, dtype) if kind_of(dtype) == _FLOAT else _int_shortcuts(key, dtype)
 
 
 def _int_shortcuts(key: str, dtype: np.dtype[Any]) -> Shortcuts:
@@ -205,7 +205,7 @@ def _int_shortcuts(key: str, dtype: np.dtype[Any]) -> Shortcuts:
     return dict.fromkeys(_INT_TYPES, entry)
 
 
-def _float_shortcuts(key: str) -> Shortcuts:
+def _float_shortcuts(key: str, dtype: np.dtype[Any]) -> Shortcuts:
     header = _item_header(key, Kind.FLOAT, 4)
 
     def entry(value: float) -> bytes | None:
@@ -214,7 +214,10 @@ def _float_shortcuts(key: str) -> Shortcuts:
         except OverflowError:
             return None
 
-    return dict.fromkeys(_FLOAT_TYPES, entry)
+    def half_entry(value: float) -> bytes | None:
+        return entry(value) if abs(value) <= _MAX_FLOAT16 else None
+
+    return dict.fromkeys(FLOAT_TYPES, half_entry if dtype == np.float16 else entry)
 
 
 def _string_shortcuts(key: str, dtype: DType) -> Shortcuts:

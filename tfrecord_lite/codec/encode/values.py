@@ -14,16 +14,22 @@ from ...errors import SchemaError, quoted
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import KIND_NAMES, Array, DType, Kind, kind_of, out_of_range
 from ...schema.ragged import Ragged
+from ...schema.splits import row_holding
 
-# The kind of one list, and its values: a list of bytes, or a 1-D int64 or float32 array.
+# The kind of one list, and its values: a list of bytes, or a 1-D int64 or float32 array. Floats
+# stay doubles where the schema does not ask for float32, until `floats.FloatRule` rounds them.
 FlatList: TypeAlias = tuple[Kind, Any]
 
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
-_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_INT64, _FLOAT32, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
+# Float32 holds every integer up to this one.
+EXACT_IN_FLOAT32 = 2.0**24
 BYTES_TYPES = (bytes, bytearray, memoryview)
 _STRING_TYPES = (str, *BYTES_TYPES)
 _NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
+_PLAIN_TYPES = {int, float, bytes, str}
+FLOAT_TYPES = (float, np.float32, np.float64)
 SCALAR_TYPES = (*_STRING_TYPES, *_NUMBER_TYPES)
 # These are matched by name, so that pandas need not be imported.
 _NULL_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
@@ -44,19 +50,40 @@ def is_listed(value: Any) -> bool:
     return getattr(value, "ndim", 0) > 0 and not isinstance(value, memoryview)
 
 
-def is_null(value: Any) -> bool:
+def is_null(value: Any, nan_is_null: bool = False) -> bool:
     """Whether this is None, or what pandas or a masked array has in its place."""
-    return type(value).__name__ in _NULL_TYPES
+    is_nan = nan_is_null and type(value) in FLOAT_TYPES and value != value
+    return is_nan or type(value).__name__ in _NULL_TYPES
+
+
+def has_null_type(types: Iterable[type]) -> bool:
+    return any(cls.__name__ in _NULL_TYPES for cls in types)
 
 
 def any_null(items: Iterable[Any]) -> bool:
-    return any(cls.__name__ in _NULL_TYPES for cls in set(map(type, items)))
+    return has_null_type(set(map(type, items)))
 
 
 def is_masked(value: Any) -> bool:
     # Using `np.ma` imports it, which is slow, so rule out plain arrays first.
     is_subclass = type(value) is not np.ndarray and isinstance(value, np.ndarray)
     return is_subclass and bool(np.ma.is_masked(value))
+
+
+def refuse_typed_pair(value: Any) -> None:
+    """The `tfrecord` package's writer takes `(b"x", "byte")`. Two words in a tuple are values."""
+    if type(value) is not tuple or len(value) != 2 or isinstance(value[0], str):
+        return
+    if type(value[1]) is str and value[1] in ("byte", "int", "float"):
+        raise SchemaError(
+            f"is a (value, {value[1]!r}) pair, as the tfrecord package takes. Pass the value "
+            "alone, or a list if both are values."
+        )
+
+
+def keeps_doubles(dtype: DType | None) -> bool:
+    """Whether floats under this dtype would be expected back with more digits than are stored."""
+    return dtype is None or (isinstance(dtype, np.dtype) and dtype.char in "dg")
 
 
 def given_bytes(value: Any) -> bytes | None:
@@ -71,7 +98,7 @@ def to_flat(value: Any, dtype: DType | None = None) -> FlatList:
     if type(value) is np.ndarray and (dtype is None or value.dtype == dtype):
         if value.dtype == _INT64:
             return _INT, value.ravel()
-        if value.dtype == _FLOAT32:
+        if value.dtype == _FLOAT32 or value.dtype == _FLOAT64:
             return _FLOAT, value.ravel()
     flat = _flatten(value, dtype)
     return flat if dtype is None else _as_declared(flat, dtype)
@@ -81,8 +108,9 @@ def _flatten(value: Any, dtype: DType | None) -> FlatList:
     is_array = isinstance(value, np.ndarray)
     if is_array and value.dtype.kind in "biuf" and not is_masked(value):
         return _from_numbers(np.asarray(value).reshape(-1), dtype)
-    items = _leaves(value, 0)
-    types = set(map(type, items))
+    items = value
+    if type(value) is not list or not (types := set(map(type, value))) <= _PLAIN_TYPES:
+        types = set(map(type, items := leaves(value)))
     if not types:
         return _BYTES if is_array and value.dtype.kind in "OSUT" else _NONE, []
     if types == {bytes}:
@@ -97,16 +125,39 @@ def _flatten(value: Any, dtype: DType | None) -> FlatList:
         first = next(item for item in items if type(item) in unstorable)
         others = (item for item in items if not isinstance(item, SCALAR_TYPES))
         raise _unstorable(next(others, first))
-    is_float = any(issubclass(cls, float | np.floating) for cls in types)
+    float_types = {cls for cls in types if issubclass(cls, float | np.floating)}
+    wanted = None if dtype is None else kind_of(dtype)
     try:
-        if is_float or (dtype is not None and kind_of(dtype) == _FLOAT):
+        if wanted == _FLOAT or (float_types and wanted != _INT):
             # A long double past float64 would become infinite instead of raising an error.
-            wide = np.longdouble if np.longdouble in types else np.float64
-            return _from_numbers(np.array(items, wide), dtype)
+            array = np.array(items, np.longdouble if np.longdouble in types else np.float64)
+            if float_types and float_types != types and keeps_doubles(dtype):
+                refuse_rounded_ints(items, array)
+            return _from_numbers(array, dtype)
+        if float_types:  # The ints beside them must not go by way of float64.
+            _from_numbers(np.array([item for item in items if type(item) in float_types]), dtype)
         return _INT, np.array(items if types == {int} else list(map(int, items)), np.int64)
     except OverflowError:
         integers = (int(item) for item in items if isinstance(item, int | np.integer))
         raise _too_large(next(n for n in integers if not -(2**63) <= n < 2**63)) from None
+
+
+def refuse_rounded_ints(items: Any, floats: Array, splits: Array | None = None) -> None:
+    """Raise if float32 would change an int. `floats` has the same values, and `splits` any rows."""
+    for place in np.flatnonzero(np.abs(floats) >= EXACT_IN_FLOAT32).tolist():
+        if isinstance(items[place], float | np.floating):
+            continue
+        if (number := int(items[place])) != int(to_floats(floats[place : place + 1])[0]):
+            is_whole = np.array_equal(floats, np.trunc(floats), equal_nan=True)
+            entry = (
+                "RaggedFeature('int64')" if is_whole else "RawFeature([], 'float64', sequence=True)"
+            )
+            raise SchemaError(
+                f"holds the int {number} among floats, and float32 would change it. To keep it, "
+                f"give the key tfr.{entry} in the schema. To let it "
+                "round, give it the dtype 'float32'.",
+                record=None if splits is None else int(row_holding(splits, place)),
+            )
 
 
 def _to_bytes(strings: list[Any]) -> list[bytes]:
@@ -116,7 +167,7 @@ def _to_bytes(strings: list[Any]) -> list[bytes]:
         raise SchemaError(f"holds text that is not valid Unicode ({error.reason}).") from None
 
 
-def _leaves(value: Any, depth: int) -> list[Any]:
+def leaves(value: Any, depth: int = 0) -> list[Any]:
     """The scalars of nested lists and arrays, in C order."""
     if isinstance(value, (*SCALAR_TYPES, np.generic)):
         return [value]
@@ -125,8 +176,9 @@ def _leaves(value: Any, depth: int) -> list[Any]:
     if depth > MAX_DIMENSIONS:
         raise SchemaError(f"is nested past the limit of {MAX_DIMENSIONS} levels.")
     if isinstance(value, Ragged):
-        return _leaves(value.values, depth + 1)
+        return leaves(value.values, depth + 1)
     if isinstance(value, list | tuple | range):
+        refuse_typed_pair(value)
         items = list(value)
     elif hasattr(value, "__array__") and not hasattr(value, "getbands"):
         if _hides_nulls(value):
@@ -139,7 +191,7 @@ def _leaves(value: Any, depth: int) -> list[Any]:
         return [value]
     if all(issubclass(cls, SCALAR_TYPES) for cls in set(map(type, items))):
         return items
-    return [leaf for item in items for leaf in _leaves(item, depth + 1)]
+    return [leaf for item in items for leaf in leaves(item, depth + 1)]
 
 
 def _hides_nulls(array: Any) -> bool:
@@ -161,7 +213,8 @@ def _from_numbers(array: Array, dtype: DType | None) -> FlatList:
     wanted, is_float = None if dtype is None else kind_of(dtype), array.dtype.kind == "f"
     if wanted == _FLOAT or (is_float and wanted != _INT):
         # Ints go by way of float64, so that they round as they do in a list among floats.
-        return _FLOAT, _to_float32(array if is_float else array.astype(np.float64))
+        floats = array if is_float else array.astype(np.float64)
+        return _FLOAT, floats if floats.itemsize > 4 and keeps_doubles(dtype) else to_floats(floats)
     if is_float:
         # Pandas turns integers into floats to hold a null. From 2**53 on, they may have changed.
         is_whole = (np.abs(array.astype(np.float64)) < 2**53) & (array == np.trunc(array))
@@ -172,14 +225,15 @@ def _from_numbers(array: Array, dtype: DType | None) -> FlatList:
     return _INT, array.astype(np.int64, copy=False)
 
 
-def _to_float32(array: Array) -> Array:
+def to_floats(array: Array, dtype: np.dtype[Any] = _FLOAT32) -> Array:
+    """Round to a narrower float. A value that would become infinite is an error."""
     try:
         with np.errstate(over="raise", under="ignore", invalid="ignore"):
-            return array.astype(np.float32, copy=False)
+            return array.astype(dtype, copy=False)
     except FloatingPointError:
         largest = np.abs(array[np.isfinite(array)]).max()
         raise SchemaError(
-            f"holds {largest:g}, which is too large for float32. Use a RawFeature."
+            f"holds {largest:g}, which is too large for {dtype}. Use a RawFeature of 'float64'."
         ) from None
 
 
@@ -202,6 +256,8 @@ def _as_declared(flat: FlatList, dtype: DType) -> FlatList:
         place = out_of_range(values, np.dtype(dtype))
         if place is not None:
             raise SchemaError(f"holds {values[place]}, which does not fit its dtype, {dtype}.")
+    elif dtype == np.float16:
+        to_floats(values, np.dtype(dtype))
     return kind, values
 
 
