@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -26,7 +26,7 @@ from ..records.frame_reader import Framing
 from ..records.random_access import RandomAccess as Records
 from ..records.sequential import SequentialReader
 from ..schema.schema import Schema, to_schema
-from ..storage.files import SourceFile as File
+from ..storage.files import File, peeking
 from .statistics import Statistics, collect_statistics, statistics_of
 from .values import Detail
 
@@ -49,10 +49,8 @@ def first_records(source: FilesOrRecords, framing: Framing) -> Iterator[Generato
         with closing(_in_growing_reads(source, sizer)) as events:
             yield events
     else:
-        with ExitStack() as stack:
-            for file in source:
-                stack.enter_context(file.rewindable())
-            yield stack.enter_context(closing(SequentialReader(source, framing).in_order(sizer)))
+        with peeking(source), closing(SequentialReader(source, framing).in_order(sizer)) as events:
+            yield events
 
 
 def _in_growing_reads(records: Records, sizer: BlockSizer) -> Generator[Event]:

@@ -33,7 +33,7 @@ from ..schema.schema import Schema, SchemaLike
 from ..storage.files import SourceFile, left_in_place
 from ..storage.parallel import map_in_threads
 from .batching import in_batches
-from .collate import Collator, Transform, apply_transform, require_callable
+from .collate import Collator, Transform, apply_transform, require_callable, sample_of
 from .damage import Reporter
 from .epochs import read_epochs, require_repeatable
 from .options import CheckOptions, ReadOptions, Settings, to_settings
@@ -161,7 +161,8 @@ def read_batches(
 
     def batches() -> Iterator[Any]:
         decoder = declared or decoder_for(files, names, settings.framing, sample)
-        collator = Collator(decoder, transform, batch_transform=batch_transform)
+        tried = sample_of(files, decoder, settings.framing) if transform else None
+        collator = Collator(decoder, transform, batch_transform=batch_transform, sample=tried)
         threads = 1 if collator.keeps_columns else settings.threads
         with closing(decode_files(files, decoder, settings, batch_size)) as parts:
             decoded = in_batches(parts, decoder, batch_size, drop_last)

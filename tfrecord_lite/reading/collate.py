@@ -1,39 +1,76 @@
-"""Stacking single records back into a batch."""
+"""From decoded columns to the user's records and batches, by way of any transforms.
+
+A transform works on single records, which are then stacked again. How a key is stacked, its
+*layout*, must not depend on which records happen to share a batch. So the transforms are first
+tried on a *sample* of a few records, and those *trials* settle every layout.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+import hashlib
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..codec.decode.columns import Column, PaddedColumn, ragged
-from ..codec.decode.decoder import Decoded, Decoder, concatenate_values
-from ..errors import SchemaError, listing
-from ..schema.dtypes import object_array
+from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, concatenate, concatenate_values
+from ..errors import SchemaError, TFRecordError, did_you_mean, listing, quoted
+from ..inference.schemas import FilesOrRecords, first_records
+from ..records.blocks import BlockCursor, merge
+from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, decode_events
+from ..records.frame_reader import Framing
+from ..schema.dtypes import Array, object_array
+from ..schema.features import BlobFeature
 from ..schema.ragged import Ragged, Sparse
 from ..schema.splits import row_ids
 
-Transform = Callable[[Any], Any]
+Transform: TypeAlias = Callable[[Any], Any]
+Layout: TypeAlias = Callable[[list[Any]], Any]
+# A record as it was decoded, and what the transforms made of it.
+Trial: TypeAlias = tuple[Any, Any]
+
+# A sample is chosen among the first records: at least 3, and then up to either of these limits.
+_FEWEST_CANDIDATES, _CANDIDATES, _CANDIDATE_BYTES = 3, 1000, 16 << 20
+# Trials borrow the global random generators, so threads must take turns.
+_TRIAL_LOCK = threading.RLock()
 
 
 class Record(dict[str, Any]):
-    """A record that knows which of its values a transform made, and which collator stacks it."""
+    """A record that knows which collator stacks it, so that a DataLoader needs no `collate_fn`."""
 
-    __slots__ = ("changed", "collator")
-    changed: set[str]
+    __slots__ = ("collator",)
     collator: Collator
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-class Collator:
-    """Turns decoded columns into the user's records and batches, applying any transforms.
+class EmptyColumn(NamedTuple):
+    """A column of the schema, and its values for no records, which show their type."""
 
-    When records are stacked, a value that is unchanged gets the column type of its feature. One
-    that a transform made is stacked according to its type and shape.
+    column: Column[Any]
+    values: Any
+
+
+class Collator:
+    """Turns decoded columns into the user's records and batches.
+
+    Args:
+        decoder: What the columns come from.
+        transforms: Map each record, one after another.
+        batch_transform: Maps each batch.
+        stack: With False, a batch is a list of records.
+        ragged: Keys whose length varies after the transforms, whatever the sample shows.
+        sample: What `sample_of` gives, or a function that does. The transforms are tried on it
+            when the first batch is made, so that they run only in the processes that make batches.
     """
 
     def __init__(
@@ -42,13 +79,15 @@ class Collator:
         *transforms: Transform | None,
         batch_transform: Transform | None = None,
         stack: bool = True,
+        ragged: Iterable[str] | None = None,
+        sample: Decoded | Callable[[], Decoded | None] | None = None,
     ) -> None:
-        """The `transforms` apply one after another. Without `stack`, a batch is a list."""
         for transform in transforms:
             require_callable("transform", transform)
         require_callable("batch_transform", batch_transform)
-        self._decoder, self._batch_transform, self.stacks = decoder, batch_transform, stack
+        self.decoder, self._batch_transform, self.stacks = decoder, batch_transform, stack
         self._transforms = [transform for transform in transforms if transform is not None]
+        self._ragged, self._sample = to_keys(ragged), sample
 
     @property
     def makes_records(self) -> bool:
@@ -61,75 +100,110 @@ class Collator:
         return not self.makes_records and self._batch_transform is None
 
     def records(self, decoded: Decoded) -> Iterator[Any]:
-        records = self._decoder.to_records(decoded)
-        if not self._transforms:
-            return records
-        return map(self.transformed, records)
+        records = with_origin(self.decoder.to_records(decoded), decoded)
+        return map(self.transformed, records) if self._transforms else records
 
-    def batch(self, decoded: Decoded) -> Any:
-        batch: Any
-        if not self.makes_records:
-            batch = self._decoder.to_batch(decoded)
-        elif self.stacks:
-            batch = self(list(self.records(decoded)))
-        else:
-            batch = list(map(_scalars_as_arrays, self.records(decoded)))
-        if self._batch_transform is not None and (batch := self._batch_transform(batch)) is None:
-            raise TypeError("the batch_transform returned None: it should return the batch")
+    def batch(self, decoded: Decoded, seed: tuple[int, ...] | None = None) -> Any:
+        """One batch. With a `seed`, the user's functions draw as `seeded` says."""
+        if self.keeps_columns:
+            return self._columns_as_batch(decoded)
+        with nullcontext() if seed is None else seeded(seed):
+            if not self.makes_records:
+                batch = self._columns_as_batch(decoded)
+            elif self.stacks:
+                batch = self(self.records(decoded))
+            else:
+                batch = list(map(_scalars_as_arrays, self.records(decoded)))
+            if (
+                self._batch_transform is not None
+                and (batch := self._batch_transform(batch)) is None
+            ):
+                raise TypeError("the batch_transform returned None: it should return the batch")
         return batch
+
+    def _columns_as_batch(self, decoded: Decoded) -> Any:
+        batch = self.decoder.to_batch(decoded)
+        return batch | decoded.origin if decoded.origin else batch
 
     def marked(self, record: Any) -> Any:
         """A plain dict as a `Record`, and anything else as it is."""
-        if type(record) is dict:
+        if type(record) in (dict, Record):
             record = Record(record)
-            record.changed, record.collator = set(), self
+            record.collator = self
         return record
 
     def transformed(self, record: Any) -> Any:
         """The record after all the transforms."""
-        return self._transformed(self._transforms, record) if self._transforms else record
-
-    def _transformed(self, transforms: Sequence[Transform], record: Any) -> Any:
-        before = dict(record) if isinstance(record, dict) else {}
-        for transform in transforms:
+        for transform in self._transforms:
             record = apply_transform(transform, record)
-        after = self.marked(record)
-        if isinstance(after, Record):
-            after.changed = {key for key, value in after.items() if before.get(key) is not value}
-        return after
+        return self.marked(record) if self._transforms else record
 
     @cached_property
-    def _columns(self) -> dict[str, tuple[Column[Any], Any]]:
-        return columns_by_name(self._decoder)
+    def columns(self) -> dict[str, EmptyColumn]:
+        pairs = zip(self.decoder.columns, self.decoder.empty().columns, strict=False)
+        return {column.name: EmptyColumn(column, values) for column, values in pairs}
 
-    def __call__(self, records: Sequence[Any]) -> Any:
-        records = list(records)
-        if not records:
-            return self._decoder.to_batch(self._decoder.empty())
+    def trials(self) -> list[Trial]:
+        """The same in every process and run. An error is left for the real pass to raise."""
+        sample = self._sample() if callable(self._sample) else self._sample
+        trials = []
+        with seeded(()):
+            for record in with_origin(self.decoder.to_records(sample), sample) if sample else ():
+                with suppress(Exception):
+                    before = dict(record) if isinstance(record, dict) else {}
+                    trials.append((before, self.transformed(record)))
+        return trials
+
+    @cached_property
+    def _layouts(self) -> dict[str, Layout | EmptyColumn]:
+        """The layout of each value, by its name in `leaves`. Others are stacked as they come."""
+        if not self.makes_records:
+            return dict(self.columns)
+        with _TRIAL_LOCK:
+            trials = self.trials()
+        tried: dict[str, list[Trial]] = {}
+        for before, after in trials:
+            for name, value in leaves(after):
+                tried.setdefault(name, []).append((before.get(name), value))
+        for key in self._ragged:
+            if tried and key not in tried:
+                raise ValueError(
+                    f"ragged names {quoted(key)}, but the transform gives {listing(list(tried))}."
+                    f"{did_you_mean(key, list(tried))}"
+                )
+        return {
+            name: _layout(name, pairs, self.columns.get(name), name in self._ragged)
+            for name, pairs in tried.items()
+        }
+
+    def __call__(self, records: Iterable[Any]) -> Any:
+        """Stack records that `records` or `transformed` gave."""
+        layouts = self._layouts
+        if not (records := list(records)):
+            return self.decoder.to_batch(self.decoder.empty())
         if isinstance(records[0], tuple):
-            return tuple(stack(items) for items in zip(*records, strict=True))
-        if not isinstance(records[0], Mapping):
-            return stack(records)
-        changed = set().union(*(getattr(record, "changed", ()) for record in records))
-        batch: dict[str, Any] = {}
-        for key, items in _by_key(records).items():
-            # Padding adds a "k:length" column. If the records have that key too, theirs wins.
-            for name, values in self._stacked(key, items, key in changed).items():
-                if name == key or name not in records[0]:
-                    batch[name] = values
-        return batch
-
-    def _stacked(self, key: str, items: list[Any], is_changed: bool) -> dict[str, Any]:
-        if key in self._columns and not isinstance(items[0], Sparse):
-            column, empty = self._columns[key]
-            if not is_changed or (isinstance(column, PaddedColumn) and _are_steps(items, empty)):
-                return column.to_batch(_like(empty, items))
-        return {key: stack(items)}
+            by_place = enumerate(zip(*records, strict=True))
+            return tuple(_stacked(list(items), str(place), layouts) for place, items in by_place)
+        return _stacked(records, "", layouts)
 
 
 def require_callable(name: str, function: object) -> None:
     if not (function is None or callable(function)):
         raise TypeError(f"{name} must be callable, not {function!r}")
+
+
+def require_keys(decoder: Any) -> None:
+    """Refuse `origin=True` for records that are not dicts."""
+    if getattr(decoder, "schema", True) is None:
+        raise ValueError("origin=True adds keys, so it needs a schema of features, keys or None")
+
+
+def to_keys(ragged: Iterable[str] | None) -> list[str]:
+    """The `ragged` argument as a list."""
+    keys = list(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else None
+    if keys is None and ragged is not None:
+        raise TypeError(f"ragged is a list of keys, not {ragged!r}")
+    return list(map(str, keys or ()))
 
 
 def apply_transform(transform: Transform, record: Any) -> Any:
@@ -142,19 +216,183 @@ def apply_transform(transform: Transform, record: Any) -> Any:
     return result
 
 
-def columns_by_name(decoder: Decoder) -> dict[str, tuple[Column[Any], Any]]:
-    """Each column of the schema, and its values for no records."""
-    pairs = zip(decoder.columns, decoder.empty().columns, strict=False)
-    return {column.name: (column, empty) for column, empty in pairs}
+def with_origin(records: Iterator[Any], decoded: Any) -> Iterator[Any]:
+    """The records of a decoded block, with the keys of its `origin` if it has one."""
+    if not decoded.origin:
+        return records
+    origins = map(zip, repeat(list(decoded.origin)), zip(*decoded.origin.values(), strict=True))
+    return (record | dict(origin) for record, origin in zip(records, origins, strict=True))
 
 
-def _scalars_as_arrays(value: Any) -> Any:
-    """So that every number of an unstacked record becomes a tensor, as it does in a batch."""
-    if type(value) in (dict, Record):
-        return {key: _scalars_as_arrays(item) for key, item in value.items()}
-    if type(value) is tuple:
-        return tuple(map(_scalars_as_arrays, value))
-    return np.array(value) if isinstance(value, np.number | np.bool_) else value
+def empty(decoder: Decoder, origin: bool = False) -> Decoded:
+    """Columns of the right types with no records."""
+    columns = {ORIGIN_PATH: np.empty(0, object), ORIGIN_RECORD: np.empty(0, np.int64)}
+    return replace(decoder.empty(), origin=columns if origin else None)
+
+
+@contextmanager
+def seeded(place: tuple[int, ...]) -> Iterator[None]:
+    """Seed `random`, `numpy.random` and torch from these numbers, and restore them afterwards."""
+    # Each gets its own words. All three are Mersenne Twisters, and could draw the same numbers.
+    words = np.frombuffer(hashlib.sha256(repr(list(map(int, place))).encode()).digest(), "<u4")
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    states = random.getstate(), np.random.get_state(False), generator and generator.get_state()
+    random.seed(int(words[0]) << 32 | int(words[1]))
+    np.random.seed(words[2:4])
+    if generator:
+        generator.manual_seed(int(words[4]))
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if generator:
+            generator.set_state(states[2])
+
+
+def sample_of(
+    source: FilesOrRecords, decoder: Decoder, framing: Framing, origin: bool = False
+) -> Decoded | None:
+    """A few of the first records: the shortest and longest of each list, and some others.
+
+    Only the lists are decoded to choose them. Errors are left for the real pass to raise.
+    """
+    framing, parts, decoded = replace(framing, recovers=True), [], []
+    lists = decoder.only(
+        [
+            column.name
+            for column, values in zip(decoder.columns, decoder.empty().columns, strict=False)
+            if isinstance(values, Ragged)
+            and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
+        ]
+    )
+    with suppress(TFRecordError), first_records(source, framing) as events:
+        cursor = BlockCursor(events)
+        taken = [*cursor.take(_FEWEST_CANDIDATES), *cursor.take(_CANDIDATES, _CANDIDATE_BYTES)]
+        for result in decode_events(taken, lists if lists.columns else PayloadDecoder(), framing):
+            if isinstance(result, tuple):
+                parts.append(result)
+    if not parts:
+        return None
+    block = merge([block for block, _ in parts])
+    columns = concatenate([columns for _, columns in parts]).columns
+    lengths = [block.payloads.lengths, *(c.lengths for c in columns if isinstance(c, Ragged))]
+    extremes = [row for each in lengths[:12] for row in (each.argmin(), each.argmax())]
+    rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, 6, dtype=int)])
+    with suppress(TFRecordError):
+        for result in decode_events([block[rows]], decoder, framing, origin=origin):
+            if isinstance(result, tuple):
+                decoded.append(result[1])
+    return concatenate(decoded) if decoded else None
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The values that are stacked, with names such as `target/boxes`, or `0` in a tuple."""
+    if isinstance(value, Mapping) or (isinstance(value, tuple) and not name):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, _inner_name(name, key))
+    else:
+        yield name, value
+
+
+def _inner_name(name: str, key: object) -> str:
+    return f"{name}/{key}" if name else str(key)
+
+
+def _layout(
+    name: str, trials: list[Trial], empty: EmptyColumn | None, is_ragged: bool
+) -> Layout | EmptyColumn:
+    """How to stack a key, from its values before and after the transforms."""
+    before, after = map(list, zip(*trials, strict=True))
+    unchanged = [old is new for old, new in trials]
+    if not all(map(_is_array_like, after)):
+        return empty if empty and all(unchanged) and not is_ragged else stack
+    arrays = list(map(_to_array, after))
+    like = next((array for array in arrays if array.size), arrays[0])
+    column = empty.values if empty else None
+    # Arrays of open shape, such as images, whose column holds them as objects.
+    is_list = (
+        isinstance(column, np.ndarray) and column.ndim == 1 and isinstance(before[0], np.ndarray)
+    )
+    if empty and isinstance(empty.column, PaddedColumn) and _are_steps(after, empty.values):
+        return empty
+    if len({array.shape for array in arrays}) == 1 and not (is_ragged and like.ndim):
+        # Values that come out as they went in, if only at times, keep the type of their column.
+        was_uneven = len({getattr(value, "shape", None) for value in before}) > 1
+        if not (is_list or isinstance(column, Ragged)) or was_uneven or not any(unchanged):
+            return partial(_as_array, name)
+    if is_list or not all(_has_rows_like(array, like) for array in arrays):
+        return _as_objects
+    splits_dtype = column.row_splits.dtype if isinstance(column, Ragged) else np.int64
+    return partial(_as_ragged, name, like[:0].copy(), splits_dtype)
+
+
+def _stacked(items: list[Any], name: str, layouts: Mapping[str, Layout | EmptyColumn]) -> Any:
+    if not isinstance(items[0], Mapping):
+        layout = layouts.get(name, stack)
+        return layout(items) if callable(layout) else stack(items)
+    batch: dict[Any, Any] = {}
+    for key, values in _by_key(items).items():
+        layout = layouts.get(inner := _inner_name(name, key))
+        if isinstance(layout, EmptyColumn) and not isinstance(values[0], Sparse):
+            columns = layout.column.to_batch(_like(layout.values, values))
+            batch[key] = columns.pop(inner)
+            # Padding adds a "k:length" column. If the records have that key too, theirs wins.
+            added = {f"{key}{extra.removeprefix(inner)}": each for extra, each in columns.items()}
+            batch |= {extra: each for extra, each in added.items() if extra not in items[0]}
+        else:
+            batch[key] = _stacked(values, inner, layouts)
+    return batch
+
+
+def _by_key(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    for record in records:
+        if record.keys() != records[0].keys():
+            odd = sorted(map(str, record.keys() ^ records[0].keys()))
+            raise SchemaError(f"only some records of a batch have {listing(odd)}.", key=odd[0])
+    return {key: [record[key] for record in records] for key in records[0]}
+
+
+def _as_array(name: str, items: list[Any]) -> Array:
+    if isinstance(items[0], np.number | np.bool_):
+        with suppress(ValueError):
+            return np.array(items)
+    arrays = list(map(_to_array, items))
+    if len(shapes := sorted({array.shape for array in arrays})) > 1:
+        raise SchemaError(
+            f"{quoted(name)} had one shape in the records that the transform was tried on, so its "
+            f"batches are arrays, but this one has the shapes {list(shapes[0])} and "
+            f"{list(shapes[-1])}. Pass ragged=[{name!r}].",
+            key=name,
+        )
+    return np.stack(arrays)
+
+
+def _as_ragged(name: str, like: Array, splits_dtype: Any, items: list[Any]) -> Ragged:
+    arrays = list(map(_to_array, items))
+    # An empty row, such as `[]`, would otherwise turn a column of ints into floats.
+    filled = [array for array in arrays if array.shape[:1] != (0,)] or [like]
+    try:
+        values = np.concatenate(filled)
+    except ValueError:
+        odd = next(array for array in filled if not _has_rows_like(array, filled[0]))
+        raise SchemaError(
+            f"{quoted(name)} is a Ragged, whose rows differ only in length, but this batch has the "
+            f"shapes {list(filled[0].shape)} and {list(odd.shape)}. Give it one size in the "
+            "transform, or pass stack=False to a loader.",
+            key=name,
+        ) from None
+    return ragged(values, np.fromiter(map(len, arrays), np.int64, len(arrays)), splits_dtype)
+
+
+def _as_objects(items: list[Any]) -> Array:
+    return object_array(list(map(_to_array, items)))
+
+
+def _has_rows_like(array: Array, other: Array) -> bool:
+    return min(array.ndim, other.ndim) > 0 and (
+        array.shape[1:] == other.shape[1:] or not len(array)
+    )
 
 
 def _are_steps(items: list[Any], empty: Ragged) -> bool:
@@ -168,14 +406,6 @@ def _are_steps(items: list[Any], empty: Ragged) -> bool:
     )
 
 
-def _by_key(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    for record in records:
-        if record.keys() != records[0].keys():
-            odd = sorted(map(str, record.keys() ^ records[0].keys()))
-            raise SchemaError(f"only some records of a batch have {listing(odd)}.", key=odd[0])
-    return {key: [record[key] for record in records] for key in records[0]}
-
-
 def _like(empty: Any, items: list[Any]) -> Any:
     """The items as a column of the same type as an empty one."""
     if isinstance(empty, Ragged):
@@ -184,36 +414,46 @@ def _like(empty: Any, items: list[Any]) -> Any:
     return object_array(items) if empty.dtype == object and empty.ndim == 1 else stack(items)
 
 
-def stack(items: Sequence[Any]) -> Any:
-    """An array if the shapes agree, a `Ragged` if only the lengths differ, or else objects."""
+def stack(items: list[Any]) -> Any:
+    """With no layout to go by: an array if the shapes agree, and else a `Ragged` or objects."""
     first = items[0]
     if isinstance(first, np.number | np.bool_):
         return np.array(items)
-    if isinstance(first, Mapping):
-        return {key: stack(values) for key, values in _by_key(items).items()}
     if isinstance(first, Sparse):
         rows = row_ids(np.array([len(item.values) for item in items]))
         indices = np.column_stack([rows, np.concatenate([item.indices for item in items])])
         shape = [len(items), *np.max([item.dense_shape for item in items], axis=0)]
         return Sparse(indices, np.concatenate([item.values for item in items]), shape)
     if isinstance(first, Ragged):
-        return _like(first, list(items))
-    is_numeric = isinstance(first, int | float | complex | list | tuple)
-    if isinstance(first, str | bytes) or not (is_numeric or hasattr(first, "__array__")):
-        return object_array(list(items))
+        return _like(first, items)
+    if not _is_array_like(first):
+        return object_array(items)
     arrays = list(map(_to_array, items))
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays)
     if len({(array.ndim, array.shape[1:]) for array in arrays}) == 1:
-        # `[]` would otherwise turn a column of ints into floats.
-        filled = [array for array in arrays if len(array)]
-        return ragged(np.concatenate(filled), np.array(list(map(len, arrays))))
+        return _as_ragged("", arrays[0], np.int64, arrays)
     return object_array(arrays)
 
 
-def _to_array(item: Any) -> Any:
+def _is_array_like(value: Any) -> bool:
+    if isinstance(value, str | bytes | Sparse):
+        return False
+    return isinstance(value, int | float | complex | list | tuple) or hasattr(value, "__array__")
+
+
+def _to_array(item: Any) -> Array:
     try:
         array = np.asarray(item)
     except ValueError:
         return object_array(list(item))
     return np.array(item, object) if array.dtype.kind in "SU" else array
+
+
+def _scalars_as_arrays(value: Any) -> Any:
+    """So that every number of an unstacked record becomes a tensor, as it does in a batch."""
+    if type(value) in (dict, Record):
+        return {key: _scalars_as_arrays(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_scalars_as_arrays, value))
+    return np.array(value) if isinstance(value, np.number | np.bool_) else value

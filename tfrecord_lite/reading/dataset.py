@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from ..errors import plural
 from ..inference.schemas import decoder_for
 from ..order.shuffling import random_parts
 from ..records.cache import Cache
+from ..records.frame_reader import Framing
 from ..records.indexed import map_any_files
 from ..records.sources import Source, system_for
 from ..schema.dtypes import Array
 from ..schema.schema import SchemaLike
 from ..storage.files import Location, SourceFile, State
-from .collate import Collator, Transform, require_callable
+from .collate import Collator, Transform, require_callable, sample_of
 from .damage import Reporter
 from .indexed_source import IndexedSource
 from .options import CheckOptions, to_settings
@@ -90,7 +92,11 @@ class Dataset:
         self._use(IndexedSource(records, decoder, transform))
 
     def _use(self, source: IndexedSource) -> None:
-        self._source, self._collator = source, Collator(source.decoder, source.transform)
+        sample = partial(sample_of, source.records, source.decoder, Framing())
+        self._source, self._collator = (
+            source,
+            Collator(source.decoder, source.transform, sample=sample),
+        )
 
     def _like_this(self, source: IndexedSource) -> Dataset:
         """A dataset of the same class, with any attributes that a subclass has added."""

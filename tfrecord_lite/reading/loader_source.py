@@ -19,6 +19,7 @@ from ..records.block_size import BlockSizer
 from ..records.cache import Cache
 from ..records.decoding import decode_events
 from ..records.file_map import GrowingArray
+from ..records.frame_reader import Framing
 from ..records.indexed import fingerprint, map_any_files, map_plain_files
 from ..records.random_access import Concatenation, RandomAccess
 from ..records.sources import file_from_state
@@ -29,7 +30,7 @@ from .collate import Collator, Transform
 from .dataset import Dataset
 from .epochs import can_seek, require_repeatable
 from .indexed_source import IndexedSource
-from .mixtures import MixtureCollator, MixtureDecoder, require_same_columns
+from .mixtures import _MixtureDecoder, mix
 from .options import Settings, SourceOptions
 
 
@@ -41,7 +42,7 @@ class StreamedFiles:
     decoder: Decoder
 
     def collator(self, transform: Transform | None, **options: Any) -> Collator:
-        return Collator(self.decoder, transform, **options)
+        return mix([(self.files, self.decoder, None)], None, transform, Framing(), **options)
 
     def describe(self) -> dict[str, Any]:
         names = [file.base_name for file in self.files]
@@ -69,6 +70,7 @@ class IndexedSources:
     length_key: str | None = None
     lengths: list[Array] | None = None
     damage: list[CorruptRecordError] = field(default_factory=list)
+    numbers: list[int] | None = None
 
     @cached_property
     def records(self) -> RandomAccess:
@@ -85,13 +87,12 @@ class IndexedSources:
         if all(first.decoder.is_like(p.decoder) and first.transform == p.transform for p in others):
             return first.decoder
         assert isinstance(self.records, Concatenation)
-        return MixtureDecoder([part.decoder for part in self.parts], self.records.part_of_file)
+        return _MixtureDecoder([part.decoder for part in self.parts], self.records.part_of_file)
 
     def collator(self, transform: Transform | None, **options: Any) -> Collator:
-        own = [part.transform for part in self.parts]
-        if isinstance(self.decoder, MixtureDecoder):
-            return MixtureCollator(self.decoder, own, transform, **options)
-        return Collator(self.decoder, own[0], transform, **options)
+        parts = [(part.records, part.decoder, part.transform) for part in self.parts]
+        part_of_file = getattr(self.records, "part_of_file", None)
+        return mix(parts, part_of_file, transform, Framing(), numbers=self.numbers, **options)
 
     def order_rules(self, batch_size: int) -> OrderRules:
         sizes = [len(part.records) for part in self.parts]
@@ -145,9 +146,9 @@ class SourceOpener:
         parts = {
             n: self._open_indexed(sources[n], n, weights) for n in shares.nonzero()[0].tolist()
         }
-        if len(parts) > 1:
-            require_same_columns(parts, transform)
-        opened = IndexedSources(list(parts.values()), None, length_key, None, self._damage)
+        opened = IndexedSources(
+            list(parts.values()), None, length_key, None, self._damage, list(parts)
+        )
         if weights is not None:
             # Rounded, so that [1, 3] and [0.1, 0.3] are the same weights to a saved state.
             opened.weights = [float(f"{share:.12g}") for share in shares[shares > 0] / shares.sum()]

@@ -1,7 +1,7 @@
-"""Decoding and stacking a mixture whose sources differ in their schemas or transforms.
+"""One collator for a loader's sources, which may differ in their schemas or transforms.
 
-Each record is then decoded and transformed as its own source says, and batches are stacked from
-single records. Sources that agree need none of this, and are decoded as one.
+Sources that agree are decoded as one. Otherwise each record is decoded and transformed as its own
+source says, and batches are stacked from single records.
 """
 
 from __future__ import annotations
@@ -9,51 +9,92 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from ..codec.decode.columns import Column
-from ..codec.decode.decoder import Decoded, Decoder
+from ..codec.decode.decoder import Decoded, Decoder, concatenate
 from ..codec.wire.spans import Bytes, Spans
-from ..errors import CorruptRecordError, SchemaError, TFRecordError, listing, quoted
-from ..schema.dtypes import Array
+from ..errors import SchemaError, TFRecordError, listing, quoted
+from ..inference.schemas import FilesOrRecords
+from ..records.frame_reader import Framing
+from ..schema.dtypes import Array, object_array
 from ..schema.ragged import Ragged, Sparse
-from .collate import Collator, Transform, columns_by_name
-from .indexed_source import IndexedSource
+from .collate import Collator, EmptyColumn, Transform, Trial, leaves, sample_of, with_origin
 
-# The columns of a source are judged by its first valid record among this many.
-_RECORDS_TO_TRY = 16
+# A source's records, their decoder, and its own transform.
+Part = tuple[FilesOrRecords, Decoder, Transform | None]
 
 
-class MixtureDecoder(Decoder):
-    """Gives three columns: each record's source, that source's decoded block, and its row there."""
+def mix(
+    parts: Sequence[Part],
+    part_of_file: Array | None,
+    transform: Transform | None,
+    framing: Framing,
+    *,
+    numbers: Sequence[int] | None = None,
+    origin: bool = False,
+    **options: Any,
+) -> Collator:
+    """The collator for the records of all the parts. Decode them with its `decoder`.
+
+    Args:
+        parts: One source, or several.
+        part_of_file: The part that each file of their concatenation belongs to.
+        transform: Applies after each part's own.
+        framing: How to read a sample of each part.
+        numbers: The place of each part in the user's list, for errors.
+        origin: Whether the records will have their origins.
+        **options: Those of `Collator`.
+
+    Raises:
+        SchemaError: If the parts give different columns, after all transforms.
+    """
+    _, decoder, own = parts[0]
+    if all(decoder.is_like(other) and own == others for _, other, others in parts[1:]):
+        is_tried = (own is not None or transform is not None) and options.get("stack", True)
+        found = [sample_of(part[0], decoder, framing, origin) for part in parts[:8] if is_tried]
+        sample = concatenate(samples) if (samples := list(filter(None, found))) else None
+        return Collator(decoder, own, transform, sample=sample, **options)
+    collators = [
+        Collator(decoder, own, transform, sample=sample_of(source, decoder, framing, origin))
+        for source, decoder, own in parts
+    ]
+    _require_same_columns(dict(zip(numbers or range(len(parts)), collators, strict=True)))
+    assert part_of_file is not None
+    decoder = _MixtureDecoder([part[1] for part in parts], part_of_file)
+    return _MixtureCollator(decoder, collators, **options)
+
+
+class _MixtureDecoder(Decoder):
+    """Gives two columns: the number of each record's source, and the record."""
 
     def __init__(self, decoders: Sequence[Decoder], source_of_file: Array) -> None:
         super().__init__([])
-        self.decoders, self._source_of_file = decoders, source_of_file
+        self._decoders, self._source_of_file = decoders, source_of_file
         self.block_records = min(decoder.block_records for decoder in decoders)
         # The source of each payload. `for_files` sets it on a copy, so that threads may share this.
         self._sources = source_of_file[:0]
 
-    def for_files(self, files: Array) -> MixtureDecoder:
+    def wants(self, key: str) -> bool:
+        return any(decoder.wants(key) for decoder in self._decoders)
+
+    def for_files(self, files: Array) -> _MixtureDecoder:
         decoder = copy(self)
         decoder._sources = self._source_of_file[files]
         return decoder
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
-        blocks, rows = np.empty(len(payloads), object), np.empty(len(payloads), np.int64)
+        records = np.empty(len(payloads), object)
         for decoder, places in self._by_source():
-            block = np.empty(1, object)  # Or NumPy would take the block for a sequence.
             try:
-                block[0] = decoder.decode(buffer, payloads[places])
+                decoded = decoder.decode(buffer, payloads[places])
             except TFRecordError as error:
                 if error.record is not None:
                     error.record = int(places[error.record])
                 raise
-            blocks[places], rows[places] = block, np.arange(len(places))
-        return Decoded(len(payloads), [self._sources, blocks, rows])
+            records[places] = object_array(list(decoder.to_records(decoded)))
+        return Decoded(len(payloads), [self._sources, records])
 
     def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
         """Cut wherever the decoder of any source would."""
@@ -65,51 +106,46 @@ class MixtureDecoder(Decoder):
 
     def _by_source(self) -> Iterator[tuple[Decoder, Array]]:
         for source in np.unique(self._sources).tolist():
-            yield self.decoders[source], (self._sources == source).nonzero()[0]
+            yield self._decoders[source], (self._sources == source).nonzero()[0]
 
 
-class MixtureCollator(Collator):
-    """Applies each source's own transform, and then those of the loader."""
+class _MixtureCollator(Collator):
+    """Has each record transformed by the collator of its source."""
 
-    def __init__(
-        self,
-        decoder: MixtureDecoder,
-        own_transforms: Sequence[Transform | None],
-        transform: Transform | None,
-        **options: Any,
-    ) -> None:
-        super().__init__(decoder, transform, **options)
-        self._decoders = decoder.decoders
-        self._transforms_by_source = [
-            self._transforms if own is None else [own, *self._transforms] for own in own_transforms
-        ]
+    def __init__(self, decoder: Decoder, sources: Sequence[Collator], **options: Any) -> None:
+        super().__init__(decoder, **options)
+        self._sources = sources
 
     @property
     def makes_records(self) -> bool:
         return True
 
     def records(self, decoded: Decoded) -> Iterator[Any]:
-        for source, block, row in zip(*decoded.columns, strict=True):
-            (record,) = self._decoders[source].to_records(block[row : row + 1])
-            yield self._transformed(self._transforms_by_source[source], record)
+        sources, records = decoded.columns
+        # Copied, since a batch that is filled up after damage holds a record twice.
+        for source, record in zip(sources, with_origin(map(copy, records), decoded), strict=True):
+            yield self._sources[source].transformed(record)
+
+    def trials(self) -> list[Trial]:
+        return [trial for source in self._sources for trial in source.trials()]
 
     @cached_property
-    def _columns(self) -> dict[str, tuple[Column[Any], Any]]:
+    def columns(self) -> dict[str, EmptyColumn]:
         """A key that varies in length in any source does so in the mixture."""
-        columns: dict[str, tuple[Column[Any], Any]] = {}
-        for decoder in self._decoders:
-            for name, (column, empty) in columns_by_name(decoder).items():
-                if name not in columns or not isinstance(columns[name][1], Ragged):
-                    columns[name] = column, empty
+        columns: dict[str, EmptyColumn] = {}
+        for source in self._sources:
+            for name, empty in source.columns.items():
+                if name not in columns or not isinstance(columns[name].values, Ragged):
+                    columns[name] = empty
         return columns
 
 
-def require_same_columns(sources: Mapping[int, IndexedSource], transform: Transform | None) -> None:
-    """Compare a record of each source, by its place in the user's list, after all transforms."""
-    found = {number: _describe_columns(source, transform) for number, source in sources.items()}
-    (first, expected), *others = found.items()
+def _require_same_columns(sources: Mapping[int, Collator]) -> None:
+    """Compare a record of each source, by its place in the user's list."""
+    found = [(n, _describe(each, *t)) for n, each in sources.items() for t in each.trials()[:1]]
     remedy = "Give them one schema, or make each a Dataset whose transform gives the same columns."
-    for number, columns in others:
+    for number, columns in found[1:]:
+        first, expected = found[0]
         if odd := sorted(columns.keys() ^ expected.keys()):
             raise SchemaError(
                 f"only one of the sources {first} and {number} has {listing(odd)}. {remedy}",
@@ -131,44 +167,17 @@ def _shapes_agree(first: Sequence[int | None], second: Sequence[int | None]) -> 
     )
 
 
-def _describe_columns(
-    source: IndexedSource, transform: Transform | None
+def _describe(
+    collator: Collator, before: Any, after: Any
 ) -> dict[str, tuple[str, Sequence[int | None]]]:
     """The type and shape of each value. A size is None unless the schema fixes it."""
-    collator = Collator(source.decoder, source.transform, transform)
-    (record,) = islice(collator.records(_first_valid(source)), 1)
-    fixed = {
-        name: empty.shape[1:]
-        for name, (_, empty) in columns_by_name(source.decoder).items()
-        if isinstance(empty, np.ndarray)
-        and isinstance(record, Mapping)
-        and name not in getattr(record, "changed", ())
-    }
     described: dict[str, tuple[str, Sequence[int | None]]] = {}
-    for name, value in _leaves(record, ""):
+    for name, value in leaves(after):
         kind, dimensions = _kind_of(value)
-        is_fixed = name in fixed and len(fixed[name]) == dimensions
-        described[name] = kind, fixed[name] if is_fixed else [None] * dimensions
+        empty = collator.columns.get(name) if before.get(name) is value else None
+        shape = empty.values.shape[1:] if empty and isinstance(empty.values, np.ndarray) else ()
+        described[name] = kind, shape if len(shape) == dimensions else [None] * dimensions
     return described
-
-
-def _first_valid(source: IndexedSource) -> Any:
-    tried = min(_RECORDS_TO_TRY, len(source.records))
-    for number in range(tried):
-        try:
-            return next(source.decode(np.array([number])))
-        except CorruptRecordError:  # The loader's `on_error` deals with it when it is drawn.
-            if number == tried - 1:
-                raise
-
-
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The values inside any dicts and tuples, with names such as `target/boxes`."""
-    if not isinstance(value, Mapping | tuple):
-        yield name, value
-        return
-    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-        yield from _leaves(item, f"{name}/{key}" if name else str(key))
 
 
 def _kind_of(value: Any) -> tuple[str, int]:

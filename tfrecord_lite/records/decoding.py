@@ -28,7 +28,7 @@ from ..codec.wire.varints import encode_runs
 from ..errors import CorruptRecordError, SchemaError, TFRecordError
 from ..schema.dtypes import Array, object_array
 from ..schema.splits import splits_of
-from ..storage.parallel import map_in_threads
+from ..storage.parallel import ordered_map
 from .block_size import BLOCK_BYTES, BlockSizer
 from .blocks import Block, Event, join_small_blocks
 from .frame_reader import Framing
@@ -75,7 +75,7 @@ def decode_events(
     sizer = sizer or BlockSizer(max_records=decoder.block_records)
     max_records, step = sizer.max_records, _DecodeStep(decoder, framing, finish, origin)
     blocks = _cut(join_small_blocks(events, max_records, starts_small), decoder, sizer)
-    with closing(map_in_threads(step, blocks, threads)) as lists:
+    with closing(ordered_map(step, blocks, threads)) as lists:
         for results in lists:
             for result in results:
                 if not isinstance(result, TFRecordError):
