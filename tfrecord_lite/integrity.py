@@ -20,7 +20,6 @@ from .records.index import INDEX_SUFFIX, format_lines
 from .records.sources import Source
 from .storage.files import Location, RecordSlice, SourceFile
 from .storage.read_ahead import read_ahead
-from .storage.staging import partial_name
 from .writing.targets import Target
 from .writing.writer import Writer
 
@@ -112,7 +111,7 @@ def repair(
     named = None
     if isinstance(target, str | bytes | os.PathLike):
         named = Target(target, settings.storage_options)
-        require_free(named, files, overwrite)
+        named.require_free([file.name for file in files], overwrite)
     elif _is_open_source(target, source, files):
         raise ValueError("the target would write into its own source: choose another")
     writer = Writer(target, storage_options=settings.storage_options)
@@ -127,21 +126,6 @@ def repair(
         if named and not overwrite:
             named.require_new()  # Something else may have made it in the meantime.
     return report
-
-
-def require_free(target: Target, sources: Sequence[SourceFile], overwrite: bool) -> None:
-    """Refuse a target that is one of the sources, or that exists and may not be replaced."""
-    paths = [file.name for file in sources]
-    if path := target.covers(paths) or _partial_among(paths, target):
-        raise ValueError(f"the target would replace its own source, {path!r}: choose another")
-    if not overwrite:
-        target.require_new()
-
-
-def _partial_among(paths: Sequence[str], target: Target) -> str | None:
-    """A file that an interrupted writer left where the next one for this target will write."""
-    leftover = os.path.realpath(target.shown(partial_name(target.name)))
-    return next((path for path in paths if os.path.realpath(path) == leftover), None)
 
 
 def _is_open_source(target: Any, source: Source, files: Sequence[SourceFile]) -> bool:

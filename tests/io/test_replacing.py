@@ -5,6 +5,7 @@ import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,6 +243,100 @@ def test_a_failed_request_leaves_the_old_output(
             assert tree(tmp_path) == before
     assert failing > 0
     assert sorted(os.listdir(tmp_path)) == [path.rpartition("/")[2] for path in paths]
+
+
+def modes(folder):
+    return {path.stat().st_mode & 0o777 for path in folder.rglob("*")}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_new_output_has_the_mode_of_the_old(tmp_path, source, mode):
+    os.chmod(write(target := tmp_path / "a")[0], mode)
+    for options in {}, {"shards": 2, "index": True}, {"max_shard_bytes": 1}:
+        with tfr.Writer(target, **options) as writer:
+            writer.write({"id": 0})
+            assert not any(each & 0o077 & ~mode for each in modes(tmp_path))
+        assert modes(tmp_path) == {mode}
+    tfr.repair(source, target, overwrite=True)
+    tfr.convert(source, target, format="jsonl", shards=2, overwrite=True)
+    assert modes(tmp_path) == {mode}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
+def test_a_private_folder_stays_private(tmp_path, source):
+    tfr.convert(source, tmp_path / "a.npy")
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    tfr.convert(source, tmp_path / "a.npy", overwrite=True)
+    assert modes(tmp_path) == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("name", ["o.tfrecord", "o.npy"])
+@pytest.mark.parametrize(("old", "new"), [(None, None), (None, 2), (2, 2), (3, 2)])
+def test_a_failed_rename_leaves_the_old_output(tmp_path, source, monkeypatch, name, old, new):
+    tfr.convert(source, tmp_path / name, shards=old, limit=3)
+    before, replace = tree(tmp_path), os.replace
+    for failing in count():
+        calls = count()
+
+        def fail_once(*paths, calls=calls, failing=failing):
+            if tmp_path in (Path(path).parent for path in paths) and next(calls) == failing:
+                raise PermissionError
+            replace(*paths)
+
+        monkeypatch.setattr(os, "replace", fail_once)
+        try:
+            paths = tfr.convert(source, tmp_path / name, shards=new, overwrite=True)
+            break
+        except PermissionError as error:
+            locked = error.filename
+        assert Path(locked).parent == tmp_path
+        assert tree(tmp_path) == before
+    assert failing > 0
+    assert sorted(map(str, tmp_path.iterdir())) == paths
+
+
+@pytest.mark.skipif(os.name != "nt", reason="Only Windows cannot replace an open file")
+def test_an_open_shard_is_named_and_both_sets_stay_whole(tmp_path):
+    paths = write(tmp_path / "a", shards=4)
+    before = tree(tmp_path)
+    refusal = pytest.raises(PermissionError, match=r"has it open.*a-00002-of-00004")
+    with open(paths[2], "rb"), pytest.warns(UserWarning, match="unchanged"), refusal:
+        write(tmp_path / "a", range(4, 8), shards=4)
+    assert before.items() < tree(tmp_path).items()
+    assert tfr.load(sorted(tmp_path.glob(".*.partial")))["id"].tolist() == [4, 5, 6, 7]
+
+
+@pytest.mark.skipif(os.name != "nt", reason="Only Windows cannot replace an open file")
+def test_a_mapped_array_is_named_and_its_folder_stays_whole(tmp_path, source):
+    tfr.convert(source, tmp_path / "a.npy", limit=2)
+    before, mapped = tree(tmp_path), np.load(tmp_path / "a.npy/id.npy", mmap_mode="r")
+    with pytest.raises(PermissionError, match=r"id\.npy"):
+        tfr.convert(source, tmp_path / "a.npy", overwrite=True)
+    assert (tree(tmp_path), mapped.tolist()) == (before, [0, 1])
+
+
+def test_letter_case_counts_just_where_the_file_system_counts_it(tmp_path, source):
+    write(tmp_path / "Data.tfrecord", shards=2, index=True)
+    tfr.convert(source, tmp_path / "Keep.npz")
+    before = tree(tmp_path)
+    if not (tmp_path / "keep.npz").exists():
+        tfr.convert(tmp_path / "Data.tfrecord@2", tmp_path / "data.tfrecord", shards=2)
+        tfr.convert(source, tmp_path / "keep.npz")
+        write(tmp_path / "data.tfrecord")
+        assert before.items() < tree(tmp_path).items()
+        return
+    for name in "keep.npz", "data.tfrecord":
+        with pytest.raises(FileExistsError):
+            tfr.convert(source, tmp_path / name)
+    for name in "Data.tfrecord@2", "DATA.tfrecord@2":
+        with pytest.raises(ValueError, match="its own source"):
+            tfr.convert(tmp_path / name, tmp_path / "data.tfrecord", shards=2, overwrite=True)
+    assert tree(tmp_path) == before
+    for name, shards in ("data.tfrecord", 2), ("DATA.tfrecord", 3), ("data.TFRECORD", None):
+        names = {Path(path).name for path in write(tmp_path / name, shards=shards)}
+        assert tree(tmp_path).keys() == {"Keep.npz", *names}
 
 
 def test_the_deflate_suffix_means_zlib(tmp_path):

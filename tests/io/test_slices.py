@@ -10,6 +10,8 @@ ALL = list(range(40))
 SLICES = {
     "[:90%]": ALL[:36],
     "[90%:]": ALL[36:],
+    "[0:80%]": ALL[:32],
+    "[10:50%]": ALL[4:20],
     "[5:30]": ALL[5:30],
     "[7:27]": ALL[7:27],
     "[-3:]": ALL[-3:],
@@ -69,7 +71,7 @@ def test_damage_keeps_its_place_and_counts_only_inside_the_slice(tmp_path, packi
         ("[:41]", "only 40 records"),
         ("[10:10]", "selects no record"),
         ("[:101%]", "at most 100"),
-        ("[1:50%]", "one unit"),
+        ("[1shard:50%]", "one unit"),
         ("[1:2:3]", "cannot read the split"),
         ("[3]", "cannot read the split"),
     ],

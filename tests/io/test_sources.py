@@ -41,6 +41,21 @@ def test_paths_in_every_spelling(tmp_path):
     assert ids(["a", b"a", tmp_path / "a", ReadablePath()]) == [0] * 4
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    make("home/d/a")
+    make("home/d/label.labels.txt", data=b"cat\n")
+    described = b'{"featuresDict": {"features": {"label": {"classLabel": {}}}}}'
+    make("home/d/features.json", data=described)
+    assert ids(["~/d", "~/d/a", "~/d/*"]) == [0, 0, 0]
+    assert list(tfr.schema_from_tfds("~/d")) == ["label"]
+    assert tfr.class_names("~/d") == {"label": ["cat"]}
+    tfr.build_index("~/d/a")
+    assert len(tfr.Dataset("~/d/a", index="~/d/a.idx", cache_dir="~/cache")) == 1
+    assert os.listdir() == ["home"]
+
+
 def test_a_list_keeps_its_order_and_matches_are_sorted():
     make("d/c", "d/a", "d/b", "e/deep/z")
     assert ids("d") == ids("d/*") == ids({"d/c", "d/b", "d/a"}) == [1, 2, 0]
@@ -73,7 +88,15 @@ def test_a_near_miss_gets_advice(source, advice):
 def test_what_is_not_data_is_passed_over(source):
     make("d/a.tfrecord", "d/_train", "d/named.txt", "d/.a.partial", "d/inner/b")
     make("d/_SUCCESS", data=b"")
-    make("d/b.idx", "d/b.index", "d/features.json", "d/README", "d/map.pbtxt", data=b"some text")
+    make(
+        "d/b.idx",
+        "d/b.index",
+        "d/b.index.npz",
+        "d/features.json",
+        "d/README",
+        "d/map.pbtxt",
+        data=b"some text",
+    )
     assert ids(source) == [1, 0, 2]
 
 

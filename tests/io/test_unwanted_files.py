@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 from pathlib import Path
 
 import pytest
@@ -70,10 +69,11 @@ def test_finding_only_unfinished_output_says_so():
 
 @pytest.mark.parametrize("suffix", ["._COPYING_", "_.gstmp", ".crdownload"])
 @pytest.mark.parametrize("source", ["d", "d/*"])
-def test_an_unfinished_copy_is_left_out_with_a_warning(source, suffix):
+def test_an_unfinished_copy_is_refused(source, suffix):
     make("d/a", f"d/a{suffix}")
-    with pytest.warns(UserWarning, match="unfinished copy"):
-        assert ids(source) == [0]
+    with pytest.raises(tfr.TFRecordError, match=f"unfinished download.*a{suffix}"):
+        ids(source)
+    assert ids("d/*a") == [0]
     assert ids(f"d/a{suffix}") == [1]
 
 
@@ -86,11 +86,10 @@ def test_double_colons_mean_nothing_in_a_local_path(folder):
 
 
 @pytest.mark.parametrize("source", ["d", "d/t-*"])
-def test_two_shard_sets_of_one_name_warn(root, source):
+def test_two_shard_sets_of_one_name_are_refused(root, source):
     make("d/t-00000-of-00001", "d/t-00000-of-00002", "d/t-00001-of-00002")
-    with pytest.warns(UserWarning, match="t@1' and .*t@2' are sets of shards") as caught:
-        assert ids(root + source) == [0, 1, 2]
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(tfr.TFRecordError, match=r"t@1' and .*t@2' are sets of shards"):
+        ids(root + source)
     assert ids([f"{root}d/t@1", f"{root}d/t@2"]) == [0, 1, 2]
 
 
@@ -98,42 +97,50 @@ def test_a_compressed_copy_is_a_second_set_but_another_name_or_folder_is_not():
     make("d/t-00000-of-00001", "d/u-00000-of-00002", "d/u-00001-of-00002", "e/u-00000-of-00001")
     assert ids("**") == [0, 1, 2, 3]
     tfr.convert("d/t@1", "d/t-00000-of-00001.gz")
-    with pytest.warns(UserWarning, match="'d/t@1' and 'd/t@1.gz'"):
-        assert ids("d") == [0, 0, 1, 2]
+    with pytest.raises(tfr.TFRecordError, match=r"t@1' and '.*t@1\.gz'"):
+        ids("d")
+    assert ids("d/t@1") == ids("d/t@1.gz") == [0]
 
 
-def test_a_dict_of_weights_warns():
+def test_a_set_is_found_wherever_its_numbers_stand(root):
+    make("d/t-00000-of-00001.rec", "d/t-00000-of-00001.rec.crdownload", "e/t.rec-00000-of-00001")
+    make("e/t-00000-of-00001.rec")
+    assert ids(f"{root}d/t.rec@1") == ids(f"{root}d/t@1") == ids(f"{root}e/t@1.rec") == [0]
+    assert ids(f"{root}e/t.rec@1") == [2]
+    with pytest.raises(tfr.TFRecordError, match="sets of shards"):
+        ids(f"{root}e")
+
+
+@pytest.mark.parametrize("source", [{"b": 0.9, "a": 0.1}, ["a", {"b": 1}]])
+def test_a_dict_of_weights_is_refused(source):
     make("a", "b")
-    with pytest.warns(UserWarning, match="weights.*mix"):
-        assert ids({"b": 0.9, "a": 0.1}) == [1, 0]
+    with pytest.raises(TypeError, match=r"weights.*mix"):
+        ids(source)
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("source", "keys"),
     [
-        tfr.load,
-        tfr.Dataset,
-        lambda source: list(tfr.read(source)),
-        lambda source: list(tfr.read_batches(source, batch_size=2)),
-        lambda source: tfr.load(source, {"day": tfr.FixedLenFeature([], str, "")}),
-        lambda source: tfr.convert(source, "all.npz"),
+        ("lr=1/**", ["year", "day"]),
+        ("lr=1/year=1/*/a", ["day"]),
+        ("lr=1/year=*/day=mon/*", ["year"]),
+        (["lr=1/year=1/day=mon/a", "lr=1/year=1/day=a%2Fb"], ["day"]),
+        (["lr=1/year=1/day=mon/*", "lr=1/*/day=a%2Fb/*"], ["year", "day"]),
+        ("lr=1/year=1/day=mon", []),
+        ("lr=1/year=1/day=mon/*", []),
     ],
 )
-def test_partition_folders_warn_of_the_key_that_is_dropped(call):
-    make("out/year=1/day=mon/a", "out/year=1/day=tue/a")
-    with pytest.warns(UserWarning, match="values of 'day' are only in the folders") as caught:
-        call("out/**")
-    assert len(caught) == 1
+def test_which_partition_folders_become_keys(source, keys):
+    make("lr=1/year=1/day=mon/a", "lr=1/year=1/day=a%2Fb/a")
+    values = [{"year": [b"1"], "day": [day]} for day in (b"mon", b"a/b")]
+    for record in tfr.read(source):
+        (number,) = record.pop("id")
+        assert record == {key: values[number][key] for key in keys}
 
 
-def test_partition_folders_are_quiet_where_nothing_is_lost():
-    make("out/day=mon/a", "out/day=tue/a", "kept/id=0/a", "kept/id=1/a")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert ids("out/**", schema=iter(["id"])) == [0, 1]
-        assert ids("out/day=mon") == [0]
-        assert ids("kept/**") == [2, 3]
-        assert tfr.count_records("out/**") == 2
+def test_a_null_partition_leaves_its_key_out(root):
+    make("d/day=__HIVE_DEFAULT_PARTITION__/a", "d/day=mon/a")
+    assert [record.get("day") for record in tfr.read(f"{root}d/**")] == [None, [b"mon"]]
 
 
 def describe(template, **lengths):

@@ -176,6 +176,46 @@ def test_records_that_never_reach_a_file_object_are_warned_of():
         gc.collect()
 
 
+def test_a_file_is_opened_once(tmp_path):
+    code = """
+import sys
+sys.addaudithook(lambda event, args: event == "open" and args[1] and print(args[0]))
+with tfr.Writer("a", shards=2, index=True) as writer:
+    for _ in range(8):
+        writer.write(bytes(200_000))
+        writer.flush()
+"""
+    with start_python(code, tmp_path) as process:
+        opened = [line for line in process.communicate()[0].splitlines() if b".partial" in line]
+    assert len(opened) == len(set(opened)) == 4
+
+
+def test_more_shards_than_a_process_may_have_open(tmp_path):
+    pytest.importorskip("resource")
+    code = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+with tfr.Writer("a", shards=100, index=True) as first, tfr.Writer("b", shards=100) as second:
+    for writer in first, second, first:
+        writer.write_batch({"id": list(range(100))})
+        writer.flush()
+"""
+    with start_python(code, tmp_path) as process:
+        assert process.communicate()[1] == b""
+    assert tfr.load(tmp_path / "a@100")["id"].tolist() == sorted(2 * list(range(100)))
+    assert tfr.count_records(tmp_path / "b@100") == 100
+
+
+def test_a_writer_whose_file_was_taken_over_publishes_nothing(tmp_path):
+    first = tfr.Writer(tmp_path / "a")
+    first.write(b"first")
+    with tfr.Writer(tmp_path / "a") as second:
+        with pytest.raises(OSError, match="another writer"):
+            first.close()
+        second.write({"id": 0})
+    assert contents(tmp_path) == {"a": numbered(1)}
+
+
 def test_a_killed_writer(tmp_path):
     (tmp_path / "a").write_bytes(b"old")
     code = "w = tfr.Writer('a'); w.write(bytes(10**6)); print(flush=True); input()"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import tempfile
 from concurrent.futures import Executor
@@ -10,18 +9,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..integrity import require_free
 from ..progress import Progress
 from ..reading.damage import Reporter
 from ..reading.options import Settings
-from ..records.names import is_template, shard_name
 from ..storage.files import SourceFile
 from ..storage.local import LocalFile
-from ..storage.staging import sync_file
-from ..writing.targets import Target, metadata_name
+from ..writing.targets import METADATA_NAME, Target, metadata_name
 from .detect import is_record_slice, open_source
 from .exporting import Exporter
 from .formats import TFRECORD, Format
+from .formats.file_names import is_image_name
 from .formats.interface import OutputSpec
 from .importing import import_records
 from .options import ConvertOptions
@@ -51,7 +48,10 @@ def run_conversion(
         downloads = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfrecord_lite-"))
         format, files = open_source(source, settings, downloads)
         spec = options.output_spec(target.name, format)
-        target.writes_folders = spec.format.is_folder
+        if spec.format.holds_only_images:
+            target.written_files = lambda _, names: filter(is_image_name, names)
+        elif spec.format.is_folder:
+            target.written_files = lambda _, names: names if METADATA_NAME in names else ()
         _require_free(target, files, options)
         folder = stack.enter_context(target.staging())
         os.mkdir(folder)
@@ -95,12 +95,10 @@ def _reorders(settings: Settings) -> bool:
 
 
 def _require_free(target: Target, sources: list[SourceFile], options: ConvertOptions) -> None:
-    if target.is_folder() and not target.writes_folders:
-        message = "The target is a folder; name a file in it"
-        raise IsADirectoryError(errno.EISDIR, message, target.shown(target.name))
-    require_free(target, sources, options.overwrite)
-    if count := options.shards or is_template(target.name):
-        target.require_room(shard_name(target.name, number, count) for number in range(count))
+    if not target.written_files:
+        target.require_no_folder()
+    target.require_free([file.name for file in sources], options.overwrite)
+    target.require_room(target.names(options.shards))
 
 
 def _import(
@@ -136,16 +134,12 @@ def _publish(
     target: Target, spec: OutputSpec, paths: list[str], options: ConvertOptions
 ) -> list[str]:
     """Give the staged files their final names, and return those."""
-    names = [target.name]
-    if options.is_sharded or is_template(target.name):
-        names = [shard_name(target.name, number, len(paths)) for number in range(len(paths))]
+    names = target.names(len(paths) if options.is_sharded else None)
     staged = dict(zip(names, paths, strict=True))
     if spec.format.has_sidecar:
         for name, path in zip(names, paths, strict=True):
             if sidecar := spec.format.load().write_sidecar(path, spec.metadata):
                 staged[metadata_name(name)] = sidecar
-    for path in filter(os.path.isfile, staged.values()):
-        sync_file(path)
     if not options.overwrite:
         target.require_new()  # Something else may have made it in the meantime.
     target.publish(staged)

@@ -1,6 +1,7 @@
-"""How shards are named: `train.tfrecord-00002-of-00008`, with a compression suffix staying last.
+"""What the name of a file says: its shard, its partition, or that it is not to be read.
 
-A *template* is a target's name that says where the numbers go: `train-{shard}.parquet`.
+A shard is named `train.tfrecord-00002-of-00008`, with a compression suffix staying last. A
+*template* is a name that says where the numbers go: `train-{shard}.parquet`.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ import operator
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatch
 from itertools import takewhile
+from urllib.parse import unquote, unquote_to_bytes
 
 from ..errors import TFRecordError, listing, printable, warn
-from ..storage.files import inner_path
+from ..storage.files import File, inner_path
 from .compression import compression_by_suffix, compression_names
 
 SHARD = re.compile(
@@ -29,6 +31,24 @@ _HADOOP_ZLIB_SUFFIX = ".deflate"
 # Compressions that we neither read nor write. A plain file must not get one of these names either.
 _OTHER_COMPRESSION_SUFFIX = re.compile(r"\.(lz4|lzo|zip|7z)")
 
+# Such a folder holds valid records, so only its name shows that reading it would repeat data. A
+# rule such as "starts with an underscore" would also drop a user's own `_train`.
+_IGNORED_FOLDER = re.compile(
+    r"""
+    \.(?!\.?$).*                                    # hidden, as our own `.partial` folders are
+    | _temporary | _spark_metadata | _delta_log     # Hadoop, Spark and Delta Lake
+    | __magic(_job-.*)?                             # Hadoop's committer for S3
+    | _(task_)?tmp\..* | _impala_insert_staging     # Hive and Impala
+    | beam-temp-.*                                  # Apache Beam
+    | incomplete\.\w+_.* | .*\.incomplete\w*        # TensorFlow Datasets, Hugging Face
+    | __MACOSX | @eaDir | \$RECYCLE\.BIN            # macOS archives, Synology, Windows
+    """,
+    re.S | re.X,
+)
+_SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
+# What Spark and Hive call the folder of the rows whose key is null.
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
 
 def split_compression_suffix(name: str) -> tuple[str, str]:
     """The name without a suffix such as `.gz`, which shards keep last, and that suffix."""
@@ -39,11 +59,7 @@ def split_compression_suffix(name: str) -> tuple[str, str]:
 
 
 def compression_by_name(name: str) -> str:
-    """The compression to write under a name, also a shard's such as `train.gz-00000-of-00002`.
-
-    Raises:
-        ValueError: If the name promises a compression that cannot be written.
-    """
+    """The compression to write under a name, also a shard's such as `train.gz-00000-of-00002`."""
     name = name.removesuffix(SHARD_PLACE)
     shard = SHARD.fullmatch(name)
     unsharded = shard["stem"] if shard and not shard["suffix"] else name
@@ -83,11 +99,18 @@ def shard_name(name: str, index: int, count: int) -> str:
     return f"{stem}-{index:05}-of-{count:05}{suffix}"
 
 
-def is_shard_of(candidate: str, name: str) -> bool:
-    shard = SHARD.fullmatch(candidate)
-    if shard is None:
-        return False
-    return candidate == shard_name(name, int(shard["index"]), int(shard["count"]))
+def shard_templates(name: str) -> tuple[int, list[str]] | None:
+    """The count in `rows.csv@2`, and the templates that it may stand for, the most literal first.
+
+    Here they are `rows.csv-{shard}` and `rows-{shard}.csv`, since writers differ in where they put
+    the numbers.
+    """
+    if not (sharded := SHARDED_NAME.fullmatch(name)):
+        return None
+    stem, suffix = sharded["stem"], sharded["suffix"] or ""
+    stems = [stem, shorter := os.path.splitext(stem)[0], os.path.splitext(shorter)[0]]
+    templates = [each + SHARD_PLACE + stem[len(each) :] + suffix for each in dict.fromkeys(stems)]
+    return int(sharded["count"]), templates
 
 
 class MissingShardError(TFRecordError, FileNotFoundError):
@@ -99,7 +122,7 @@ class MissingShardError(TFRecordError, FileNotFoundError):
         return super().__reduce__()
 
 
-def require_all_shards(names: list[str]) -> None:
+def require_all_shards(names: Iterable[str]) -> None:
     sets = defaultdict(set)
     for shard in filter(None, map(SHARD.fullmatch, names)):
         sets[shard["stem"], shard["count"], shard["suffix"] or ""].add(int(shard["index"]))
@@ -116,51 +139,24 @@ def require_all_shards(names: list[str]) -> None:
             )
 
 
-def warn_of_rival_sets(names: list[str]) -> None:
-    """Warn if one name has several sets of shards, as a rerun with another count leaves."""
+def require_one_set_per_name(names: Iterable[str]) -> None:
+    """Refuse several sets of shards of one name, as a rerun with another count leaves."""
     sets_by_name = defaultdict(set)
-    for shard in filter(None, map(SHARD.fullmatch, names)):
-        stem, suffix = shard["stem"], shard["suffix"] or ""
-        # The `x` keeps a lone `.gz` from being taken for the name of a hidden file.
-        extension = split_compression_suffix(f"x{suffix}")[0].removeprefix("x")
-        sets_by_name[stem + extension].add(f"{stem}@{int(shard['count'])}{suffix}")
-    if rivals := next((sets for sets in sets_by_name.values() if len(sets) > 1), None):
-        warn(
-            f"{listing(sorted(rivals))} are sets of shards with one name, and all are read, so "
-            "records may repeat. Remove the stale set, or give the one that you want as the "
-            "source. To read them all, give them in a list."
+    shards = filter(None, map(SHARD.fullmatch, names))
+    for stem, count, suffix in {(each["stem"], each["count"], each["suffix"]) for each in shards}:
+        unsharded = split_compression_suffix(stem + (suffix or ""))[0]
+        sets_by_name[unsharded].add(f"{stem}@{int(count)}{suffix or ''}")
+    if rivals := min((sorted(each) for each in sets_by_name.values() if len(each) > 1), default=[]):
+        raise TFRecordError(
+            f"{listing(rivals)} are sets of shards with one name, so records may repeat. Remove "
+            "the stale set, or give the one that you want as the source. To read them all, give "
+            "them in a list."
         )
 
 
-_IGNORED_FOLDER = re.compile(
-    r"""
-    \.(?!\.?$).*                                    # hidden, as our own `.partial` folders are
-    | _temporary | _spark_metadata | _delta_log     # Hadoop, Spark and Delta Lake
-    | __magic(_job-.*)?                             # Hadoop's committer for S3
-    | _(task_)?tmp\..* | _impala_insert_staging     # Hive and Impala
-    | beam-temp-.*                                  # Apache Beam
-    | incomplete\.\w+_.* | .*\.incomplete\w*        # TensorFlow Datasets, Hugging Face
-    | __MACOSX | @eaDir | \$RECYCLE\.BIN            # macOS archives, Synology, Windows
-    """,
-    re.S | re.X,
-)
-# Hadoop, gsutil, Chrome, WinSCP, Hugging Face and TensorFlow rename a file once it is complete.
-_UNFINISHED_FILE = re.compile(
-    r".*\.(_COPYING_|gstmp|crdownload|filepart|incomplete|tempstate\d+)", re.S
-)
-_SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
-
-
 def is_ignored_folder(name: str) -> bool:
+    """Whether other tools keep hidden copies or unfinished output in folders of this name."""
     return bool(_IGNORED_FOLDER.fullmatch(name))
-
-
-def is_unfinished_file(name: str) -> bool:
-    return bool(_UNFINISHED_FILE.fullmatch(name))
-
-
-def path_parts(path: str) -> list[str]:
-    return _SEPARATOR.split(path)
 
 
 def is_in_ignored_folder(folder: str, pattern: str) -> bool:
@@ -168,16 +164,41 @@ def is_in_ignored_folder(folder: str, pattern: str) -> bool:
 
     A folder that the pattern spells out, as `out/_temporary/**` or `.*/*` does, was asked for.
     """
-    parts, pattern_parts = path_parts(folder), path_parts(pattern)
+    parts, pattern_parts = _SEPARATOR.split(folder), _SEPARATOR.split(pattern)
     literal = sum(takewhile(bool, map(operator.eq, parts, pattern_parts)))
+    asked_for = list(filter(is_ignored_folder, pattern_parts[literal:]))
     return any(
-        is_ignored_folder(part) and not _is_spelled_out(part, pattern_parts[literal:])
+        is_ignored_folder(part) and not any(fnmatch(part, each) for each in asked_for)
         for part in parts[literal:]
     )
 
 
-def _is_spelled_out(name: str, patterns: Iterable[str]) -> bool:
-    return any(is_ignored_folder(pattern) and fnmatch(name, pattern) for pattern in patterns)
+def label_partitions(files: Sequence[File], pattern: str | None = None) -> None:
+    """Give the files the values of their `key=value` folders, as Spark finds them.
+
+    A key counts if its value differs among the files, or if a wildcard of `pattern` matched its
+    folder, also in an earlier call. Any other, as in `runs/lr=0.1/train`, is just part of the path.
+    """
+    found = [(file, _partition_folders(file.name)) for file in files if "=" in file.name]
+    spelled_out = _partition_folders(pattern or "").items()
+    values: dict[str, str] = {}
+    keys = set()
+    for file, folders in found:
+        for key, value in folders.items():
+            is_matched = pattern is not None and (key, value) not in spelled_out
+            if values.setdefault(key, value) != value or is_matched or key in file.partitions:
+                keys.add(key)
+    for file, folders in found:
+        file.partitions = {
+            key: unquote_to_bytes(os.fsencode(value))
+            for key, value in folders.items()
+            if key in keys and value != _NULL_PARTITION
+        }
+
+
+def _partition_folders(name: str) -> dict[str, str]:
+    parts = (part.partition("=") for part in _SEPARATOR.split(inner_path(name))[:-1])
+    return {unquote(key): value for key, equals, value in parts if key and equals}
 
 
 _PARTITION = re.compile(r"(?P<key>[^=]+)=(?P<value>.*)", re.S)
@@ -185,7 +206,9 @@ _PARTITION = re.compile(r"(?P<key>[^=]+)=(?P<value>.*)", re.S)
 
 def partition_keys(names: Iterable[str]) -> list[str]:
     """The keys whose value differs between these files. A constant one tells no records apart."""
-    folders = {part for name in names if "=" in name for part in path_parts(inner_path(name))[:-1]}
+    folders = {
+        part for name in names if "=" in name for part in _SEPARATOR.split(inner_path(name))[:-1]
+    }
     values = defaultdict(set)
     for partition in filter(None, map(_PARTITION.fullmatch, folders)):
         values[partition["key"]].add(partition["value"])

@@ -10,33 +10,35 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import IO, Any, Protocol, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
-from ..errors import TFRecordError, did_you_mean, listing, plural, printable, quoted, warn
-from ..storage.background import map_requests
+from ..errors import TFRecordError, did_you_mean, listing, plural, printable, quoted
 from ..storage.files import (
+    File,
     Location,
     RecordSlice,
     SeekableObject,
-    SourceFile,
     State,
     inner_path,
     is_url,
     object_file,
+    public_name,
 )
 from ..storage.local import LocalFile, local_file
+from ..storage.parallel import REQUESTS, ordered_map
 from .cache import PlainCopy
 from .compression import holds_records
 from .index import INDEX_SUFFIX
 from .names import (
     SHARD,
-    SHARDED_NAME,
     MissingShardError,
+    around_numbers,
     is_in_ignored_folder,
-    is_unfinished_file,
+    label_partitions,
     require_all_shards,
-    split_compression_suffix,
-    warn_of_rival_sets,
+    require_one_set_per_name,
+    shard_name,
+    shard_templates,
 )
 from .splits import (
     INFO_NAME,
@@ -50,53 +52,52 @@ from .splits import (
     take_slice,
 )
 
+if TYPE_CHECKING:
+    from ..storage.remote import Remote
+
 Source: TypeAlias = Location | IO[bytes] | Iterable["Source"]
+_System: TypeAlias = "_Local | Remote"
 
 _METADATA = re.compile(
     r"_.*|(README|LICEN[CS]E|NOTICE|CITATION|(MD5|SHA\d*)SUMS|Thumbs\.db|desktop\.ini).*"
-    r"|.*\.(idx|index|tfindex|json|pbtxt|txt|md|ya?ml|[ct]sv|crc|md5|sha\d*|labels|bib|lock)",
+    r"|.*\.(idx|index|tfindex)(\.(np[yz]|pkl|pickle|bin|gz))?"
+    r"|.*\.(json|pbtxt|txt|md|ya?ml|[ct]sv|crc|md5|sha\d*|labels|bib|lock)",
     re.I | re.S,
 )
 _TABLE = re.compile(r".*\.[ct]sv", re.I | re.S)
-
-
-class _System(Protocol):
-    is_concurrent: bool
-
-    def is_folder(self, name: str, /) -> bool: ...
-    def file(self, name: str, /) -> SourceFile: ...
-    def glob(self, name: str, /) -> Iterable[str]: ...
-    def list_folder(self, name: str, /) -> Iterable[str]: ...
-    def look_up(self, names: Sequence[str], /) -> None: ...
+# Hadoop, gsutil, Chrome, WinSCP, Hugging Face and TensorFlow rename a file once it is complete.
+_UNFINISHED = re.compile(r".*\.(_COPYING_|gstmp|crdownload|filepart|incomplete|tempstate\d+)", re.S)
 
 
 class _Local:
-    is_concurrent = False
-    is_folder = staticmethod(os.path.isdir)
-    file = staticmethod(local_file)
+    """Looking for files on this machine, by the methods of `Remote`."""
 
-    def glob(self, pattern: str) -> Iterable[str]:
-        pattern = _with_literal_folder(pattern)
+    is_concurrent = False
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(_expanded(path))
+
+    def file(self, path: str) -> File:
+        return local_file(_expanded(path))
+
+    def glob(self, pattern: str) -> list[str]:
+        # A folder that exists is not a pattern either: `runs[1]/*.tfrecord` looks in `runs[1]`.
+        folder = os.path.dirname(pattern)
+        while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+            folder = os.path.dirname(folder)
+        pattern = glob.escape(folder) + pattern[len(folder) :]
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
-    def list_folder(self, folder: str) -> Iterable[str]:
-        with os.scandir(folder) as entries:
+    def list_folder(self, folder: str) -> list[str]:
+        with os.scandir(_expanded(folder)) as entries:
             return [entry.path for entry in entries if not entry.is_dir()]
 
     def look_up(self, names: Sequence[str]) -> None:
         """Only requests gain by being made ahead."""
 
 
-def _with_literal_folder(pattern: str) -> str:
-    """A folder that exists is not a pattern either: `runs[1]/*.tfrecord` looks in `runs[1]`."""
-    folder = os.path.dirname(pattern)
-    while glob.has_magic(folder):
-        if os.path.isdir(folder):
-            return glob.escape(folder) + pattern[len(folder) :]
-        if (parent := os.path.dirname(folder)) == folder:
-            break
-        folder = parent
-    return pattern
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path) if path[:1] == "~" and not os.path.exists(path) else path
 
 
 def system_for(name: str, storage_options: Mapping[str, Any] | None) -> _System:
@@ -112,9 +113,9 @@ def resolve(
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     count: CountFiles | None = None,
-) -> list[SourceFile]:
+) -> list[File]:
     """The files of a source. Having none is a FileNotFoundError. A slice may have to `count`."""
-    if isinstance(source, list) and source and all(isinstance(f, SourceFile) for f in source):
+    if isinstance(source, list) and source and all(isinstance(file, File) for file in source):
         return list(source)  # Resolved already. A slice must not be taken twice.
     if split is None:
         return _files_of_split(source, None, storage_options)
@@ -132,10 +133,11 @@ def resolve(
 
 def _files_of_split(
     source: Source, split: str | None, storage_options: Mapping[str, Any] | None
-) -> list[SourceFile]:
+) -> list[File]:
     files = _resolve(source, split, storage_options)
     if not files:
         raise FileNotFoundError("the source is an empty list: it names no file")
+    label_partitions(files)
     if split is not None:
         label_custom_named(files)
         files = choose_split(files, split)
@@ -143,23 +145,27 @@ def _files_of_split(
     return files
 
 
-def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) -> list[SourceFile]:
-    if isinstance(source, SourceFile):
+def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) -> list[File]:
+    if isinstance(source, File):
         return [source]
     if _is_file_object(source):
         return [object_file(source)]
     if _is_data(source):
         raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
     if isinstance(source, str | bytes | os.PathLike):
-        name = os.fsdecode(source)
-        if name.startswith("~") and not os.path.exists(name):
-            name = os.path.expanduser(name)
+        name = _expanded(os.fsdecode(source))
         return _resolve_name(system_for(name, options), name, split)
+    if isinstance(source, Mapping):
+        raise TypeError(
+            "a source cannot be a dict, whose values would be ignored. To read files in turn, give "
+            "a list. To draw by weight, give a loader a list and weights=, or use "
+            "mix([read(a), read(b)], weights)."
+        )
     if not isinstance(source, Iterable):
         raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
     parts = []
     for part in sorted(source) if isinstance(source, set | frozenset) else source:
-        if isinstance(part, Mapping):
+        if isinstance(part, Mapping) and not isinstance(source, list | tuple):
             raise TypeError(f"a source names files, but this {type(source).__name__} gives records")
         if not isinstance(part, str | os.PathLike):
             part = _resolve(part, split, options)  # Now, since an iterator may yield without end.
@@ -172,12 +178,6 @@ def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) 
             files += _resolve_name(systems[part], part, split)
         else:
             files += _resolve(part, split, options)
-    if files and isinstance(source, Mapping):
-        warn(
-            "the source is a dict, so its keys are each read once and its values, such as weights, "
-            "are ignored. To draw by weight, use mix([read(a), read(b)], weights). To read the "
-            "files in turn, give a list."
-        )
     return files
 
 
@@ -207,39 +207,46 @@ def _is_data(source: object) -> bool:
     return isinstance(source, bytearray | memoryview)
 
 
-def _resolve_name(system: _System, name: str, split: str | None) -> list[SourceFile]:
+def _resolve_name(system: _System, name: str, split: str | None) -> list[File]:
     if system.is_folder(name):
         return _folder_files(system, name, split)
+    sharded = shard_templates(name)
     try:
         return [system.file(name)]
     except OSError as error:
-        # Windows calls a name with a * in it invalid.
-        if not isinstance(error, FileNotFoundError) and not glob.has_magic(name):
+        # Windows calls a name with a * invalid, and a store that may not be listed calls a missing
+        # object forbidden.
+        is_hidden = bool(sharded) and isinstance(error, PermissionError) and is_url(name)
+        if not (isinstance(error, FileNotFoundError) or is_hidden or glob.has_magic(name)):
             raise
-    if sharded := SHARDED_NAME.fullmatch(name):
-        return _shards(system, name, sharded)
+    if sharded:
+        files = _listed_set(system, *sharded) or _unlisted_set(system, name, *sharded)
+        require_all_shards(file.name for file in files)
+        return files
     if not glob.has_magic(name):
         raise _not_found(name, "No such file or folder" + _neighbour_advice(name))
     return _matching_files(system, name)
 
 
-def _matching_files(system: _System, pattern: str) -> list[SourceFile]:
+def _matching_files(system: _System, pattern: str) -> list[File]:
     matches, inner_pattern = list(system.glob(pattern)), inner_path(pattern)
     kept = [
         name
         for name in matches
         if not is_in_ignored_folder(os.path.dirname(inner_path(name)), inner_pattern)
     ]
-    if files := _record_files(system, kept, wants_tables=bool(_TABLE.fullmatch(inner_pattern))):
-        warn_of_rival_sets([file.name for file in files])
-        return files
-    where = " outside hidden folders and unfinished output" if len(kept) < len(matches) else ""
-    raise _not_found(pattern, f"No record file matches{where}")
+    files = _record_files(system, kept, wants_tables=bool(_TABLE.fullmatch(inner_pattern)))
+    if not files:
+        where = " outside hidden folders and unfinished output" if len(kept) < len(matches) else ""
+        raise _not_found(pattern, f"No record file matches{where}")
+    require_one_set_per_name(file.name for file in files)
+    label_partitions(files, pattern)
+    return files
 
 
-def _folder_files(system: _System, folder: str, split: str | None) -> list[SourceFile]:
+def _folder_files(system: _System, folder: str, split: str | None) -> list[File]:
     names = set(system.list_folder(folder))
-    listed = _listed_shards(system, names)
+    listed = _custom_named(system, names)
     # A template may put the shards in subfolders, which are otherwise left out.
     for subfolder in {_folder_of(name) for name, shard in listed.items() if "/" in shard.path}:
         with suppress(FileNotFoundError):
@@ -247,23 +254,24 @@ def _folder_files(system: _System, folder: str, split: str | None) -> list[Sourc
     files = _record_files(system, names)
     if not files:
         raise _not_found(folder, "The folder holds no record files" + _subfolder_advice(folder))
+    by_public_name = {public_name(name): shard for name, shard in listed.items()}
     for file in files:
-        if shard := listed.get(file.name):
+        if shard := by_public_name.get(file.name):
             file.split, file.records = shard.split, shard.records
-    files = choose_split(files, split, folder=folder)
-    chosen_names, chosen_splits = [file.name for file in files], {file.split for file in files}
-    require_all_shards(chosen_names)
+    files = choose_split(files, split, folder=public_name(folder))
+    require_one_set_per_name(file.name for file in files)
+    require_all_shards(file.name for file in files)
+    chosen_splits = {file.split for file in files}
     for name, shard in listed.items():
         if shard.split in chosen_splits and name not in names:
             raise MissingShardError(
-                f"missing the shard '{printable(name)}', which {INFO_NAME} lists. To read those "
-                "that are present, use a glob."
+                f"missing the shard '{printable(public_name(name))}', which {INFO_NAME} lists. To "
+                "read those that are present, use a glob."
             )
-    warn_of_rival_sets(chosen_names)
     return files
 
 
-def _listed_shards(system: _System, names: Iterable[str]) -> dict[str, ListedShard]:
+def _custom_named(system: _System, names: Iterable[str]) -> dict[str, ListedShard]:
     """The custom-named shards that a dataset_info.json among `names` lists, by their full names."""
     info = next((name for name in names if _base_name(name) == INFO_NAME), None)
     if info is None:
@@ -285,66 +293,82 @@ def _folder_of(name: str) -> str:
     return name.replace(path, path.removesuffix(os.path.basename(path)), 1)
 
 
-def _record_files(
-    system: _System, names: Iterable[str], wants_tables: bool = False
-) -> list[SourceFile]:
-    visible = [(name, base) for name in sorted(names) if (base := _base_name(name))[:1] != "."]
-    unfinished = [base for _, base in visible if is_unfinished_file(base)]
-    kept = dict(pair for pair in visible if not (unfinished and is_unfinished_file(pair[1])))
+def _record_files(system: _System, names: Iterable[str], wants_tables: bool = False) -> list[File]:
+    """The files of these names, sorted, without hidden ones, indexes and metadata."""
+    kept = {name: base for name in sorted(names) if (base := _base_name(name))[:1] != "."}
+    if unfinished := [public_name(name) for name in kept if _UNFINISHED.fullmatch(kept[name])]:
+        raise TFRecordError(
+            f"found {plural(len(unfinished), 'file')} named like an unfinished download, so data "
+            f"may be missing: {listing(unfinished, 3)}. Let it finish, or delete what is left of "
+            "it. To read the other files, give a glob that matches only those."
+        )
     if system.is_concurrent:  # Sniffing the index of every shard would double the requests.
         for index in kept.keys() & {name + INDEX_SUFFIX for name in kept}:
             del kept[index]
     system.look_up(list(kept))
     found = {name: system.file(name) for name in kept}
     # A name is no proof: records called `_train` or `data.txt` must not go missing.
-    doubtful = [name for name, base in kept.items() if _METADATA.fullmatch(base)]
-    checks = (map_requests if system.is_concurrent else map)(
-        lambda name: found[name].can_reopen and holds_records(found[name]), doubtful
+    doubtful = {name: found[name] for name, base in kept.items() if _METADATA.fullmatch(base)}
+    checks = ordered_map(
+        lambda file: file.access != "once" and holds_records(file),
+        doubtful.values(),
+        REQUESTS if system.is_concurrent else 1,
     )
-    # CSV usually describes the data. It is the data, for `convert`, only where there is no other.
-    tables = [
-        found[name]
-        for name in doubtful
-        if _TABLE.fullmatch(base := kept[name])
-        and (wants_tables or SHARD.fullmatch(base) or base.startswith("part-"))
-    ]
     for name, is_records in zip(doubtful, checks, strict=True):
         if not is_records:
             del found[name]
-    files = list(found.values()) or tables
-    if unfinished:
-        warn(
-            f"left out {plural(len(unfinished), 'file')} named like an unfinished copy, so data "
-            f"may be missing: {listing(unfinished, 3)}. To read such a file, give its own path."
-        )
-    return files
+    # CSV usually describes the data. It is the data, for `convert`, only where there is no other.
+    return list(found.values()) or [
+        file
+        for name, file in doubtful.items()
+        if _TABLE.fullmatch(base := kept[name])
+        and (wants_tables or SHARD.fullmatch(base) or base.startswith("part-"))
+    ]
 
 
-def _shards(system: _System, name: str, sharded: re.Match[str]) -> list[SourceFile]:
-    stem, count, suffix = sharded["stem"], int(sharded["count"]), sharded["suffix"] or ""
-    if not suffix and not any(system.glob(f"{glob.escape(stem)}-*-of-*")):
-        stem, suffix = split_compression_suffix(stem)  # `name.gz@8`, as it was given to a Writer
-    by_ending = defaultdict(list)
-    for file in _record_files(system, system.glob(f"{glob.escape(stem)}-*-of-*")):
-        shard = SHARD.fullmatch(file.name)
-        if shard and int(shard["count"]) == count and _same_name(shard["stem"], stem):
-            by_ending[shard["suffix"] or ""].append(file)
-    # `name@8` also finds `name-00000-of-00008.gz`, if that is all there is.
-    ending = next(iter(by_ending)) if len(by_ending) == 1 and not suffix else suffix
-    if ending not in by_ending:
-        raise _not_found(name, f"No shard such as {stem}-00000-of-{count:05}{suffix} exists")
-    require_all_shards([file.name for file in by_ending[ending]])
-    return by_ending[ending]
+def _listed_set(system: _System, count: int, templates: list[str]) -> list[File]:
+    """The shards of the first template that has any in the folder's listing."""
+    by_stem: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    with suppress(PermissionError):
+        names = system.glob(glob.escape(around_numbers(templates[-1])[0]) + "*-of-*")
+        for shard in filter(None, map(SHARD.fullmatch, names)):
+            if int(shard["count"]) == count and not _UNFINISHED.fullmatch(shard[0]):
+                by_stem[os.path.basename(shard["stem"])][shard["suffix"] or ""].append(shard[0])
+    for stem, suffix in map(around_numbers, templates):
+        by_suffix = by_stem[os.path.basename(stem)]
+        if files := _record_files(system, by_suffix.get(suffix, ()), wants_tables=True):
+            return files
+        # `name@8` also finds `name-00000-of-00008.gz`, if that is all there is.
+        longer = (name for each in by_suffix if each.startswith(suffix) for name in by_suffix[each])
+        files = _record_files(system, longer)
+        if len({shard["suffix"] for file in files if (shard := SHARD.fullmatch(file.name))}) == 1:
+            return files
+    return []
 
 
-def _same_name(first: str, second: str) -> bool:
-    return os.path.basename(first) == os.path.basename(second)
+def _unlisted_set(system: _System, name: str, count: int, templates: list[str]) -> list[File]:
+    """The shards by the names that follow from their count, for a server that cannot list."""
+    error: OSError = FileNotFoundError()
+    for template in templates:
+        try:
+            system.file(shard_name(template, 0, count))
+        except (FileNotFoundError, PermissionError) as failure:
+            error = failure
+            continue
+        names, files = [shard_name(template, index, count) for index in range(count)], []
+        system.look_up(names)
+        for each in names:
+            with suppress(FileNotFoundError):  # The caller says which are missing.
+                files.append(system.file(each))
+        return files
+    if isinstance(error, PermissionError):
+        raise error
+    first = public_name(shard_name(templates[0], 0, count))
+    raise _not_found(name, f"No shard such as {first} exists")
 
 
 def _not_found(name: str, problem: str) -> FileNotFoundError:
-    return FileNotFoundError(
-        errno.ENOENT, problem, name.partition("?")[0] if is_url(name) else name
-    )
+    return FileNotFoundError(errno.ENOENT, problem, public_name(name))
 
 
 def _subfolder_advice(folder: str) -> str:
@@ -362,15 +386,15 @@ def _neighbour_advice(path: str) -> str:
         return ""
     for shard in filter(None, map(SHARD.fullmatch, neighbours)):
         if name in (shard["stem"], shard["stem"] + (shard["suffix"] or "")):
-            sharded = os.path.join(folder, f"{shard['stem']}@{int(shard['count'])}")
+            sharded = os.path.join(folder, f"{name}@{int(shard['count'])}")
             return f" (for its shards, use '{printable(sharded)}')"
     advice = did_you_mean(name, neighbours[:1000]).strip()
     return f" ({advice})" if advice else ""
 
 
-def file_from_state(state: State) -> SourceFile:
+def file_from_state(state: State) -> File:
     """The file that `state` describes. Nothing is read or looked up."""
-    file: SourceFile
+    file: File
     if state["kind"] == "local":
         file = LocalFile.from_state(state)
     elif state["kind"] == "memory":

@@ -1,4 +1,8 @@
-"""The splits and record counts of a TensorFlow Datasets folder."""
+"""The splits and counts of a TensorFlow Datasets folder, and its syntax `train[:90%]+test`.
+
+A *term* is one of the parts between the plus signs. A slice drops the files that it does not reach,
+and marks on the others which records to read.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,13 @@ from contextlib import closing
 from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import Hint, Message, TFRecordError, did_you_mean, listing, plural, quoted
-from ..storage.files import RecordSlice, SourceFile, left_in_place
+from ..storage.files import File, RecordSlice, peeking
 
+# Gives the number of records of each file, lazily.
+CountFiles: TypeAlias = Callable[[Sequence[File]], Generator[int]]
+
+_TERM = re.compile(r"(?P<name>[^\[\]]*)(?:\[(?P<slice>[^\[\]]*)\])?")
+_BOUND = re.compile(r"(?P<number>-?\d+(?:_\d+)*(?P<decimals>\.\d+)?)(?P<unit>%|shard|)")
 INFO_NAME = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 # `mnist-train.tfrecord-00000-of-00001`. A dataset's name has no dash, and a split's may.
@@ -31,7 +40,7 @@ class ListedShard(NamedTuple):
     records: int
 
 
-def custom_named_shards(info: SourceFile | None) -> list[ListedShard]:
+def custom_named_shards(info: File | None) -> list[ListedShard]:
     """The shards of the splits that have a `filepathTemplate` other than TFDS's default."""
     if info is None:
         return []
@@ -72,7 +81,7 @@ def _custom_shards(dataset: Mapping[str, Any], split: Mapping[str, Any]) -> Iter
         yield ListedShard(path, split["name"], records)
 
 
-def label_custom_named(files: list[SourceFile]) -> None:
+def label_custom_named(files: list[File]) -> None:
     """Give files their split and count from a `filepathTemplate` in the same folder."""
     by_folder: dict[str, dict[str, ListedShard]] = {}
     for file in files:
@@ -85,14 +94,12 @@ def label_custom_named(files: list[SourceFile]) -> None:
                 file.split, file.records = shard.split, shard.records
 
 
-def split_of(file: SourceFile) -> str | None:
+def split_of(file: File) -> str | None:
     shard = _SHARD_NAME.fullmatch(file.base_name)
     return file.split or (shard["split"] if shard else None)
 
 
-def choose_split(
-    files: list[SourceFile], split: str | None, folder: str | None = None
-) -> list[SourceFile]:
+def choose_split(files: list[File], split: str | None, folder: str | None = None) -> list[File]:
     """The files of one split. With none named, a TFDS folder must hold only one."""
     splits = sorted(set(filter(None, map(split_of, files))))
     if split is None:
@@ -121,13 +128,13 @@ def choose_split(
     return [file for file in files if split_of(file) == split]
 
 
-def _is_tfds_folder(files: list[SourceFile]) -> bool:
+def _is_tfds_folder(files: list[File]) -> bool:
     return any(file.split for file in files) or any(
         files[0].beside(name) for name in (INFO_NAME, "features.json")
     )
 
 
-def attach_counts(files: list[SourceFile]) -> None:
+def attach_counts(files: list[File]) -> None:
     """Give each TFDS shard the record count that the dataset_info.json beside it states."""
     by_folder: dict[str, dict[str, list[int]]] = {}
     for file in files:
@@ -140,16 +147,16 @@ def attach_counts(files: list[SourceFile]) -> None:
                 file.records = lengths[int(shard["index"])]
 
 
-def read_json(file: SourceFile) -> Any:
+def read_json(file: File) -> Any:
     import json
 
     try:
-        return json.loads(file.read_all())
+        return json.loads(file.read())
     except (ValueError, RecursionError) as error:
         raise TFRecordError(f"this is not valid JSON: {error}.", path=file.name) from None
 
 
-def shard_lengths(info: SourceFile | None) -> dict[str, list[int]]:
+def shard_lengths(info: File | None) -> dict[str, list[int]]:
     """Counts only add a check, so records stay readable beside a file that does not give them."""
     try:
         splits = [] if info is None else read_json(info).get("splits", [])
@@ -160,13 +167,6 @@ def shard_lengths(info: SourceFile | None) -> dict[str, list[int]]:
 
 def _lengths_of(split: Mapping[str, Any]) -> list[int]:
     return list(map(int, split.get("shardLengths", split.get("shard_lengths", []))))
-
-
-# Gives the number of records of each file, lazily.
-CountFiles: TypeAlias = Callable[[Sequence[SourceFile]], Generator[int]]
-
-_TERM = re.compile(r"(?P<name>[^\[\]]*)(?:\[(?P<slice>[^\[\]]*)\])?")
-_BOUND = re.compile(r"(?P<number>-?\d+(?:_\d+)*(?P<decimals>\.\d+)?)(?P<unit>%|shard|)")
 
 
 class SplitTerm(NamedTuple):
@@ -190,7 +190,8 @@ def _parse_term(text: str, split: str) -> SplitTerm:
             return SplitTerm(text, term["name"])
         ends = [end.strip() for end in term["slice"].split(":")]
         given = [bound for bound in map(_BOUND.fullmatch, ends) if bound]
-        units = {bound["unit"] for bound in given} or {""}
+        # As in TFDS, a unit on one end holds for both: `[10:80%]` starts at 10%.
+        units = {bound["unit"] for bound in given} - {""} or {""}
         unit = min(units)
         is_whole = unit == "%" or not any(bound["decimals"] for bound in given)
         if len(given) == len(ends) - ends.count("") and len(units) == 1 and is_whole:
@@ -205,17 +206,17 @@ def _parse_term(text: str, split: str) -> SplitTerm:
     )
 
 
-def take_slice(files: list[SourceFile], term: SplitTerm, count: CountFiles) -> list[SourceFile]:
+def take_slice(files: list[File], term: SplitTerm, count: CountFiles) -> list[File]:
     """The files that hold records of the term's slice, each with its `part`."""
     assert term.bounds is not None
     if term.unit == "shard":
         start, stop = (int(bound or 0) for bound in term.bounds)
         return files[start : stop or None]  # `[-1shard]` stops at 0, and means the last shard.
     counts = _counts(files, term, count)
-    first, end = _positions(term, *term.bounds, sum(counts))
+    wanted = _positions(term, sum(counts))
     chosen, position = [], 0
     for file, records in zip(files, counts, strict=False):
-        low, high = max(first - position, 0), min(end - position, records)
+        low, high = max(wanted.start - position, 0), min(wanted.stop - position, records)
         if low < high:
             file.part = RecordSlice(low, high - low, high == records)
             chosen.append(file)
@@ -223,10 +224,10 @@ def take_slice(files: list[SourceFile], term: SplitTerm, count: CountFiles) -> l
     return chosen
 
 
-def _counts(files: list[SourceFile], term: SplitTerm, count: CountFiles) -> list[int]:
+def _counts(files: list[File], term: SplitTerm, count: CountFiles) -> list[int]:
     """Those of the first files. A slice such as `[:100]` need not count the others."""
     for file in files:
-        if not file.can_reopen:
+        if file.access == "once":
             raise ValueError(
                 f"{file.name} can be read only once, and a slice has to count it first"
             )
@@ -234,7 +235,7 @@ def _counts(files: list[SourceFile], term: SplitTerm, count: CountFiles) -> list
     enough = stop if not term.unit and stop and min(start or 0, stop) >= 0 else float("inf")
     counts, total = [], 0
     # Remote files are looked at all at once, so the first, which is often enough, goes alone.
-    with left_in_place(files):
+    with peeking(files):
         for some in [files] if enough == float("inf") else [files[:1], files[1:]]:
             with closing(count(some)) as found:
                 for records in found:
@@ -244,13 +245,16 @@ def _counts(files: list[SourceFile], term: SplitTerm, count: CountFiles) -> list
     return counts
 
 
-def _positions(
-    term: SplitTerm, start: float | None, stop: float | None, total: int
-) -> tuple[int, int]:
-    """Where the slice begins and ends among `total` records, rounded as TFDS does."""
+def record_ranges(split: str, total: int) -> list[range]:
+    """The numbers, among `total` records, that each term of a split such as "[:90%]" chooses."""
+    return [_positions(term, total) for term in parse_split(split)]
+
+
+def _positions(term: SplitTerm, total: int) -> range:
+    """The numbers in the slice, rounded as TFDS does."""
     is_percent = term.unit == "%"
     positions = []
-    for bound, default in (start, 0), (stop, total):
+    for bound, default in zip(term.bounds or (None, None), (0, total), strict=True):
         if bound is not None and abs(bound) > (100 if is_percent else total):
             limit = (
                 "a percentage is at most 100"
@@ -260,4 +264,4 @@ def _positions(
             raise TFRecordError(f"the split {quoted(term.text)} is out of range: {limit}.")
         position = default if bound is None else round(bound * total / 100 if is_percent else bound)
         positions.append(position + total if position < 0 else position)
-    return positions[0], positions[1]
+    return range(*positions)

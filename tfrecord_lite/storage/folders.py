@@ -1,20 +1,25 @@
-"""The local folder that output is published in. `RemoteFolder` has the same methods."""
+"""The folder that output is published in, local or behind a URL.
+
+*Publishing* gives staged files or folders their names and removes earlier ones. If it fails, the
+earlier ones are put back. All of them leave before a new one arrives, so a process that is killed
+half-way leaves a shard missing, which readers notice, and never a mix of old and new shards.
+"""
 
 from __future__ import annotations
 
 import errno
 import glob
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, TypeAlias
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-from ..errors import printable
-from .files import SourceFile, is_url
+from ..errors import printable, warn
+from .files import File, is_url, public_name
 from .local import local_file
-from .staging import remove_local, unique_partial_name
-
-Folder: TypeAlias = "LocalFolder | RemoteFolder"
+from .staging import inherit_access, mode_of, remove_local, unique_partial_name
 
 LOCAL_SCHEMES = ("file://", "local://")
 
@@ -23,89 +28,165 @@ def without_local_scheme(location: str) -> str:
     """The path that a `file://` URL stands for, or else the location as it is."""
     if not location.startswith(LOCAL_SCHEMES):
         return location
-    from .remote.stores import filesystem
+    from .remote import filesystem
 
     return filesystem(location, None)[1]
 
 
 class LocalFolder:
+    """Names are relative to the folder, and may have slashes in them."""
+
     def __init__(self, path: str) -> None:
         self.path = os.path.join(os.path.realpath(path), "")
 
-    def entries(self, containing: str) -> list[str]:
-        """The names in the folder that contain this text."""
+    def entries(self, pattern: str) -> dict[str, bool]:
+        """Whether each entry is a folder, for those whose names start so, in any letter case."""
         try:
-            return [name for name in os.listdir(self.path) if containing in name]
+            names = filter(re.compile(pattern, re.I).match, os.listdir(self.path))
         except FileNotFoundError:
-            return []
+            return {}
+        return {name: os.path.isdir(self.path + name) for name in names}
 
-    def existing(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if os.path.lexists(self.path + name)]
+    def ignores_case(self, entries: Mapping[str, bool]) -> bool:
+        """Whether these entries are found under another spelling too, as on Windows and macOS."""
+        others = (name.swapcase() for name in entries)
+        other = next((name for name in others if name not in entries), None)
+        return other is not None and os.path.lexists(self.path + other)
 
-    def is_folder(self, name: str) -> bool:
-        return os.path.isdir(self.path + name)
+    def existing(self, names: Iterable[str]) -> dict[str, bool]:
+        """Whether each is a folder, for those of the names that are taken."""
+        taken = (name for name in names if os.path.lexists(self.path + name))
+        return {name: os.path.isdir(self.path + name) for name in taken}
 
-    def is_empty_folder(self, name: str) -> bool:
-        return self.is_folder(name) and not os.listdir(self.path + name)
-
-    def file(self, name: str) -> SourceFile | None:
+    def file(self, name: str) -> File | None:
         """The regular file of this name, if there is one."""
         return local_file(self.path + name) if os.path.isfile(self.path + name) else None
 
+    def files(self, name: str) -> list[str]:
+        """The name of a file, or the names of all the files and links in a folder."""
+        if not os.path.isdir(self.path + name):
+            return [name]
+        return [
+            os.path.join(top, inner)[len(self.path) :].replace(os.sep, "/")
+            for top, folders, files in os.walk(self.path + name)
+            for inner in files + [each for each in folders if Path(top, each).is_symlink()]
+        ]
+
     def first_within(self, names: Iterable[str], locations: Iterable[str]) -> str | None:
         """The first of the paths or URLs that is one of these entries, or lies inside one."""
-        folders = tuple(os.path.realpath(self.path + name) + os.sep for name in names)
-        for location in locations if folders else ():
-            path = without_local_scheme(location)
-            if not is_url(path) and (os.path.realpath(path) + os.sep).startswith(folders):
-                return location
+        paths = (os.path.realpath(self.path + name) for name in self.existing(names))
+        entries = {path.lower(): path for path in paths}
+        for location in locations if entries else ():
+            path = Path(os.path.realpath(without_local_scheme(location)))
+            for each in path, *path.parents:
+                # Only the file system knows whether letter case tells two names apart.
+                entry = entries.get(str(each).lower())
+                if entry and each.exists() and each.samefile(entry):
+                    return location
         return None
 
     def publish(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
-        """Rename the staged files or folders to their names, and remove the earlier entries.
-
-        Earlier shards go first. If the process dies half-way, a shard is missing, which readers
-        notice, and old shards never mix with new.
-        """
-        first = next(iter(staged))
-        for name in earlier:
-            if name != first:  # The first rename replaces this one, so it is never missing.
-                remove_local(self.path + name)
-        for name, path in staged.items():
-            self._replace(path, name)
-        self._sync()
-
-    def _replace(self, staged: str, name: str) -> None:
-        final = self.path + name
-        if not (os.path.isdir(staged) and os.path.lexists(final)):
-            os.replace(staged, final)
-            return
-        # A folder cannot be renamed over anything, so the old entry is moved aside first.
-        aside = self.path + unique_partial_name(name)
-        os.replace(final, aside)
-        try:
-            os.replace(staged, final)
-        except BaseException:
-            os.replace(aside, final)
-            raise
-        remove_local(aside)
-
-    def _sync(self) -> None:
-        """Make the renames last through a power cut, where the system allows it."""
-        with suppress(OSError):
+        """Rename the staged paths to their names, with the permissions of what they replace."""
+        for name in earlier if os.name == "nt" else ():
+            for path in (self.path + inner for inner in self.files(name)):
+                with _naming_lock(path):  # This fails for an open file, before any has moved.
+                    os.rename(path, path)
+        if most_private := self.most_private(earlier):
+            for name, path in staged.items():
+                old = name if os.path.exists(self.path + name) else most_private
+                for inner in self.files(old) if os.path.isdir(path) else ():
+                    inherit_access(self.path + inner, path + inner[len(old) :])
+                inherit_access(self.path + old, path)
+        (name, path), *others = staged.items()
+        if not (others or set(earlier) - {name} or os.path.isdir(path)):
+            with _naming_lock(self.path + name):
+                os.replace(path, self.path + name)
+        else:
+            self._swap(staged, earlier)
+        with suppress(
+            OSError
+        ):  # Make the renames last through a power cut, where that is possible.
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
 
+    def most_private(self, names: Iterable[str]) -> str | None:
+        """The entry that other users may do the least with."""
+        return min(names, key=lambda name: (mode_of(self.path + name) or 0) & 0o077, default=None)
+
+    def _swap(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
+        first = next(iter(staged))
+        work = self.path + unique_partial_name(first)
+        moves = [(self.path + name, os.path.join(work, name)) for name in earlier]
+        moves += [(path, self.path + name) for name, path in staged.items()]
+        done = []
+        if earlier:
+            os.mkdir(work)
+        try:
+            for source, destination in moves:
+                is_old = len(done) < len(earlier)
+                # A link keeps the first file in place until a rename replaces it. Other readers
+                # then never find it missing, as they never do a file that has no index or shards.
+                if not (source == self.path + first and _link(source, destination)):
+                    with _naming_lock(source if is_old else destination):
+                        os.replace(source, destination)
+                done.append((source, destination))
+        except BaseException as error:
+            with _restoring(work, error):
+                for source, destination in reversed(done):
+                    os.replace(destination, source)
+            with suppress(OSError):
+                remove_local(work)
+            raise
+        try:
+            remove_local(work)
+        except OSError as error:
+            warn(f"the output is complete, but what it replaced is in {printable(work)}: {error}")
+
+
+def _link(source: str, destination: str) -> bool:
+    with suppress(OSError):  # A folder cannot be linked, and not every file system has links.
+        if os.name != "nt":
+            os.link(source, destination, follow_symlinks=False)
+            return True
+    return False
+
+
+@contextmanager
+def _naming_lock(path: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        message = "This cannot be replaced: it is read-only, or a program has it open"
+        raise PermissionError(errno.EACCES, message, path) from error
+
+
+class NotRestoredError(OSError):
+    """The hidden folder holds the only copy of some old files, so it has to stay."""
+
+
+@contextmanager
+def _restoring(work: str, cause: BaseException) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        raise NotRestoredError(
+            "replacing the target failed, and so did putting its old files back. Those that are "
+            f"missing are in {printable(work)}."
+        ) from cause
+
 
 class RemoteFolder:
-    """The folder that holds `url`. Names are relative to it, and may have slashes in them."""
+    """The folder that holds `url`, with the methods of `LocalFolder`."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        from .remote.stores import filesystem
+        from .remote import filesystem, is_http
 
+        if is_http(url):
+            message = "HTTP is for reading only; write to a path or another kind of URL"
+            raise OSError(errno.EROFS, message, public_name(url))
         self._options = options
         self._system, path = filesystem(url, options)
         self._url, self._path = _parent(url), _parent(path)
@@ -114,7 +195,6 @@ class RemoteFolder:
         self._made: set[str] = set()
         if self._has_buckets and not self._path:
             raise IsADirectoryError(errno.EISDIR, "The target is a bucket; add a name to it", url)
-        self._system.invalidate_cache()
 
     def require_bucket(self) -> None:
         """Refuse a mistyped bucket before any work is done for it."""
@@ -127,41 +207,35 @@ class RemoteFolder:
             except FileNotFoundError:
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._url) from None
 
-    def entries(self, containing: str) -> list[str]:
-        """The names in the folder that contain this text."""
+    def entries(self, pattern: str) -> dict[str, bool]:
         self._system.invalidate_cache()
-        try:
-            paths = self._system.ls(self._path, detail=False)
-        except FileNotFoundError:
-            return []
-        own = self._path.strip("/")  # An object store may list the folder's own marker object.
-        names = {
-            path.rstrip("/").rpartition("/")[2]
-            for path in paths
-            if containing in path and path.strip("/") != own
-        }
-        return [name for name in names if containing in name]
+        found: dict[str, bool] = {}
+        with suppress(FileNotFoundError):
+            for info in self._system.ls(self._path, detail=True):
+                name = info["name"].rstrip("/").rpartition("/")[2]
+                # An object store may list the folder's own marker object.
+                if info["name"].strip("/") != self._path.strip("/") and re.match(pattern, name):
+                    found[name] = found.get(name) or info["type"] == "directory"
+        return found
 
-    def existing(self, names: Iterable[str]) -> list[str]:
-        present = set(self.entries(""))
-        return [name for name in names if name in present]
+    def ignores_case(self, entries: Mapping[str, bool]) -> bool:
+        return False
 
-    def is_folder(self, name: str) -> bool:
-        return bool(self._system.isdir(self._path + name))
+    def existing(self, names: Iterable[str]) -> dict[str, bool]:
+        entries = self.entries("") if (names := list(names)) else {}
+        return {name: entries[name] for name in names if name in entries}
 
-    def is_empty_folder(self, name: str) -> bool:
-        return self.is_folder(name) and not self._files(name)
-
-    def file(self, name: str) -> SourceFile | None:
-        """The file of this name, if there is one."""
-        if not self._system.isfile(self._path + name):
-            return None
+    def file(self, name: str) -> File | None:
         from .remote import Remote
 
+        if not self._system.isfile(self._path + name):
+            return None
         return Remote(self._url + name, self._options).file(self._url + name)
 
+    def files(self, name: str) -> list[str]:
+        return [inner for inner in self._find(name) if not inner.endswith("/")]
+
     def first_within(self, names: Iterable[str], locations: Iterable[str]) -> str | None:
-        """The first of the paths or URLs that is one of these entries, or lies inside one."""
         from fsspec.core import get_filesystem_class, split_protocol, strip_protocol
 
         folders = tuple(f"{self._path}{name}/" for name in names)
@@ -188,7 +262,7 @@ class RemoteFolder:
 
     def download(self, name: str, local: str) -> None:
         """Copy a file or a folder that `upload` made."""
-        files = self._files(name)
+        files = self.files(name)
         if not files:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", self._url + name)
         for remote in files:
@@ -206,43 +280,40 @@ class RemoteFolder:
         self._made.clear()
 
     def publish(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
-        """Upload the staged files or folders to their names, and remove the earlier entries.
+        """Upload the staged paths to a hidden folder, and then move them to their names.
 
-        Nothing is touched until everything is uploaded to a hidden folder, and nothing is deleted
-        until everything is in place.
+        A move may be a copy, so earlier shards of other names are simply deleted, at the end. A
+        process that is killed just then leaves two sets, which readers of the folder refuse.
         """
         work = unique_partial_name(next(iter(staged)))
-        replaced = [name for name in earlier if name in staged]
         try:
             files = [
                 uploaded.removeprefix(f"{work}/new/")
                 for name, path in staged.items()
                 for uploaded in self.upload(path, f"{work}/new/{name}")
             ]
-            self._swap(work, files, replaced)
-        except _NotRestoredError:
+            self._swap(work, files, [name for name in earlier if name in staged])
+        except NotRestoredError:
             raise
         except BaseException:
             with suppress(Exception):  # The first error is the one worth showing.
                 self.remove(work)
             raise
-        for name in earlier:
-            if name not in staged:
-                self.remove(name)
-        self.remove(work)
+        for name in (*(name for name in earlier if name not in staged), work):
+            self.remove(name)
+        for path in staged.values():
+            remove_local(path)
 
     def _swap(self, work: str, new: list[str], replaced: list[str]) -> None:
-        """Move the old files to `work/old` and the new ones out of `work/new`, or undo it all.
-
-        All the old files leave before a new one arrives. If the process dies half-way, a shard is
-        missing, which readers notice, and old shards never mix with new.
-        """
-        old = [file for name in replaced for file in self._files(name)]
-        overwritten = old if len(new) == 1 and old == new else []  # One file needs no more.
+        """Move the old files to `work/old` and the new ones out of `work/new`, or undo it all."""
+        old = [file for name in replaced for file in self.files(name)]
+        if len(new) == 1 and old == new:  # One file is simply overwritten.
+            self._transfer(f"{work}/new/{new[0]}", new[0])
+            return
         moved: list[str] = []
         placed: list[str] = []
         try:
-            for name in [] if overwritten else old:
+            for name in old:
                 was_copied = self._transfer(name, f"{work}/old/{name}")
                 if was_copied and not moved:
                     # Find out that the old files could be put back before deleting any of them.
@@ -250,28 +321,18 @@ class RemoteFolder:
                 moved.append(name)
                 if was_copied:
                     self._system.rm_file(self._path + name)
-            for name in [] if overwritten else replaced:
+            for name in replaced:
                 self.remove(name)  # Only empty folders are left.
             for name in new:
-                if not overwritten:
-                    placed.append(name)  # A request may take effect and still fail.
+                placed.append(name)  # A request may take effect and still fail.
                 self._transfer(f"{work}/new/{name}", name)
         except BaseException as error:
-            self._undo(work, placed, moved, error)
+            with _restoring(f"{self._url}{work}/old", error) if moved else suppress(Exception):
+                for name in placed:
+                    self.remove(name)
+                for name in moved:
+                    self._transfer(f"{work}/old/{name}", name)
             raise
-
-    def _undo(self, work: str, placed: list[str], moved: list[str], cause: BaseException) -> None:
-        try:
-            for name in placed:
-                self.remove(name)
-            for name in moved:
-                self._transfer(f"{work}/old/{name}", name)
-        except BaseException:
-            if moved:
-                raise _NotRestoredError(
-                    "replacing the target failed, and so did putting its old files back. Those "
-                    f"that are missing are in {printable(self._url + work)}/old."
-                ) from cause
 
     def _transfer(self, source: str, destination: str) -> bool:
         """Rename a file where the file system can, or else copy it. True if it was copied."""
@@ -297,10 +358,6 @@ class RemoteFolder:
                 self._system.makedirs(folder, exist_ok=True)
             self._made.add(folder)
 
-    def _files(self, name: str) -> list[str]:
-        """The name of a file, or the names of all the files in a folder."""
-        return [inner for inner in self._find(name) if not inner.endswith("/")]
-
     def _find(self, name: str, with_folders: bool = False) -> dict[str, bool]:
         """Whether each entry at or below this name is a folder."""
         path = self._path + name
@@ -317,10 +374,6 @@ class RemoteFolder:
             for inner, info in entries.items()
             if with_folders or info["type"] != "directory" or inner.endswith("/")
         }
-
-
-class _NotRestoredError(OSError):
-    """The hidden folder holds the only copy of some old files, so it has to stay."""
 
 
 def _parent(path: str) -> str:

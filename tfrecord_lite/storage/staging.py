@@ -1,9 +1,8 @@
 """Staging: output is written under a hidden name, and gets its real name once it is complete.
 
-Giving it that name is called publishing, which `Target.publish` does. Hidden names come in two
-forms. `staging_path` makes up a unique one, for output that can be made again and is discarded on
+`staging_path` makes up a unique name, for output that can be made again and is discarded on
 failure. A writer's `PartialFile` may hold the only copy of its records, so it has a name that the
-user can predict, and it stays.
+user can predict, and it stays. Renaming several files together is the job of `folders.py`.
 """
 
 from __future__ import annotations
@@ -12,20 +11,22 @@ import errno
 import io
 import os
 import shutil
+import stat
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..errors import printable
-
-_PARTIAL_SUFFIX = ".partial"
 # Leaves room for the rest of a unique name within the usual limit of 255 bytes.
 _LONGEST_LABEL = 48
+# The limit of the C runtime on Windows, which has no call that tells it.
+_WINDOWS_MAX_DESCRIPTORS = 8192
+_partial_files: weakref.WeakValueDictionary[str, PartialFile] = weakref.WeakValueDictionary()
 
 
 def partial_name(name: str) -> str:
     """The hidden name under which a writer keeps the file `name` until it is complete."""
-    return f".{name}{_PARTIAL_SUFFIX}"
+    return f".{name}.partial"
 
 
 def unique_partial_name(label: str) -> str:
@@ -48,6 +49,59 @@ def staging_path(folder: str, label: str) -> Iterator[str]:
             remove_local(path)
 
 
+@contextmanager
+def staged(path: str, mode: int | None = None, is_shared: bool = False) -> Iterator[str]:
+    """Yield the path of an empty hidden file, which then replaces `path` unless it was moved away.
+
+    Args:
+        path: The final name.
+        mode: The permissions of the new file, which are otherwise those of the one it replaces.
+        is_shared: Whether other processes put equal files at `path`. Windows cannot replace one
+            that is open, and then theirs stays.
+    """
+    folder, name = os.path.split(os.path.abspath(path))
+    with staging_path(folder, name) as partial:
+        create(partial, mode_of(path) if mode is None else mode).close()
+        yield partial
+        if os.path.exists(partial):
+            if mode is None:
+                inherit_access(path, partial)
+            try:
+                os.replace(partial, path)
+            except PermissionError:
+                if not (is_shared and os.path.isfile(path)):
+                    raise
+
+
+def create(path: str, mode: int | None = None) -> io.FileIO:
+    """A new file, which others can at no moment use in more ways than `mode` allows."""
+    mode = 0o666 if mode is None else mode & 0o666 | 0o600
+    return io.FileIO(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+def mode_of(path: str) -> int | None:
+    try:
+        return stat.S_IMODE(os.stat(path).st_mode)
+    except OSError:
+        return None
+
+
+def inherit_access(old: str, new: str) -> None:
+    """Give a new file or folder the mode and the group of the old one, where there is one."""
+    with suppress(OSError):  # Mounted buckets and FAT disks have one mode for all files.
+        before, now = os.stat(old), os.stat(new)
+        mode = stat.S_IMODE(before.st_mode)
+        if stat.S_IFMT(before.st_mode) != stat.S_IFMT(now.st_mode):
+            return
+        if before.st_gid != now.st_gid:
+            try:
+                os.chown(new, -1, before.st_gid)
+            except OSError:  # What the old group was allowed must not pass to another.
+                mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        if mode != stat.S_IMODE(now.st_mode):
+            os.chmod(new, mode)
+
+
 def remove_local(path: str) -> None:
     """Remove a file, a link or a whole folder, if it exists."""
     if os.path.isdir(path) and not os.path.islink(path):
@@ -58,56 +112,9 @@ def remove_local(path: str) -> None:
 
 def sync_file(path: str) -> None:
     """Flush a file to the disk, so that a power cut cannot leave it published but empty."""
-    with open(path, "ab") as file:
+    # Only Windows needs the right to write for this, and mounted buckets may refuse it.
+    with open(path, "ab" if os.name == "nt" else "rb") as file:
         os.fsync(file.fileno())
-
-
-class PartialFile:
-    """A file that is open only while it is appended to, so that any number can be under way."""
-
-    def __init__(self, path: str) -> None:
-        self.path, self._size = path, 0
-        if not os.path.lexists(path):
-            self._identity = _create(path)
-            return
-        # Create the new file while the old one exists, so that it gets a different inode. The old
-        # file's writer uses the inode to detect that its file was replaced.
-        folder, name = os.path.split(path)
-        with staging_path(folder, name) as fresh:
-            self._identity = _create(fresh)
-            os.replace(fresh, path)
-
-    def append(self, data: Any, sync: bool = False) -> None:
-        with open(self.path, "r+b", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
-            if size != self._size or os.fstat(file.fileno()).st_ino != self._identity:
-                raise OSError(
-                    f"{printable(self.path)} was changed by something else: is another writer at "
-                    "work?"
-                )
-            try:
-                send_all(file, memoryview(data))
-                if sync:
-                    os.fsync(file.fileno())
-            except OSError as error:
-                error.filename = self.path
-                raise
-            self._size += len(data)
-
-    def sync(self) -> None:
-        self.append(b"", sync=True)
-
-    def is_in_place(self) -> bool:
-        """Whether the path still leads to this file, and not to another writer's or to none."""
-        try:
-            return os.stat(self.path).st_ino == self._identity
-        except OSError:
-            return False
-
-
-def _create(path: str) -> int:
-    with open(path, "xb") as file:
-        return os.fstat(file.fileno()).st_ino
 
 
 def send_all(file: Any, data: Any) -> None:
@@ -118,3 +125,61 @@ def send_all(file: Any, data: Any) -> None:
             raise BlockingIOError(errno.EAGAIN, "The file takes no more bytes")
         # Many file-like objects return nothing, and take everything.
         data = b"" if count is None else data[count:]
+
+
+class PartialFile:
+    """A writer's file under its hidden name, in place of any that an earlier writer left there.
+
+    It is opened once, since a mounted bucket uploads a file at each close. Only when the process
+    has used half of its descriptors is it opened for each append, so that any number of shards can
+    be under way.
+    """
+
+    def __init__(self, path: str, mode: int | None = None) -> None:
+        self.path, self._size = path, 0
+        if forgotten := _partial_files.get(path):
+            forgotten.close()  # Windows cannot replace an open file.
+        if os.path.lexists(path):
+            # The new file is made while the old one exists, so that it gets a different inode. The
+            # old file's writer uses the inode to detect that its file was replaced.
+            with staged(path, 0o666 if mode is None else mode):
+                pass
+            self._file = io.FileIO(path, "r+b")
+        else:
+            self._file = create(path, mode)
+        self._inode, _partial_files[path] = os.fstat(self._file.fileno()).st_ino, self
+        self._spare_descriptors()
+
+    def append(self, data: Any, sync: bool = False) -> None:
+        if self._file.closed:
+            self._file = io.FileIO(self.path, "r+b")
+        try:
+            if self._file.seek(0, os.SEEK_END) != self._size or not self.is_in_place():
+                raise OSError(
+                    errno.EBUSY, "Something else changed this: is another writer at work?"
+                )
+            send_all(self._file, memoryview(data))
+            self._size += len(data)
+            if sync:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            error.filename = self.path
+            raise
+        finally:
+            self._spare_descriptors()
+
+    def _spare_descriptors(self) -> None:
+        # A new descriptor is the lowest that is free, so its number tells how many are in use.
+        limit = _WINDOWS_MAX_DESCRIPTORS if os.name == "nt" else os.sysconf("SC_OPEN_MAX")
+        if not self._file.closed and self._file.fileno() >= limit // 2 > 0:
+            self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to this file, and not to another writer's or to none."""
+        try:
+            return os.stat(self.path).st_ino == self._inode
+        except OSError:
+            return False

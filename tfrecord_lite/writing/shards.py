@@ -2,19 +2,59 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import Any
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
 from ..records.compression import new_compressor
 from ..records.index import INDEX_SUFFIX, format_lines
-from ..records.names import is_template, shard_name
 from ..schema.splits import lengths_of, row_holding, splits_of
+from ..storage.folders import NotRestoredError
 from ..storage.staging import PartialFile, remove_local, send_all
 from .targets import Target
+
+_BUFFER_BYTES = 1 << 17
+
+
+class Sink:
+    """Collects small writes, and compresses on the way out."""
+
+    def __init__(self, send: Callable[[Any], object], compression: str = "") -> None:
+        self._send, self._buffer = send, bytearray()
+        self._compressor = new_compressor(compression) if compression else None
+        self.size = 0
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.size += len(data)
+        if len(data) >= _BUFFER_BYTES:
+            self._drain()
+            self._pass_on(data)
+        else:
+            self._buffer += data
+            if len(self._buffer) >= _BUFFER_BYTES:
+                self._drain()
+
+    def flush(self) -> None:
+        """Send all that was written, in a form that can be read at once."""
+        self._drain()
+        if self._compressor:
+            self._send(self._compressor.flush())
+
+    def finish(self) -> None:
+        self._drain()
+        compressor, self._compressor = self._compressor, None
+        if compressor:
+            self._send(compressor.finish())
+
+    def _drain(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._pass_on(data)
+
+    def _pass_on(self, data: Any) -> None:
+        if data := self._compressor.compress(data) if self._compressor else data:
+            self._send(data)
 
 
 def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
@@ -31,17 +71,12 @@ def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
     return cuts
 
 
-class Shard:
-    """One file under way, with its index if it has one."""
+class _Shard:
+    """One file under way, with its index if there are two `files`. A file object has none."""
 
-    def __init__(self, records: Sink, files: list[PartialFile], index: Sink | None = None) -> None:
-        self.records, self.files, self._index = records, files, index
-
-    @classmethod
-    def at(cls, path: str, compression: str, index_path: str | None = None) -> Shard:
-        files = [PartialFile(each) for each in (path, index_path) if each]
-        index = Sink(files[1].append) if index_path else None
-        return cls(Sink(files[0].append, compression), files, index)
+    def __init__(self, records: Sink, files: list[PartialFile]) -> None:
+        self.records, self.files = records, files
+        self._index = Sink(files[1].append) if files[1:] else None
 
     def add_frame(self, frame: bytes | bytearray) -> None:
         if self._index:
@@ -58,12 +93,13 @@ class Shard:
             sink.flush()
 
     def finish(self, sync: bool = True) -> None:
-        self.records.finish()
-        if self._index:
-            self._index.finish()
-            os.utime(self.files[1].path)  # An index that is older than its file counts as stale.
-        for file in self.files if sync else ():
-            file.sync()
+        with ExitStack() as stack:
+            for file in self.files:
+                stack.callback(file.close)
+            for sink in filter(None, (self.records, self._index)):
+                sink.finish()
+            for file in self.files if sync else ():
+                file.append(b"", sync=True)
 
 
 class Shards:
@@ -77,42 +113,43 @@ class Shards:
         most_bytes: int | None,
         index: bool,
     ) -> None:
-        if isinstance(target, Target) and is_template(target.name) and most_bytes is None:
-            count = count or 1
         self._target, self._compression, self._index = target, compression, index
         self._count, self._most_bytes = count, most_bytes
-        self._shards: list[Shard] = []
+        self._shards: list[_Shard] = []
         self._records = 0
         # Whether unfinished files may hold the only copy of their records.
         self.is_precious = True
+        # Whether publishing has failed in a way that may have left the old files out of place.
         self.has_touched_target = False
         if not isinstance(target, Target):
             # Not every file object takes a view in place of bytes.
             sink = Sink(lambda data: send_all(target, bytes(data)), compression)
-            self._shards.append(Shard(sink, []))
-        elif most_bytes is not None:
-            self._begin(f"{target.name}-00000")
-        else:
-            names = [target.name]
-            if count is not None:
-                names = [shard_name(target.name, number, count) for number in range(count)]
-            self._require_room(names)
+            self._shards.append(_Shard(sink, []))
+            return
+        names = [f"{target.name}-00000"] if most_bytes else self._checked_names()
+        self._mode = target.mode(is_sharded=names != [target.name])
+        try:
             for name in names:
                 self._begin(name)
+        except BaseException:
+            self.discard()
+            raise
 
-    def _require_room(self, names: list[str]) -> None:
+    def _checked_names(self) -> list[str]:
+        names = self.names()
         if names != [self._target.name]:  # `Writer` has checked that one.
             self._target.require_room(names)
         if self._index:
             self._target.require_room_for_indexes(names)
+        return names
 
     def _begin(self, name: str) -> None:
-        index_path = self._target.partial_path(name + INDEX_SUFFIX) if self._index else None
-        self._shards.append(
-            Shard.at(self._target.partial_path(name), self._compression, index_path)
-        )
+        files = [PartialFile(self._target.partial_path(name), self._mode)]
+        if self._index:
+            files.append(PartialFile(self._target.partial_path(name + INDEX_SUFFIX), self._mode))
+        self._shards.append(_Shard(Sink(files[0].append, self._compression), files))
 
-    def _with_room_for(self, size: int, most_bytes: int) -> Shard:
+    def _with_room_for(self, size: int, most_bytes: int) -> _Shard:
         """A record that is larger than a shard gets one to itself."""
         if 0 < self._shards[-1].records.size > most_bytes - size:
             self._shards[-1].finish()
@@ -157,12 +194,7 @@ class Shards:
     def names(self) -> list[str]:
         if not isinstance(self._target, Target):
             return []
-        if self._count is None and self._most_bytes is None:
-            return [self._target.name]
-        return [
-            shard_name(self._target.name, number, len(self._shards))
-            for number in range(len(self._shards))
-        ]
+        return self._target.names(len(self._shards) if self._most_bytes else self._count)
 
     def paths(self) -> list[str]:
         return [self._target.shown(name) for name in self.names()]
@@ -171,12 +203,13 @@ class Shards:
         return [file.path for shard in self._shards for file in shard.files if file.is_in_place()]
 
     def discard(self) -> None:
+        self.salvage()  # This closes the files, without which Windows cannot remove them.
         for path in self.partial_paths():
             remove_local(path)
         if isinstance(self._target, Target):
             self._target.release()
 
-    def _open_shards(self) -> list[Shard]:
+    def _open_shards(self) -> list[_Shard]:
         return self._shards[-1:] if self._most_bytes else self._shards
 
     def flush(self) -> None:
@@ -207,54 +240,17 @@ class Shards:
     def publish(self) -> None:
         if not isinstance(self._target, Target):
             return
+        # With `most_bytes`, only now are the names known.
+        names = self._checked_names() if self._most_bytes else self.names()
         partials = {
             name + suffix: file.path
-            for name, shard in zip(self.names(), self._shards, strict=True)
+            for name, shard in zip(names, self._shards, strict=True)
             for suffix, file in zip(("", INDEX_SUFFIX), shard.files, strict=False)
         }
-        if self._most_bytes:  # Only now are the names known.
-            self._require_room(self.names())
-        self.has_touched_target = True
-        self._target.publish(partials)
-
-
-_BUFFER_BYTES = 1 << 17
-
-
-class Sink:
-    """Collects small writes, and compresses on the way out."""
-
-    def __init__(self, send: Callable[[Any], None], compression: str = "") -> None:
-        self._send, self._buffer = send, bytearray()
-        self._compressor = new_compressor(compression) if compression else None
-        self.size = 0
-
-    def write(self, data: bytes | bytearray | memoryview) -> None:
-        self.size += len(data)
-        if len(data) >= _BUFFER_BYTES:
-            self._drain()
-            self._pass_on(data)
-        else:
-            self._buffer += data
-            if len(self._buffer) >= _BUFFER_BYTES:
-                self._drain()
-
-    def flush(self) -> None:
-        """Send all that was written, in a form that can be read at once."""
-        self._drain()
-        if self._compressor:
-            self._send(self._compressor.flush())
-
-    def finish(self) -> None:
-        self._drain()
-        compressor, self._compressor = self._compressor, None
-        if compressor:
-            self._send(compressor.finish())
-
-    def _drain(self) -> None:
-        data, self._buffer = self._buffer, bytearray()
-        self._pass_on(data)
-
-    def _pass_on(self, data: Any) -> None:
-        if data := self._compressor.compress(data) if self._compressor else data:
-            self._send(data)
+        try:
+            self._target.publish(partials, is_synced=True)
+        except BaseException as error:
+            self.has_touched_target = isinstance(error, NotRestoredError) or not (
+                self._target.is_local and isinstance(error, OSError)
+            )
+            raise

@@ -1,4 +1,9 @@
-"""`Target`: the name that output gets. It appears there whole or not at all."""
+"""`Target`: the name that output gets. It appears there whole or not at all.
+
+A target's *earlier output* is what publishing removes: the files with its name or that of one of
+its shards, with their indexes and metadata. A name is not enough for a folder, nor for an index:
+`train.idx` is our index of `train`, but also what other tools call that of `train.tfrecord`.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +11,30 @@ import errno
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
-from ..errors import Message, option_hint
+from ..errors import Message, option_hint, quoted
 from ..records.compression import compression_of, holds_records
 from ..records.index import INDEX_SUFFIX, valid_bounds
-from ..records.names import around_numbers, is_shard_of
-from ..storage.files import Location, SourceFile, is_url
-from ..storage.folders import LOCAL_SCHEMES, Folder, LocalFolder, RemoteFolder, without_local_scheme
-from ..storage.staging import partial_name, remove_local, staging_path, sync_file
-from ..storage.streams import read_fully
+from ..records.names import SHARD_PLACE, around_numbers, is_template, shard_name
+from ..storage.files import File, Location, is_url
+from ..storage.folders import LOCAL_SCHEMES, LocalFolder, RemoteFolder, without_local_scheme
+from ..storage.staging import create, mode_of, partial_name, staging_path, sync_file
+
+# Given a way to get a file in a folder and the names of all its files, those that we wrote.
+WrittenFiles: TypeAlias = Callable[[Callable[[str], File | None], list[str]], Iterable[str]]
+
+# What a conversion needs for the way back. A file with no room for it has it hidden beside it.
+METADATA_NAME = "tfrecord_lite.json"
+_NUMBERS = r"-(?:\d{5}|[1-9]\d{5,})-of-(?:\d{5}|[1-9]\d{5,})"
+# FAISS, MXNet and Git also call their files `.idx`.
+_INDEX_START = re.compile(rb"0 \d+\r?\n|\Z")
+
+
+def metadata_name(name: str) -> str:
+    return f".{name}.{METADATA_NAME}"
 
 
 def is_device(path: Location) -> bool:
@@ -32,16 +49,19 @@ class Target:
     or for a URL in a temporary folder.
     """
 
+    # Whether its shards are named like `rows-00000-of-00002.csv`, which other tools expect.
+    keeps_suffix_last = False
+    # For output that is folders (npy, images). Without it, no folder is ever removed.
+    written_files: WrittenFiles | None = None
+
     def __init__(
         self, location: Location, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         given = self._given = os.fsdecode(location)
-        # Whether the output is folders (npy, images). If not, no folder is ever removed.
-        self.writes_folders = False
         self._temporary: str | None = None
-        self._folder: Folder
+        self._folder: LocalFolder | RemoteFolder
         if is_url(given) and not given.startswith(LOCAL_SCHEMES):
-            self._folder = _remote_folder(given, storage_options)
+            self._folder = RemoteFolder(given, storage_options)
             prefix, _, self.name = given.rstrip("/").rpartition("/")
             self._prefix = prefix + "/"
             return
@@ -64,61 +84,120 @@ class Target:
         """The path or URL of a name in the folder, as the user would write it."""
         return self._prefix + name
 
-    def is_folder(self) -> bool:
-        return self._folder.is_folder(self.name)
+    def names(self, count: int | None) -> list[str]:
+        """The names of `count` shards, or with None that of the one file."""
+        if count is None and not is_template(self.name):
+            return [self.name]
+        return [shard_name(self._template(), index, count or 1) for index in range(count or 1)]
+
+    def _template(self) -> str:
+        if not self.keeps_suffix_last or is_template(self.name):
+            return self.name
+        stem = os.path.splitext(around_numbers(self.name)[0])[0]
+        return stem + SHARD_PLACE + self.name[len(stem) :]
 
     def require_no_folder(self) -> None:
-        if self.is_folder() or self._given.endswith(("/", os.sep)):
+        if self._given.endswith(("/", os.sep)) or any(self._folder.existing([self.name]).values()):
             message = "The target is a folder; name a file in it"
             raise IsADirectoryError(errno.EISDIR, message, self._given)
 
-    def require_new(self) -> None:
+    def require_free(self, sources: Iterable[str], overwrite: bool) -> None:
+        """Refuse to replace one of these paths, or without `overwrite` to replace anything."""
+        earlier = self._earlier()
+        # A writer that was interrupted left its records where the next one will write.
+        replaced = [self.name, partial_name(self.name), *earlier]
+        if path := self._folder.first_within(replaced, sources):
+            raise ValueError(f"the target would replace its own source, {path!r}: choose another")
+        if not overwrite:
+            self.require_new(earlier)
+
+    def require_new(self, earlier: list[str] | None = None) -> None:
         """Refuse a target that exists, unless it is an empty folder."""
-        names = [name for name in self._earlier() if name in (self.name, described_name(name))]
-        if self.is_folder():
-            names = [name for name in names if name != self.name]
-            if not self._folder.is_empty_folder(self.name):
-                names.insert(0, self.name)
-        if names:
-            message = Message(
-                "The target exists", option_hint("overwrite", True, "; to replace it, use {}")
-            )
-            raise FileExistsError(errno.EEXIST, message, self.shown(names[0]))
+        names = [self.name, *(self._earlier() if earlier is None else earlier)]
+        outputs = (name for name in names if name == self.name or not _is_companion(name))
+        for name, is_folder in self._folder.existing(outputs).items():
+            if not is_folder or self._folder.files(name):
+                hint = option_hint("overwrite", True, "; to replace it, use {}")
+                message = Message("The target exists", hint)
+                raise FileExistsError(errno.EEXIST, message, self.shown(name))
 
     def require_room(self, names: Iterable[str]) -> None:
-        """Refuse to give output these names if one is taken by something that is not ours."""
-        self._require_replaceable(self._folder.existing(names))
-
-    def _require_replaceable(self, names: Iterable[str]) -> None:
-        for name in names:
-            if not self._folder.is_folder(name):
-                continue
-            # The user has named the target itself, but not its shards.
-            is_replaceable = self.writes_folders and (
-                name == self.name
-                or is_our_folder(self._folder, name)
-                or self._folder.is_empty_folder(name)
-            )
-            if not is_replaceable:
+        """Refuse to give output these names if one is a folder that is not ours to replace."""
+        for name, is_folder in self._folder.existing(names).items():
+            if is_folder and not self._is_our_folder(name, is_needed=True):
                 message = "A folder has the name that the output needs; move it or choose another"
                 raise IsADirectoryError(errno.EISDIR, message, self.shown(name))
 
     def require_room_for_indexes(self, names: Iterable[str]) -> None:
-        """Refuse to index the files of these names if that would replace another file's index."""
-        indexes = self._folder.existing(name + INDEX_SUFFIX for name in names)
-        self._require_replaceable(indexes)
+        """Refuse to index these files if that would replace another's index, or records."""
+        indexes = list(self._folder.existing(name + INDEX_SUFFIX for name in names))
+        self.require_room(indexes)
         for name in indexes:
-            if reason := why_not_replaceable(self._folder, name):
+            index, owner = self._folder.file(name), name.removesuffix(INDEX_SUFFIX)
+            if index is None or _describes(index, self._folder.file(owner)):
+                continue
+            others = _by_stem(self._folder.entries(re.escape(owner))).get(owner, [])
+            other = next((x for x in others if _describes(index, self._folder.file(x))), None)
+            if other or holds_records(index):
+                reason = f"is the index of {other!r}" if other else "holds records"
                 message = f"The new index would replace a file that {reason}; rename that file"
                 raise FileExistsError(errno.EEXIST, message, self.shown(name))
 
-    def covers(self, paths: Iterable[str]) -> str | None:
-        """One of these paths that publishing would replace, if any."""
-        return self._folder.first_within([self.name, *self._earlier()], paths)
-
     def _earlier(self) -> list[str]:
-        entries = related_entries(self._folder, self.name)
-        return earlier_output(self._folder, entries, self.name, self.writes_folders)
+        """The target's earlier output, sorted."""
+        # Shards of any format were once named as those of TFRecord are, with the numbers last.
+        parts = {around_numbers(self.name), (template := around_numbers(self._template()))}
+        shards = (re.escape(stem) + _NUMBERS + re.escape(suffix) for stem, suffix in parts)
+        output = "|".join([re.escape(self.name), *shards])
+        # The folder may hold many thousands of other names, so this first test has to be cheap.
+        entries = self._folder.entries(rf"\.?{re.escape(template[0])}(?:\.|-\d+-of-|\Z)")
+        if not entries:
+            return []
+        is_own = re.compile(
+            rf"(?:{output})(?P<index>\{INDEX_SUFFIX})?|\.(?:{output})\.{re.escape(METADATA_NAME)}",
+            re.I if self._folder.ignores_case(entries) else 0,
+        ).fullmatch
+        by_stem, earlier = _by_stem(entries), []
+        for own in filter(None, map(is_own, sorted(entries))):
+            if entries[name := own[0]]:
+                is_ours = self._is_our_folder(name)
+            else:
+                owner = name[: -len(INDEX_SUFFIX)]
+                is_ours = not own["index"] or self._is_our_index(name, by_stem.get(owner, []))
+            earlier += [name] * is_ours
+        return earlier
+
+    def _is_our_folder(self, name: str, is_needed: bool = False) -> bool:
+        """Whether we wrote all that it holds. Raises if it must be replaced, and we did not."""
+        if self.written_files is None:
+            return False
+        files = [file[len(name) + 1 :] for file in self._folder.files(name)]
+        written = set(self.written_files(lambda each: self._folder.file(f"{name}/{each}"), files))
+        stranger = min((file for file in files if file not in written), default=None)
+        if stranger and (written or (is_needed and name == self.name)):
+            message = (
+                f"The folder holds {quoted(stranger)}, which no conversion is known to have "
+                "written; move that away, delete the folder yourself, or choose another target"
+            )
+            raise FileExistsError(errno.EEXIST, message, self.shown(name))
+        return not stranger and (is_needed or bool(written))
+
+    def _is_our_index(self, name: str, other_owners: list[str]) -> bool:
+        index = self._folder.file(name)
+        if index is None or not _INDEX_START.match(index.read(0, 32)):
+            return False
+        if not other_owners:
+            return True
+        owner = self._folder.file(name[: -len(INDEX_SUFFIX)])
+        others = filter(None, map(self._folder.file, other_owners))
+        return bool(owner) and (not any(map(holds_records, others)) or _describes(index, owner))
+
+    def mode(self, is_sharded: bool = False) -> int | None:
+        """The permissions of the earlier output, which staged files must not exceed."""
+        if not isinstance(self._folder, LocalFolder):
+            return None
+        name = self._folder.most_private(self._earlier()) if is_sharded else self.name
+        return mode_of(self._folder.path + name) if name else None
 
     def partial_path(self, name: str) -> str:
         """The local path at which a writer keeps the file that will have this name."""
@@ -138,21 +217,22 @@ class Target:
         """Yield a local path for one file, which replaces the target and nothing beside it."""
         self.require_no_folder()
         with self.staging() as path:
+            create(path, self.mode()).close()
             yield path
             sync_file(path)
-            self._folder.publish({self.name: path}, [self.name])
+            self._folder.publish({self.name: path}, list(self._folder.existing([self.name])))
 
-    def publish(self, staged: Mapping[str, str]) -> None:
+    def publish(self, staged: Mapping[str, str], is_synced: bool = False) -> None:
         """Give staged files or folders their names, and remove the target's earlier output."""
-        entries = related_entries(self._folder, self.name)
-        earlier = earlier_output(self._folder, entries, self.name, self.writes_folders)
-        taken = staged.keys() & entries
-        self._require_replaceable(sorted(taken.difference(earlier)))
-        self._folder.publish(staged, sorted({*earlier, *taken}))
-        if not self.is_local:
-            for path in staged.values():
-                remove_local(path)
-            self.release()
+        for path in () if is_synced else filter(os.path.isfile, staged.values()):
+            sync_file(path)
+        earlier = self._earlier()
+        # Where letter case is ignored, `Train` is taken for `train` too, and must not move twice.
+        known = {name.lower() for name in earlier}
+        taken = self._folder.existing(name for name in staged if name.lower() not in known)
+        self.require_room(taken)
+        self._folder.publish(staged, [*taken, *earlier])
+        self.release()
 
     def release(self) -> None:
         """Remove the temporary folder of a remote target, unless it still holds something."""
@@ -168,86 +248,15 @@ class Target:
                 self._temporary = tempfile.mkdtemp(prefix="tfrecord_lite-")
             return self._temporary
         if is_device(self._local_path):
-            raise OSError(
-                errno.EINVAL, "The target is a pipe or a device; name a file", self._given
-            )
+            message = "The target is a pipe or a device; name a file"
+            raise OSError(errno.EINVAL, message, self._given)
         os.makedirs(self._folder.path, exist_ok=True)
         return self._folder.path
 
 
-def _remote_folder(url: str, storage_options: Mapping[str, Any] | None) -> Folder:
-    from ..storage.remote.stores import is_http
-
-    if is_http(url):
-        message = "HTTP is for reading only; write to a path or another kind of URL"
-        raise OSError(errno.EROFS, message, url.partition("?")[0])
-    return RemoteFolder(url, storage_options)
-
-
-# What a conversion needs for the way back. A file with no room for it has it hidden beside it.
-METADATA_NAME = "tfrecord_lite.json"
-_INDEX_START = re.compile(rb"0 \d+\r?\n|\Z")
-
-
-def metadata_name(name: str) -> str:
-    return f".{name}.{METADATA_NAME}"
-
-
-def described_name(name: str) -> str:
-    """The name of the file that this is the index or the metadata of, or else the name itself."""
-    owner = name[1:].removesuffix(f".{METADATA_NAME}")
-    return owner if name == metadata_name(owner) else name.removesuffix(INDEX_SUFFIX)
-
-
-def related_entries(folder: Folder, target: str) -> list[str]:
-    """The names in the folder that begin as the target's, its shards' or their metadata's do.
-
-    The folder may hold many thousands of other names, so this test has to be cheap.
-    """
-    stem = around_numbers(target)[0]
-    is_related = re.compile(rf"\.?{re.escape(stem)}(?:\.|-\d+-of-|\Z)").match
-    return list(filter(is_related, folder.entries(containing=stem)))
-
-
-def earlier_output(
-    folder: Folder, entries: list[str], target: str, writes_folders: bool
-) -> list[str]:
-    """The entries that the target already has: itself, its shards, their indexes and metadata.
-
-    Folders count only if the new output is folders too, and they hold our metadata.
-    """
-    own = [
-        name
-        for name in entries
-        if target in (name, owner := described_name(name)) or is_shard_of(owner, target)
-    ]
-    by_stem = _by_stem(entries) if any(name.endswith(INDEX_SUFFIX) for name in own) else {}
-
-    def is_ours(name: str) -> bool:
-        if folder.is_folder(name):
-            return writes_folders and is_our_folder(folder, name)
-        if name != target and name.endswith(INDEX_SUFFIX):
-            return _is_our_index(folder, name, by_stem.get(described_name(name), []))
-        return True
-
-    return sorted(filter(is_ours, own))
-
-
-def is_our_folder(folder: Folder, name: str) -> bool:
-    return folder.file(f"{name}/{METADATA_NAME}") is not None
-
-
-def why_not_replaceable(folder: Folder, index_name: str) -> str | None:
-    """Why a new index must not replace the file of this name. A stale or damaged one may go."""
-    index, owner = folder.file(index_name), described_name(index_name)
-    if index is None or _describes(index, folder.file(owner)):
-        return None
-    if holds_records(index):
-        return "holds records"
-    for other in _by_stem(folder.entries(containing=f"{owner}.")).get(owner, []):
-        if _describes(index, folder.file(other)):
-            return f"is the index of {other!r}"
-    return None
+def _is_companion(name: str) -> bool:
+    """Whether this is the index or the metadata of some output, and not output itself."""
+    return name.lower().endswith((INDEX_SUFFIX, f".{METADATA_NAME}"))
 
 
 def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
@@ -260,24 +269,5 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
     return by_stem
 
 
-def _is_our_index(folder: Folder, name: str, other_owners: list[str]) -> bool:
-    index = folder.file(name)
-    if index is None or not _looks_like_an_index(index):
-        return False
-    if not other_owners:
-        return True
-    owner = folder.file(described_name(name))
-    if owner is None:
-        return False
-    others = filter(None, map(folder.file, other_owners))
-    return not any(map(holds_records, others)) or _describes(index, owner)
-
-
-def _looks_like_an_index(file: SourceFile) -> bool:
-    """FAISS, MXNet and Git also call their files `.idx`."""
-    with file.open() as stream:
-        return _INDEX_START.match(read_fully(stream, 32)) is not None
-
-
-def _describes(index: SourceFile, file: SourceFile | None) -> bool:
+def _describes(index: File, file: File | None) -> bool:
     return file is not None and valid_bounds(file, index, compression_of(file, "auto")) is not None

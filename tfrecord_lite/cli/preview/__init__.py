@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 
 from ...codec.arrays.pixels import is_image_shape
 from ...errors import SchemaError, plural, printable
-from ...integrity import require_free
 from ...reading.damage import Reporter
 from ...reading.epochs import read_epochs
 from ...reading.options import Settings, to_settings
@@ -85,7 +84,7 @@ def run(options: argparse.Namespace) -> None:
     files = settings.files(common.sources(options))
     target = Target(options.target, settings.storage_options)
     target.require_no_folder()
-    require_free(target, files, options.overwrite)
+    target.require_free([file.name for file in files], options.overwrite)
     class_names = find_tfds_folder(files, settings.storage_options).class_names
     decoder = TileDecoder(options.key, options.label, options.raw, class_names)
     with closing(_tiles(files, settings, decoder, options.limit + _EXTRA_RECORDS)) as found:

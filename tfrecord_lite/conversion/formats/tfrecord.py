@@ -16,9 +16,8 @@ from ...codec.wire.spans import Bytes, Offsets, Spans, copy_spans
 from ...schema import features
 from ...schema.ragged import Ragged
 from ...schema.schema import Schema
-from ...schema.splits import lengths_of
 from ...tables.tabular import ColumnBatch, Metadata, Presence
-from ...writing.shards import Shard
+from ...writing.shards import Sink
 from .interface import OutputSpec
 
 # Frames that lie end to end, and their bounds.
@@ -36,11 +35,12 @@ class Reframer(BlockDecoder[Framed]):
 
 def write(path: str, batches: Iterable[Any], spec: OutputSpec) -> None:
     """Write frames as they are, or with `spec.metadata` encode `ColumnBatch`es."""
-    shard = Shard.at(path, spec.compression)
-    for batch in batches:
-        for data, bounds in [batch] if spec.metadata is None else to_frames(spec.metadata, batch):
-            shard.add_frames(data, lengths_of(bounds))
-    shard.finish(sync=False)
+    with open(path, "wb") as file:
+        sink = Sink(file.write, spec.compression)
+        for batch in batches:
+            for data, _ in [batch] if spec.metadata is None else to_frames(spec.metadata, batch):
+                sink.write(data.data)
+        sink.finish()
 
 
 def to_frames(
