@@ -91,7 +91,7 @@ class Target:
         return [shard_name(self._template(), index, count or 1) for index in range(count or 1)]
 
     def _template(self) -> str:
-        if not self.keeps_suffix_last or is_template(self.name):
+        if is_template(self.name) or not self.keeps_suffix_last:
             return self.name
         stem = os.path.splitext(around_numbers(self.name)[0])[0]
         return stem + SHARD_PLACE + self.name[len(stem) :]
