@@ -3,7 +3,7 @@ PYTHON ?= python3
 TEST_TORCH = torch==2.13.0
 TENSORFLOW = tensorflow-cpu==2.22.0
 
-.PHONY: demo test interop integrations fuzz matrix bench proto clean
+.PHONY: demo test interop integrations fuzz matrix windows bench proto clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -26,6 +26,9 @@ fuzz: .venv-fuzz/ready
 
 matrix:
 	$(PYTHON) tests/matrix.py $(ARGS)
+
+windows:
+	$(PYTHON) tests/windows.py $(ARGS)
 
 bench: .venv-bench/lite/ready .venv-bench/tensorflow/ready .venv-bench/tfx/ready
 	.venv-bench/lite/bin/python benchmarks/run.py --chart docs/speed.svg
