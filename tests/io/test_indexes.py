@@ -102,8 +102,14 @@ def test_two_wrong_lines_give_no_wrong_record(path):
     os.utime(path, (1000, 1000))
     with pytest.raises(tfr.CorruptRecordError, match="rebuild"):
         tfr.Dataset(path, bytes)[1]
-    os.utime(stale, (500, 500))
+    os.remove(stale)
     assert list(tfr.Dataset(path, bytes)) == swapped
+
+
+def test_an_index_that_is_older_than_its_file_is_used(path, scanned):
+    os.utime(*tfr.build_index(path), (1000, 1000))
+    assert list(tfr.Dataset(path, bytes)) == PAYLOADS
+    assert scanned == []
 
 
 def test_an_index_shows_a_cut_between_records(path):

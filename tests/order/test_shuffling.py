@@ -15,7 +15,7 @@ from support import wire
 from support.record_files import SCHEMA, flat, ids, write_numbered, write_parts
 
 import tfrecord_lite as tfr
-from tfrecord_lite.records import sequential as streams
+from tfrecord_lite.records import stream as streams
 
 WAYS = {
     "plain": ("plain", {}),

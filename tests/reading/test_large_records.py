@@ -16,7 +16,8 @@ from support.wire import entry, example, field, flipped, floats, framed, header,
 
 import tfrecord_lite as tfr
 from tfrecord_lite.codec.decode import large
-from tfrecord_lite.records import large_records, random_access, sequential
+from tfrecord_lite.records import large as large_records
+from tfrecord_lite.records import numbered, stream
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="the path needs preadv")
 
@@ -43,10 +44,10 @@ def at_any_size():
         for module, name, value in [
             (large, "_FIRST_CREDIT", 1 << 60),
             (large, "_MAX_CREDIT", 1 << 60),
-            (sequential, "_SMALL_FILE_BYTES", 0),
+            (stream, "_SMALL_FILE_BYTES", 0),
             (large_records, "_MIN_FIRST_RECORD_BYTES", 0),
             (large_records, "MIN_RECORD_BYTES", 1),
-            (random_access, "MIN_RECORD_BYTES", 0),
+            (numbered, "MIN_RECORD_BYTES", 0),
         ]:
             stack.enter_context(mock.patch.object(module, name, value))
         yield

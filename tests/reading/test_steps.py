@@ -103,7 +103,8 @@ def bytes_read(monkeypatch):
     sizes, read_into = [], LocalFile.read_into
 
     def counted(self, target, *ranges):
-        sizes.append(len(target))
+        if set(ranges[1]) != {4}:  # The checksums that name a kept index
+            sizes.append(len(target))
         read_into(self, target, *ranges)
 
     monkeypatch.setattr(LocalFile, "read_into", counted)

@@ -23,7 +23,6 @@ from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError
 from ..inference.statistics import Statistics, collect_statistics
-from ..order.streams import RecordRange
 from ..reading.epochs import read_epochs
 from ..reading.options import Settings
 from ..reading.pipeline import decode_blocks
@@ -32,7 +31,7 @@ from ..records.blocks import Block, BlockCursor, Event
 from ..records.compression import compression_of
 from ..records.file_map import map_file
 from ..records.frame_reader import WHOLE_FILE, ByteRange
-from ..records.sequential import SequentialReader
+from ..records.stream import stream
 from ..schema.dtypes import Array
 from ..storage.files import SourceFile
 from ..tables.tabular import ColumnBatchDecoder
@@ -218,5 +217,4 @@ def _read_chunks(chunks: list[InputChunk], settings: Settings) -> Generator[Even
         if byte_range == WHOLE_FILE:
             yield from read_epochs(files, settings, BlockSizer())
         else:
-            reader = SequentialReader(files, settings.framing)
-            yield from reader.read(RecordRange(0), BlockSizer(), byte_range)
+            yield from stream(files, settings.framing, BlockSizer(), byte_range=byte_range)

@@ -19,8 +19,8 @@ from ..records.block_size import BLOCK_RECORDS, BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
 from ..records.compression import compression_of
 from ..records.indexed import map_plain_files
-from ..records.random_access import RandomAccess
-from ..records.sequential import SequentialReader
+from ..records.numbered import Records
+from ..records.stream import stream, stream_shuffled
 from ..schema.dtypes import Array
 from ..storage.files import SourceFile
 from .options import Settings
@@ -40,11 +40,11 @@ def require_repeatable(files: Sequence[SourceFile], purpose: str) -> None:
 
 
 def read_indexed(
-    records: RandomAccess, order: EpochOrder, positions: Iterable[Array], sizer: BlockSizer
+    records: Records, order: EpochOrder, positions: Iterable[Array], sizer: BlockSizer
 ) -> Generator[Event]:
     """The records at these positions of an epoch's order."""
     for some in positions:
-        yield from records.read_in_blocks(order.records_at(some), sizer)
+        yield from records.read(order.records_at(some), sizer)
 
 
 def read_streamed(
@@ -77,14 +77,14 @@ def _whole_stream(
     files: Sequence[SourceFile], settings: Settings, epoch: int, plan: StreamPlan, sizer: BlockSizer
 ) -> Generator[Event]:
     """Each pass is shuffled by itself, so that it repeats no record before it has given all."""
-    reader, empty_files = SequentialReader(files, settings.framing), set[int]()
+    framing, empty_files = settings.framing, set[int]()
     for number, ranges in enumerate(chain([plan.ranges], plan.later_passes or ())):
         if settings.shuffle_seed is None:
-            events = reader.in_order(sizer, ranges)
+            events = stream(files, framing, sizer, ranges)
         else:
             counters = (epoch, plan.number, number) if number else (epoch, plan.number)
             random = generator(settings.shuffle_seed, Purpose.WINDOWS, *counters)
-            events = reader.shuffled(ranges, settings.shuffle_buffer, random, sizer)
+            events = stream_shuffled(files, framing, sizer, ranges, settings.shuffle_buffer, random)
         if not (yield from _any_records(events)) and plan.later_passes is not None:
             empty_files.update(each.file for each in ranges)
             if len(empty_files) == len(files):

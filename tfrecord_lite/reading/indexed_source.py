@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..codec.decode.decoder import Decoded, Decoder
-from ..codec.steps.layout import StepDecoder
 from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..order.division import every_nth
 from ..records.block_size import BLOCK_RECORDS, BlockSizer
 from ..records.blocks import Event
 from ..records.cache import Cache
-from ..records.indexed import IndexedReader
-from ..records.random_access import RandomAccess, Subset
-from ..records.step_index import StepIndex, index_steps
-from ..records.steps import StepReader
+from ..records.numbered import Records
+from ..records.steps import open_steps
 from ..schema.dtypes import Array
 from ..storage.files import State
 from .collate import Transform
@@ -27,7 +24,7 @@ from .pipeline import decode_blocks
 
 @dataclass(frozen=True)
 class IndexedSource:
-    records: RandomAccess
+    records: Records
     decoder: Decoder
     transform: Transform | None = None
 
@@ -50,10 +47,7 @@ class IndexedSource:
 
     def steps(self, offsets: Any, prefix: str, cache: Cache) -> IndexedSource:
         """The steps of these records, which are read once unless the cache has their index."""
-        if isinstance(self.decoder, StepDecoder):
-            raise TypeError("these are steps already: call steps() on the dataset of episodes")
-        decoder = StepDecoder(self.decoder, offsets, prefix)
-        records = StepReader(self.records, decoder, index_steps(self.records, decoder, cache))
+        records, decoder = open_steps(self.records, self.decoder, offsets, prefix, cache)
         return IndexedSource(records, decoder, self.transform)
 
     def decode(self, indices: Array | None = None) -> Iterator[Decoded]:
@@ -73,25 +67,15 @@ class IndexedSource:
         """These records, or else all of them, as blocks for `decode_events`."""
         everything = every_nth(0, 1, len(self.records), BLOCK_RECORDS)
         for some in everything if indices is None else [indices]:
-            yield from self.records.read_in_blocks(some, sizer)
+            yield from self.records.read(some, sizer)
 
     def to_state(self) -> State:
         """Builtins, NumPy arrays, a `Schema` and the user's transform."""
-        records, decoder = self.records.to_state(), self.decoder
+        records, decoder = self.records, self.decoder
         return {"records": records, "decoder": decoder, "transform": self.transform}
 
     @classmethod
     def from_state(cls, state: State) -> IndexedSource:
         """No file is read."""
         decoder = state["decoder"]
-        return cls(_records_from_state(state["records"], decoder), decoder, state["transform"])
-
-
-def _records_from_state(state: State, decoder: Decoder) -> RandomAccess:
-    if state["kind"] == "subset":
-        return Subset(_records_from_state(state["parent"], decoder), state["numbers"])
-    if state["kind"] == "steps":
-        assert isinstance(decoder, StepDecoder)
-        episodes = _records_from_state(state["episodes"], decoder.episodes)
-        return StepReader(episodes, decoder, StepIndex(**state["index"]))
-    return IndexedReader.from_state(state)
+        return cls(state["records"], decoder, state["transform"])

@@ -14,8 +14,8 @@ from ..errors import CorruptRecordError, did_you_mean
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
 from ..records.cache import Cache
 from ..records.compression import to_compression
-from ..records.counting import count_files
 from ..records.frame_reader import Framing
+from ..records.opening import count_files
 from ..records.sources import Source, resolve
 from ..storage.files import SourceFile
 

@@ -54,6 +54,6 @@ def decode_blocks(
     ):
         for block, decoded in report.without_errors(results):
             if not settings.shuffle:  # Earlier files are finished, so their warnings are complete.
-                report.flush(except_path=block.names[block.files[0]])
+                report.flush(except_path=block.sources[block.files[0]].name)
             progress.add(len(block))
             yield decoded

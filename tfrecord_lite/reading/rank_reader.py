@@ -19,9 +19,9 @@ from ..order.streams import StreamDivision, WorkerId, worker_groups
 from ..records.block_size import BlockSizer
 from ..records.blocks import BlockCursor, Event
 from ..records.cache import Cache
-from ..records.counting import count_files
 from ..records.decoding import decode_events
-from ..records.sequential import SequentialReader
+from ..records.opening import count_files
+from ..records.stream import stream
 from ..storage.files import State
 from .batching import Batcher
 from .epochs import read_indexed, read_streamed
@@ -233,7 +233,7 @@ class RankReader:
     def _all_records(self) -> Generator[Event]:
         """In order. For a subset those are not the records of its files, which may be held out."""
         if self.records is None:
-            return SequentialReader(self.files, self.settings.framing).in_order(BlockSizer())
+            return stream(self.files, self.settings.framing, BlockSizer())
         records, sizer = self.records, BlockSizer()
         numbers = every_nth(0, 1, len(records), _SUBSTITUTE_RECORDS)
-        return (event for some in numbers for event in records.read_in_blocks(some, sizer))
+        return (event for some in numbers for event in records.read(some, sizer))

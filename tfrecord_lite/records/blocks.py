@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,34 +12,45 @@ from ..codec.decode.decoder import Decoded
 from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
 from ..errors import TFRecordError, placed
 from ..schema.splits import splits_of
+from ..storage.files import File
 from .block_size import BLOCK_BYTES
 
 _Error = TypeVar("_Error", bound=TFRecordError)
 
 
+class Origins(NamedTuple):
+    """For each of some records: which of the files holds it, its number there, and its offset."""
+
+    files: Offsets
+    numbers: Offsets
+    offsets: Offsets
+
+
 @dataclass(slots=True)
 class Block:
-    """Record `i` is number `numbers[i]` of the file `names[files[i]]`, at `offsets[i]`.
+    """Record `i` is number `numbers[i]` of the file `sources[files[i]]`, at `offsets[i]`.
 
-    Large records may have been `decoded` as they were read. Only the lengths of their payloads are
-    then kept, and the buffer is empty.
+    If the records are `steps`, those are of their episodes. Large records may have been `decoded`
+    as they were read. Only the lengths of their payloads are then kept, and the buffer is empty.
     """
 
     buffer: Bytes
     payloads: Spans
-    names: Sequence[str]
+    sources: Sequence[File]
     files: Offsets
     numbers: Offsets
     offsets: Offsets
-    decoded: Decoded | None = field(default=None, kw_only=True)
+    steps: Offsets | None = None
+    decoded: Decoded | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, rows: Any) -> Block:
         origins = self.files[rows], self.numbers[rows], self.offsets[rows]
+        steps = None if self.steps is None else self.steps[rows]
         decoded = None if self.decoded is None else self.decoded[rows]
-        return Block(self.buffer, self.payloads[rows], self.names, *origins, decoded=decoded)
+        return Block(self.buffer, self.payloads[rows], self.sources, *origins, steps, decoded)
 
     @property
     def payload_bytes(self) -> int:
@@ -49,7 +60,7 @@ class Block:
         return to_bytes(self.buffer, self.payloads).tolist()
 
     def locate(self, error: _Error, row: int) -> _Error:
-        path = self.names[self.files[row]]
+        path = self.sources[self.files[row]].name
         return placed(error, path=path, record=self.numbers[row], offset=self.offsets[row])
 
 
@@ -85,7 +96,8 @@ class BlockJoiner:
 
     def __init__(self, capacity: int) -> None:
         self._buffer, self._size, self._records = new_buffer(capacity), 0, 0
-        self._names: Sequence[str] = ()
+        self._sources: Sequence[File] = ()
+        self._has_steps = False
         self._columns: list[tuple[Offsets, ...]] = []
 
     def __len__(self) -> int:
@@ -105,15 +117,19 @@ class BlockJoiner:
         else:
             self._buffer[position : self._size] = block.buffer[first : first + size]
             starts = block.payloads.starts + (position - first)
-        self._names, self._records = block.names, self._records + len(block)
+        self._sources, self._records = block.sources, self._records + len(block)
+        # A mixture may have whole records among its steps.
+        steps = np.zeros_like(starts) if block.steps is None else block.steps
+        self._has_steps |= block.steps is not None
         origins = block.files, block.numbers, block.offsets
-        self._columns.append((starts, block.payloads.lengths, *origins))
+        self._columns.append((starts, block.payloads.lengths, *origins, steps))
 
     def finish(self) -> Block:
-        starts, lengths, *origins = map(np.concatenate, zip(*self._columns, strict=True))
-        return Block(
-            self._buffer[: self._size + PADDING], Spans(starts, lengths), self._names, *origins
-        )
+        columns = list(zip(*self._columns, strict=True))
+        starts, lengths, files, numbers, offsets = map(np.concatenate, columns[:-1])
+        steps = np.concatenate(columns[-1]) if self._has_steps else None
+        buffer, payloads = self._buffer[: self._size + PADDING], Spans(starts, lengths)
+        return Block(buffer, payloads, self._sources, files, numbers, offsets, steps)
 
 
 def _extent(block: Block) -> tuple[int | None, int]:

@@ -1,230 +1,396 @@
-"""What is kept in `cache_dir`: plain copies of compressed files, counts, and step indexes."""
+"""Local copies, and what else `cache_dir` keeps: counts of records, and step indexes.
+
+A *local copy* is a plain file with the valid frames of a compressed or remote one, at the offsets
+that they have there once inflated. It is written in a `WorkFolder`, where the processes that want
+the same files take turns, so that the first makes the copies and the others find them. A finished
+copy moves into `cache_dir`, or else stays in the work folder and goes with it.
+"""
 
 from __future__ import annotations
 
 import errno
 import hashlib
+import math
 import os
-import shutil
+import re
 import tempfile
+import threading
 import warnings
-import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from ..errors import CorruptRecordError, printable
-from ..storage.files import Location, SourceFile, State
+from ..errors import CorruptRecordError, plural, printable
+from ..progress import SILENT_SECONDS, Progress
+from ..storage.files import File, Location
 from ..storage.local import LocalFile, LocalVersion
-from ..storage.staging import staging_path
+from ..storage.parallel import ordered_map
+from ..storage.read_ahead import read_ahead
+from ..storage.work_folder import WorkFolder, random_key, sweep
 from .file_map import FileMap, for_mapping, map_file, scan_file
-from .frame_reader import Frames, Framing, OnDamage, OnFrames, raise_damage, walk_frames
-from .index import indexes_beside, valid_bounds
+from .frame_reader import Frames, Framing, OnDamage, ignore_damage, raise_damage
+from .index import index_ends
 
-# Part of every name in the cache, so that a release never misreads another's files.
-_FORMAT = "v1"
+MAX_CACHE_BYTES = 2**31
+
+# Starts every name in the cache, so that a release never misreads another's files.
+_FORMAT = "v2"
+# A copy's name has its size, since a copy that is cut between two records looks whole.
+_COPY_NAME = re.compile(rf"{_FORMAT}-([0-9a-f]{{32}})-(\d+)\.tfrecord")
+_PARTIAL_SUFFIX = ".partial"
 _READ_ONLY_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS)
+_FULL_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DOWNLOADS = 32
+# Remote files that add up to less than this many times the largest are fetched in parts.
+_FEW_FILES = 12
+_READ_AHEAD_BYTES = 64 << 20
 
 
 class Cache:
-    """With no folder given, a temporary one is made on demand and goes when this object does."""
+    """The options `cache_dir` and `max_cache_bytes`. With no folder, `store` keeps nothing."""
 
-    def __init__(self, folder: Location | None) -> None:
-        self._folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
-        self._temporary: str | None = None
-        self._is_read_only = False
+    def __init__(self, folder: Location | None = None, max_bytes: int = MAX_CACHE_BYTES) -> None:
+        self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
+        self.max_bytes = max_bytes
+        self._is_read_only, self._swept = False, set[str]()
 
-    @property
-    def is_lasting(self) -> bool:
-        """Whether the user gave a folder, which other processes and later runs may share."""
-        return self._folder is not None
+    def to_state(self) -> Any:  # Until its callers pickle the cache itself
+        return self
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_temporary": None}
+    @staticmethod
+    def from_state(state: Cache) -> Cache:
+        return state
 
-    def to_state(self) -> State:
-        """The temporary folder is left out, because it belongs to the process that made it."""
-        return {"folder": self._folder, "is_read_only": self._is_read_only}
-
-    @classmethod
-    def from_state(cls, state: State) -> Cache:
-        cache = cls(state["folder"])
-        cache._is_read_only = state["is_read_only"]
-        return cache
-
-    def plain_copy(
-        self,
-        file: SourceFile,
-        framing: Framing,
-        report: OnDamage,
-        on_frames: OnFrames | None = None,
-    ) -> tuple[LocalFile, FileMap]:
-        """The file's valid frames at their own offsets, in a local file that can seek."""
-        cached = self.path(file, "tfrecord")
-        if cached and (found := _map_earlier_copy(cached, framing)):
-            return self._open_copy(cached, file, framing), found
-        if cached and not self._can_write():
-            cached = None
-        damage: list[CorruptRecordError] = []
-        with self._staging(self._folder if cached else None) as path:
-            on_damage = damage.append if framing.recovers else raise_damage
-            found = _copy_frames(file, path, framing, on_damage, on_frames)
-            # A later run that found the copy of a damaged file would not hear of the damage.
-            if cached and not damage:
-                os.replace(path, cached)
-                path = cached
-            else:
-                name = f"{os.urandom(12).hex()}.tfrecord"
-                path = shutil.move(path, os.path.join(self._temporary_folder(), name))
-        for error in damage:
-            report(error)
-        return self._open_copy(path, file, framing), found
-
-    def has_copy(self, file: SourceFile) -> bool:
-        return os.path.exists(self.path(file, "tfrecord") or "")
-
-    def stored_count(self, file: SourceFile, framing: Framing) -> int | None:
-        """The number of records, if it can be had without reading them."""
-        if file.known_count is not None:
-            return file.known_count
-        if path := self.path(file, "count"):
-            with suppress(OSError, ValueError), open(path, encoding="ascii") as stored:
-                return int(stored.read())
-        for index in indexes_beside(file):
-            if (bounds := valid_bounds(file, index, framing.compression)) is not None:
-                return len(bounds) - 1
+    def load(self, file: File, suffix: str) -> bytes | None:
+        """What `store` kept for this version of the file. It may have been damaged since."""
+        if path := self._path(file, suffix):
+            with suppress(OSError), open(path, "rb") as stored:
+                return stored.read()
         return None
 
-    def count(self, file: SourceFile, framing: Framing, on_frames: OnFrames) -> int:
-        """Read the file to count its records, with each damaged place as one."""
-        on_damage = _ignore if framing.recovers else raise_damage
-        valid, damaged = walk_frames(file, for_mapping(framing), on_damage, on_frames)
-        if not damaged:
-            self.store(file, "count", lambda output: output.write(b"%d\n" % valid))
-        return valid + len(damaged)
+    def store(self, file: File, suffix: str, data: bytes | memoryview) -> None:
+        if (path := self._path(file, suffix)) and (work := self.lasting_folder(random_key())):
+            try:
+                with _naming_options(work.parent):
+                    partial, output = _create(work, file)
+                    with output:
+                        output.write(data)
+                    _publish(partial, path)
+            finally:
+                work.release()
 
-    def store(self, file: SourceFile, suffix: str, write: Callable[[BinaryIO], object]) -> None:
-        """Keep what `write` writes at `path(file, suffix)`, if there is such a place."""
-        if (path := self.path(file, suffix)) and self._can_write():
-            with self._staging(self._folder) as partial:
-                with open(partial, "wb") as output:
-                    write(output)
-                os.replace(partial, path)
-
-    def _open_copy(self, path: str, original: SourceFile, framing: Framing) -> PlainCopy:
-        # Another rank may put its own, equal copy in this one's place at any time.
-        version = LocalVersion(None, may_be_replaced=True)
-        kept = original if original.is_picklable else None
-        return PlainCopy(path, os.path.getsize(path), version, kept, framing, self)
-
-    def path(self, file: SourceFile, suffix: str) -> str | None:
-        """A name that changes when the file does; None for a stream, or with no folder."""
-        identity = file.identity()
-        if self._folder is None or identity is None:
+    def _path(self, file: File, suffix: str) -> str | None:
+        if self.folder is None or file.version is None:
             return None
-        digest = hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32]
-        return os.path.join(self._folder, f"{_FORMAT}-{digest}.{suffix}")
+        return os.path.join(self.folder, f"{_FORMAT}-{_digest(file.version)}.{suffix}")
 
-    def _can_write(self) -> bool:
+    def work_folder(self, key: str) -> WorkFolder:
+        """A held folder in `cache_dir` if that can be written, or else in the temporary folder."""
+        return self.lasting_folder(key) or self._held(tempfile.gettempdir(), key)
+
+    def lasting_folder(self, key: str) -> WorkFolder | None:
         """Try it, since permission bits do not tell on a network file system. Warn once if not."""
-        if self._is_read_only:
-            return False
+        if self.folder is None or self._is_read_only:
+            return None
         try:
-            with self._staging(self._folder) as path:
-                open(path, "xb").close()
+            return self._held(self.folder, key)
         except OSError as error:
             if error.errno not in _READ_ONLY_ERRORS:
                 raise
             self._is_read_only = True
             warnings.warn(
-                f"cache_dir '{printable(str(self._folder))}' cannot be written ({error.strerror}). "
+                f"cache_dir '{printable(self.folder)}' cannot be written ({error.strerror}). "
                 "What it lacks is made anew in each run, with copies in the temporary folder.",
                 stacklevel=2,
             )
-        return not self._is_read_only
+            return None
 
-    def _staging(self, folder: str | None) -> AbstractContextManager[str]:
-        """A unique path, since several ranks may fill one cache at once."""
-        return staging_path(folder or self._temporary_folder(), "cache")
+    def _held(self, parent: str, key: str) -> WorkFolder:
+        if parent not in self._swept:
+            self._swept.add(parent)
+            sweep(parent)
+        folder = WorkFolder(parent, key)
+        with _naming_options(parent):
+            folder.hold()
+        return folder
 
-    def _temporary_folder(self) -> str:
-        if self._temporary is None:
-            self._temporary = tempfile.mkdtemp(prefix="tfrecord_lite-")
-            weakref.finalize(self, _remove, self._temporary, os.getpid())
-        return self._temporary
+
+class _Copy(NamedTuple):
+    """`frames` is None for a copy that was found, until it has been mapped."""
+
+    path: str
+    size: int
+    frames: FileMap | None = None
 
 
-class PlainCopy(LocalFile):
-    """A copy in the cache. If it has been deleted, as a temporary one is, it is made again."""
+class TooLargeError(Exception):
+    """The copies would take more bytes than they may."""
 
-    def __init__(
+
+class LocalCopies:
+    """The local copies of some files. Temporary ones last as long as any of them is in use."""
+
+    def __init__(self, files: Sequence[File], framing: Framing, cache: Cache) -> None:
+        self._framing, self._cache = framing, cache
+        versions = sorted({file.version for file in files if file.version is not None})
+        self._key = _digest(*versions) if versions else random_key()
+        # The work folder, if a copy lies in it.
+        self.folder: WorkFolder | None = None
+
+    def make(
         self,
-        path: str,
-        size: int,
-        version: LocalVersion,
-        original: SourceFile | None,
-        framing: Framing,
-        cache: Cache,
+        files: Sequence[File],
+        on_damage: OnDamage,
+        max_bytes: float = math.inf,
+        is_shown: bool = False,
+    ) -> list[tuple[File, FileMap]]:
+        """A copy of each file with its map, from those that exist where possible.
+
+        Raises:
+            TooLargeError: If they take more than `max_bytes`. No more than that was written.
+        """
+        # Nothing would show that a file with no version has changed, so its copy is never found.
+        keys = [_digest(file.version) if file.version else random_key() for file in files]
+        wanted = dict(zip(keys, files, strict=True))
+        copies = self._mapped(self._found(self._cache.folder, wanted, max_bytes), wanted)
+        if len(copies) < len(wanted):
+            self._complete(copies, wanted, on_damage, max_bytes, is_shown)
+        return [
+            (LocalCopy(copies[key], file, self), frames)
+            for key, file in zip(keys, files, strict=True)
+            if (frames := copies[key].frames)
+        ]
+
+    def _complete(
+        self,
+        copies: dict[str, _Copy],
+        wanted: dict[str, File],
+        on_damage: OnDamage,
+        max_bytes: float,
+        is_shown: bool,
     ) -> None:
-        super().__init__(path, size, version)
-        self._original, self._framing, self._cache = original, framing, cache
+        """Add the copies that are missing, or that another process is making."""
+        work = self.folder or self._cache.work_folder(self._key)
+        try:
+            # Others' copies are mapped after the turn, so that all ranks map at once. A second
+            # turn is needed only for those that prove damaged.
+            for trusts_others in (True, False):
+                if not (missing := {key: wanted[key] for key in wanted if key not in copies}):
+                    break
+                with _naming_options(work.parent):
+                    work.hold()
+                    with work.turn():
+                        room = max_bytes - sum(copy.size for copy in copies.values())
+                        found = self._found(self._home(work), missing, room, trusts_others)
+                        room -= sum(copy.size for copy in found.values())
+                        absent = {key: missing[key] for key in missing if key not in found}
+                        copies |= self._copy(absent, work, on_damage, room, max_bytes, is_shown)
+                copies |= self._mapped(found, wanted)
+            if any(os.path.dirname(copy.path) == work.path for copy in copies.values()):
+                self.folder = work
+        finally:
+            if work is not self.folder:
+                work.release()
 
-    def _state(self) -> State:
-        return {
-            **super()._state(),
-            "kind": "copy",
-            "original": self._original and self._original.to_state(),
-            "framing": self._framing.to_state(),
-            "cache": self._cache.to_state(),
-        }
+    def _home(self, work: WorkFolder) -> str:
+        """Where the copies go that other processes may use."""
+        return work.parent if work.parent == self._cache.folder else work.path
 
-    @classmethod
-    def restore(cls, state: State, original: SourceFile | None) -> PlainCopy:
-        version = LocalVersion.from_state(state["version"])
-        framing, cache = Framing.from_state(state["framing"]), Cache.from_state(state["cache"])
-        return cls(state["path"], state["size"], version, original, framing, cache)
+    def _found(
+        self, folder: str | None, wanted: dict[str, File], max_bytes: float, is_trusted: bool = True
+    ) -> dict[str, _Copy]:
+        found = {}
+        with suppress(FileNotFoundError, PermissionError):
+            for name in os.listdir(folder) if folder and is_trusted else ():
+                if (match := _COPY_NAME.fullmatch(name)) and match[1] in wanted:
+                    found[match[1]] = _Copy(os.path.join(str(folder), name), int(match[2]))
+        if sum(copy.size for copy in found.values()) > max_bytes:
+            raise TooLargeError
+        return found
+
+    def _mapped(self, found: dict[str, _Copy], wanted: dict[str, File]) -> dict[str, _Copy]:
+        """Those that are whole and valid, and not private to another user."""
+        plain = replace(for_mapping(self._framing), compression="", recovers=False)
+        plain, mapped = replace(plain, consults_index=False), {}
+        for key, (path, size, _) in found.items():
+            file = LocalFile(path, size)
+            file.records = wanted[key].records
+            with suppress(FileNotFoundError, PermissionError, CorruptRecordError):
+                if os.path.getsize(path) == size:
+                    mapped[key] = _Copy(path, size, map_file(file, plain, raise_damage))
+        return mapped
+
+    def _copy(
+        self,
+        files: dict[str, File],
+        work: WorkFolder,
+        on_damage: OnDamage,
+        room: float,
+        max_bytes: float,
+        is_shown: bool,
+    ) -> dict[str, _Copy]:
+        """Make these copies in `room` bytes. It is this process's turn in the work folder."""
+        home, copies = self._home(work), dict[str, _Copy]()
+        # Spares the ranks that are waiting, and later runs, finding it out again.
+        verdict = _digest(self._key, self._framing, max_bytes)
+        too_large = os.path.join(home, f"{_FORMAT}-{verdict}.too-large")
+        if os.path.exists(too_large):
+            raise TooLargeError
+        _remove_partial_files(work)  # Of a process that was killed during its turn.
+        advice = f"Making plain local copies of {plural(len(files), 'file')} in {work.parent}"
+        progress = Progress(True, "copied", 0 if is_shown else SILENT_SECONDS, printable(advice))
+        try:
+            with progress, _Copier(self._framing, work, room, progress).copying(files) as results:
+                for key, (copy, damage) in zip(files, results, strict=True):
+                    # Whoever found the copy of a damaged file would not hear of the damage.
+                    is_shared = files[key].version is not None and not damage
+                    path = os.path.join(home, f"{_FORMAT}-{key}-{copy.size}.tfrecord")
+                    if not (is_shared and _publish(copy.path, path)):
+                        os.rename(copy.path, path := copy.path.removesuffix(_PARTIAL_SUFFIX))
+                    copies[key] = copy._replace(path=path)
+                    for error in damage:
+                        on_damage(error)
+        except TooLargeError:
+            with suppress(OSError):
+                if all(file.version for file in files.values()):
+                    open(too_large, "wb").close()
+                for copy in copies.values():
+                    os.remove(copy.path)
+            raise
+        finally:
+            _remove_partial_files(work)
+        return copies
+
+
+class _Copier:
+    """Writes the valid frames of many files at once, and no more than `room` bytes in all."""
+
+    def __init__(self, framing: Framing, work: WorkFolder, room: float, progress: Progress) -> None:
+        self._framing, self._work, self._room, self._progress = framing, work, room, progress
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def copying(
+        self, files: dict[str, File]
+    ) -> Iterator[Iterator[tuple[_Copy, list[CorruptRecordError]]]]:
+        """Each file's copy and its damage, in order. Leaving the block stops the work."""
+        sources = list(files.values())
+        sizes = [file.size or 0 for file in sources if file.access == "remote"]
+        # One connection is slow, so it takes many files or many parts to fill the network.
+        is_in_parts = sum(sizes) < _FEW_FILES * max(sizes, default=0)
+        threads = _DOWNLOADS if sizes else min(_DOWNLOADS, os.cpu_count() or 1)
+        if is_in_parts or any(file.access in ("serial", "once") for file in sources):
+            threads = 1
+        parted = sources if is_in_parts else []
+        with read_ahead(parted, 1, _READ_AHEAD_BYTES, index_ends) as upcoming:
+            items = upcoming if is_in_parts else sources
+            with closing(ordered_map(self._copy, items, threads, ahead=2 * threads)) as results:
+                try:
+                    yield results
+                finally:
+                    self._room = -1
+
+    def _copy(self, file: File) -> tuple[_Copy, list[CorruptRecordError]]:
+        damage: list[CorruptRecordError] = []
+        path, output = _create(self._work, file)
+
+        def keep(frames: Frames) -> None:
+            start, data = int(frames.offsets[0]), frames.data
+            with self._lock:
+                self._room -= start + len(data) - output.tell()
+                if self._room < 0:
+                    raise TooLargeError
+                self._progress.add(len(frames.offsets))
+            output.seek(start)
+            output.write(data.data)
+
+        with output:
+            frames = scan_file(file, self._framing, damage.append, keep)
+            return _Copy(path, output.tell(), frames), damage
+
+
+class LocalCopy(LocalFile):
+    """A copy, with its original's name and labels. If it has been deleted, it is made again."""
+
+    def __init__(self, copy: _Copy, original: File, copies: LocalCopies) -> None:
+        # Another machine may put its own, equal copy in this one's place at any time.
+        super().__init__(copy.path, copy.size, LocalVersion(None, may_be_replaced=True))
+        self.name, self.part, self.partitions = original.name, original.part, original.partitions
+        self.records, self.split = original.records, original.split
+        vars(self)["version"] = original.version
+        self._original, self._copies = original if original.is_picklable else None, copies
 
     def open_descriptor(self) -> int:
+        if (folder := self._copies.folder) and not folder.is_held:  # This object was unpickled.
+            folder.hold()
         try:
             return super().open_descriptor()
         except FileNotFoundError:
             if self._original is None:
                 raise
-        # Raises if the original has changed: the cache may already hold a copy of its successor.
-        self._original.pin_version()
         # Any damage was reported when the first copy was made.
-        self.path = self._cache.plain_copy(self._original, self._framing, _ignore)[0].path
+        ((copy, _),) = self._copies.make([self._original], ignore_damage)
+        assert isinstance(copy, LocalCopy)
+        self.path = copy.path
         return super().open_descriptor()
 
+    @property
+    def is_only_for_speed(self) -> bool:
+        """Whether the original is plain and could have been read by range where it lies."""
+        original = self._original
+        if original is None or original.access == "local":
+            return False
+        return original.size == self.size and original.serves_ranges()
 
-def _map_earlier_copy(path: str, framing: Framing) -> FileMap | None:
-    """None if there is no copy, or it is damaged or another user's."""
-    plain = replace(for_mapping(framing), compression="", recovers=False)
-    try:
-        return map_file(LocalFile(path, os.path.getsize(path)), plain, raise_damage)
-    except (FileNotFoundError, PermissionError, CorruptRecordError):
+    def beside(self, name: str) -> None:
         return None
 
 
-def _copy_frames(
-    file: SourceFile, path: str, framing: Framing, report: OnDamage, on_frames: OnFrames | None
-) -> FileMap:
-    with open(path, "wb") as output:
-
-        def keep(frames: Frames) -> None:
-            output.seek(frames.offsets[0])
-            output.write(frames.data.data)
-            if on_frames:
-                on_frames(frames)
-
-        return scan_file(file, framing, report, keep)
+PlainCopy: Any = LocalCopy  # The former name
 
 
-def _ignore(error: CorruptRecordError) -> None:
-    pass
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def _create(work: WorkFolder, original: File) -> tuple[str, BinaryIO]:
+    """A new partial file, which nobody may read who may not read a local original."""
+    path, mode = os.path.join(work.path, random_key() + _PARTIAL_SUFFIX), 0o666
+    if isinstance(original, LocalFile):
+        status = os.stat(original.path)
+        is_same_group = status.st_gid == os.stat(work.path).st_gid
+        mode = 0o600 | status.st_mode & (0o044 if is_same_group or status.st_mode & 0o004 else 0)
+    return path, open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+def _publish(partial: str, path: str) -> bool:
+    """False if the file of that name is another user's or, on Windows, is open."""
+    try:
+        os.replace(partial, path)
+    except PermissionError:
+        return False
+    return True
+
+
+def _remove_partial_files(work: WorkFolder) -> None:
+    with suppress(OSError):
+        for name in os.listdir(work.path):
+            if name.endswith(_PARTIAL_SUFFIX):
+                os.remove(os.path.join(work.path, name))
+
+
+@contextmanager
+def _naming_options(folder: str) -> Iterator[None]:
+    """Give a full disk its remedies."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _FULL_DISK_ERRORS:
+            raise
+        raise OSError(
+            error.errno,
+            f"there is no room for local copies in '{printable(folder)}' ({error.strerror}). Give "
+            "a cache_dir on a disk with room, or lower max_cache_bytes, above which files that can "
+            "be streamed are not copied.",
+        ) from None

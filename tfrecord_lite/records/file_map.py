@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 from ..codec.wire import frames
 from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES
 from ..schema.dtypes import Array
-from ..storage.files import SourceFile
+from ..storage.files import File
+from ..storage.local import LocalFile, read_at
 from .frame_reader import Frames, Framing, OnDamage, OnFrames, walk_frames
-from .index import indexes_beside, records_promised_past, spot_checks, valid_bounds
+from .index import indexes_beside, read_pieces, records_promised_past, spot_checks, valid_bounds
 
 # Past this frame size, reading only the headers beats reading the file through.
 _LARGE_FRAME = 1 << 15
@@ -34,7 +35,7 @@ def for_mapping(framing: Framing) -> Framing:
     return replace(framing, checks_payloads=framing.recovers and framing.checks_payloads)
 
 
-def map_file(file: SourceFile, framing: Framing, report: OnDamage) -> FileMap:
+def map_file(file: File, framing: Framing, report: OnDamage) -> FileMap:
     """From a valid index if there is one, or else from one pass over the file.
 
     Payloads are read only if `framing` asks for them to be checked.
@@ -42,9 +43,7 @@ def map_file(file: SourceFile, framing: Framing, report: OnDamage) -> FileMap:
     return map_without_reading(file, framing) or map_by_reading(file, framing, report)
 
 
-def map_without_reading(
-    file: SourceFile, framing: Framing, index: SourceFile | None = None
-) -> FileMap | None:
+def map_without_reading(file: File, framing: Framing, index: File | None = None) -> FileMap | None:
     """A plain file's map from an index or its headers. If anything is wrong, reading tells what."""
     bounds = None if framing.checks_payloads else _bounds_without_reading(file, index)
     if bounds is None or len(bounds) - 1 < (file.records or 0):
@@ -58,7 +57,7 @@ def map_without_reading(
 
 
 def map_by_reading(
-    file: SourceFile, framing: Framing, report: OnDamage, on_frames: OnFrames | None = None
+    file: File, framing: Framing, report: OnDamage, on_frames: OnFrames | None = None
 ) -> FileMap:
     def remember(found: Frames) -> None:
         file.remember(int(found.offsets[0]), found.data.data)
@@ -68,23 +67,23 @@ def map_by_reading(
     return scan_file(file, framing, report, remember)
 
 
-def _remember_some_checksums(file: SourceFile, bounds: Array) -> None:
+def _remember_some_checksums(file: File, bounds: Array) -> None:
     """The file was not read through, so the stored checksums of a few records stand for it."""
-    if file.can_seek_cheaply:
-        starts = (bounds[spot_checks(len(bounds) - 1) + 1] - CHECKSUM_BYTES).tolist()
-        checksums = file.read_ranges(starts, [CHECKSUM_BYTES] * len(starts))
-        for start, checksum in zip(starts, checksums, strict=True):
-            file.remember(start, checksum)
+    if file.access == "local":
+        starts = bounds[spot_checks(len(bounds) - 1) + 1] - CHECKSUM_BYTES
+        data = read_pieces(file, starts, CHECKSUM_BYTES)
+        for number, start in enumerate(starts.tolist()):
+            file.remember(start, data[number * CHECKSUM_BYTES : (number + 1) * CHECKSUM_BYTES])
 
 
-def _bounds_without_reading(file: SourceFile, index: SourceFile | None) -> Array | None:
+def _bounds_without_reading(file: File, index: File | None) -> Array | None:
     for candidate in [index] if index else indexes_beside(file):
         if (bounds := valid_bounds(file, candidate, "")) is not None:
             return bounds
-    return _hop_large_frames(file) if file.can_seek_cheaply else None
+    return _hop_large_frames(file) if isinstance(file, LocalFile) else None
 
 
-def scan_file(file: SourceFile, framing: Framing, report: OnDamage, on_frames: OnFrames) -> FileMap:
+def scan_file(file: File, framing: Framing, report: OnDamage, on_frames: OnFrames) -> FileMap:
     """Map a file by reading it through. `on_frames` is given its valid frames on the way."""
     offsets, sizes = GrowingArray(np.int64), GrowingArray(np.uint32)
 
@@ -103,24 +102,33 @@ class GrowingArray:
     """An array that grows in place. Joining a list of parts would hold everything twice."""
 
     def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype, self._bytes = dtype, bytearray()
+        # The first part is copied only once there is a second.
+        self._first, self._bytes = np.empty(0, dtype), bytearray()
 
     def extend(self, values: Array) -> None:
-        self._bytes += np.ascontiguousarray(values, self._dtype).data
+        values = np.ascontiguousarray(values, self._first.dtype)
+        if not (len(self._first) or self._bytes):
+            self._first = values
+        else:
+            self._bytes += self._first.data
+            self._bytes += values.data
+            self._first = np.empty(0, values.dtype)
 
     def array(self) -> Array:
-        return np.frombuffer(self._bytes, self._dtype)
+        return np.frombuffer(self._bytes, self._first.dtype) if self._bytes else self._first
 
 
-def _hop_large_frames(file: SourceFile) -> Array | None:
+def _hop_large_frames(file: LocalFile) -> Array | None:
     """The frames' bounds by reading headers alone; None if they are small or anything is wrong."""
     bounds, size = [0], file.size or 0
-    with file.range_reader() as read_at:
+    with file.open() as stream:
+        descriptor = stream.file.fileno()
         while bounds[-1] < size:
-            header = read_at(bounds[-1], HEADER_BYTES)
-            if not frames.is_valid_header(header) or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
+            length = frames.valid_length(read_at(descriptor, HEADER_BYTES, bounds[-1]))
+            if length is None or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
                 return None
-            bounds.append(bounds[-1] + frames.claimed_length(header) + FRAMING_BYTES)
+            bounds.append(bounds[-1] + length + FRAMING_BYTES)
+        file.require_unchanged(descriptor)
     count = len(bounds) - 1
     if not count or bounds[-1] != size or records_promised_past(file, count, bounds[-2], size):
         return None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Bytes, Offsets, Spans
 from ..errors import CorruptRecordError, Message, message_of, option_hint, plural
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
-from ..storage.files import SourceFile, State
+from ..storage.files import File
 from ..storage.streams import Readable, ReadBuffer
 from . import lookalikes
 from .block_size import SCAN_BLOCK_BYTES, BlockSizer
@@ -52,13 +52,6 @@ class Framing:
     recovers: bool = False
     # Whether an index that lists more records shows the file to be cut.
     consults_index: bool = True
-
-    def to_state(self) -> State:
-        return asdict(self)
-
-    @classmethod
-    def from_state(cls, state: State) -> Framing:
-        return cls(**state)
 
 
 class ByteRange(NamedTuple):
@@ -101,8 +94,12 @@ def raise_damage(error: CorruptRecordError) -> NoReturn:
     raise error
 
 
+def ignore_damage(error: CorruptRecordError) -> None:
+    pass
+
+
 def walk_frames(
-    file: SourceFile, framing: Framing, on_damage: OnDamage, on_frames: OnFrames | None = None
+    file: File, framing: Framing, on_damage: OnDamage, on_frames: OnFrames | None = None
 ) -> tuple[int, list[int]]:
     """Read a whole file, passing its valid frames and its damage to the callbacks in order.
 
@@ -123,7 +120,7 @@ def walk_frames(
 
 
 def read_frames(
-    file: SourceFile,
+    file: File,
     framing: Framing,
     sizer: BlockSizer,
     byte_range: ByteRange = WHOLE_FILE,
@@ -148,7 +145,7 @@ def read_frames(
 class _Reader:
     def __init__(
         self,
-        file: SourceFile,
+        file: File,
         framing: Framing,
         compression: str,
         buffer: ReadBuffer,

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, claimed_length, is_valid_header
+from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, valid_length
 from ..codec.wire.spans import Offsets
 from ..errors import printable
-from ..storage.files import SourceFile
+from ..storage.files import File
 from ..storage.streams import read_fully
-from .compression import compression_of
+from .compression import compression_of, gzip_trailer_size
 
 INDEX_SUFFIX = ".idx"
 _CHUNK_BYTES = 1 << 20
@@ -22,6 +22,8 @@ _SPOT_CHECKS = 64
 # Each look at a remote file is a request, so only the headers in one range this long are checked.
 _REMOTE_CHECK_BYTES = 1 << 10
 
+_last_offsets = WeakKeyDictionary[File, int]()
+
 
 def index_names(base_name: str) -> list[str]:
     """Our name for a file's index, and then those that other tools give it."""
@@ -29,9 +31,9 @@ def index_names(base_name: str) -> list[str]:
     return [base_name + INDEX_SUFFIX, stem + INDEX_SUFFIX, stem + ".tfindex", stem + ".index"]
 
 
-def indexes_beside(file: SourceFile) -> Iterator[SourceFile]:
+def indexes_beside(file: File) -> Iterator[File]:
     # Each look at a remote folder is a request.
-    names = index_names(file.base_name)[: None if file.can_seek_cheaply else 1]
+    names = index_names(file.base_name)[: None if file.access == "local" else 1]
     return filter(None, map(file.beside, dict.fromkeys(names)))
 
 
@@ -40,7 +42,7 @@ def format_lines(offsets: Offsets, sizes: Offsets) -> bytes:
     return b"%d %d\n" * len(offsets) % tuple(numbers)
 
 
-def read_bounds(index: SourceFile) -> Offsets | None:
+def read_bounds(index: File) -> Offsets | None:
     """Where each frame starts and where the last ends; None if this is not a whole index."""
     bounds, rest, end = bytearray(), b"", 0
     with index.open() as stream:
@@ -67,22 +69,20 @@ def _lie_end_to_end(starts: Offsets, sizes: Offsets) -> bool:
     return bool(are_frames) and np.array_equal(starts[1:], starts[:-1] + sizes[:-1])
 
 
-def valid_bounds(file: SourceFile, index: SourceFile, compression: str) -> Offsets | None:
-    """The index's bounds, if it describes the file as it is now. `compression` may be "auto"."""
-    written, indexed = file.modified(), index.modified()
-    if written is not None and indexed is not None and indexed < written:
-        return None
+def valid_bounds(file: File, index: File, compression: str) -> Offsets | None:
+    """The index's bounds, if it describes the file as it is now. `compression` may be "auto".
+
+    Only the content counts. Times say nothing, since downloads and copies finish in any order.
+    """
     bounds = read_bounds(index)
     if bounds is None or file.size is None:
         return None
     # Valid headers where the index says also show that the file is plain, without sniffing it.
     if compression in ("", "auto") and bounds[-1] == file.size and _headers_agree(file, bounds):
         return bounds
-    # A gzip member ends with its inflated size. A zlib stream has nothing to compare.
-    if compression_of(file, compression) != "gzip" or file.size < 4:
-        return None
-    (trailer,) = file.read_ranges([file.size - 4], [4])
-    return bounds if int.from_bytes(trailer, "little") == bounds[-1] % 2**32 else None
+    # Other compressions have nothing to compare.
+    is_gzip = compression_of(file, compression) == "gzip"
+    return bounds if is_gzip and gzip_trailer_size(file) == bounds[-1] % 2**32 else None
 
 
 def spot_checks(count: int) -> Offsets:
@@ -90,39 +90,45 @@ def spot_checks(count: int) -> Offsets:
     return np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64)
 
 
-def _headers_agree(file: SourceFile, bounds: Offsets) -> bool:
+def _headers_agree(file: File, bounds: Offsets) -> bool:
     """Look at a few headers. Reading checks every other, so a wrong line gives no wrong record."""
     spots = spot_checks(len(bounds) - 1)
-    if file.is_concurrent and len(spots):
+    if file.access == "remote" and len(spots):
         # In the middle, where a frame's offset depends on the most others being right.
         spots = np.arange((len(bounds) - 1) // 2, len(bounds) - 1)[:_SPOT_CHECKS]
         first = int(bounds[spots[0]])
         spots = spots[bounds[spots] < first + _REMOTE_CHECK_BYTES]
         places = (bounds[spots] - first).tolist()
-        (data,) = file.read_ranges([first], [places[-1] + HEADER_BYTES])
-        headers = [data[place : place + HEADER_BYTES] for place in places]
+        data = file.read(first, places[-1] + HEADER_BYTES)
     else:
-        headers = file.read_ranges(bounds[spots].tolist(), [HEADER_BYTES] * len(spots))
-    sizes = (bounds[spots + 1] - bounds[spots]).tolist()
-    return all(
-        is_valid_header(header) and claimed_length(header) + FRAMING_BYTES == size
-        for header, size in zip(headers, sizes, strict=True)
-    )
+        places = list(range(0, len(spots) * HEADER_BYTES, HEADER_BYTES))
+        data = read_pieces(file, bounds[spots], HEADER_BYTES)
+    lengths = (bounds[spots + 1] - bounds[spots] - FRAMING_BYTES).tolist()
+    return [valid_length(data, place) for place in places] == lengths
 
 
-class IndexEnd(NamedTuple):
-    """An index, and where it says that the last frame starts."""
+def read_pieces(file: File, starts: Offsets, size: int) -> bytes:
+    """The `size` bytes at each start, end to end."""
+    target = memoryview(bytearray(len(starts) * size))
+    file.read_into(target, starts.tolist(), [size] * len(starts))
+    return target.tobytes()
 
-    file: SourceFile
-    last_offset: int
 
+def index_ends(file: File) -> list[tuple[File, int]]:
+    """Each index beside the file, and where it says that the last frame starts.
 
-def index_ends(file: SourceFile) -> list[IndexEnd]:
-    return [IndexEnd(index, _last_offset(index)) for index in indexes_beside(file)]
+    A reader asks this at the end of each file. The answers for a remote file are remembered, so
+    that the read-ahead can ask first.
+    """
+    indexes = list(indexes_beside(file))
+    for index in indexes:
+        if index not in _last_offsets:
+            _last_offsets[index] = _last_offset(index)
+    return [(index, _last_offsets[index]) for index in indexes]
 
 
 def records_promised_past(
-    file: SourceFile, count: int, last_offset: int, end: int
+    file: File, count: int, last_offset: int, end: int
 ) -> tuple[str, int] | None:
     """The name and the count of an index that agrees with the whole file and then goes on."""
     for index, listed in index_ends(file):
@@ -136,10 +142,10 @@ def records_promised_past(
     return None
 
 
-def _last_offset(index: SourceFile) -> int:
+def _last_offset(index: File) -> int:
     """Read from the last line alone, since nearly every index ends where its file does."""
     if not index.size:
         return -1
     start = max(0, index.size - _LONGEST_LINE)
-    words = index.read_ranges([start], [index.size - start])[0].split()
+    words = index.read(start, index.size - start).split()
     return int(words[-2]) if len(words) > 1 and words[-2].isdigit() else -1

@@ -1,36 +1,165 @@
-"""`StepReader`: the steps of episodes as records by number, each read from its own bytes alone."""
+"""The steps of episodes as `Records`, each of which is read from its own bytes alone.
+
+That takes a *step index*, which says where each step's *cells* lie (see `codec/steps`). One pass
+over the episodes makes it, and `cache_dir` keeps it.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import io
+import random
+import zipfile
 from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
 from copy import copy
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from ..codec.decode.decoder import Decoder
 from ..codec.steps.assembling import assemble
 from ..codec.steps.layout import PAD_SUFFIX, StepDecoder
-from ..codec.steps.locating import checksums
-from ..codec.wire.frames import HEADER_BYTES
+from ..codec.steps.locating import CELL, CellLocator, EpisodeCells, cells_per_episode, checksums
+from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Bytes, Spans
-from ..errors import CorruptRecordError, quoted
+from ..errors import CorruptRecordError, SchemaError, quoted
+from ..progress import SILENT_SECONDS, Progress
 from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
-from ..storage.files import State
+from ..storage.files import File
+from ..storage.parallel import ordered_map
 from ..storage.ranges import read_spans
-from .blocks import Block, Event, in_order
-from .frames_at import Origins
-from .random_access import RandomAccess
-from .step_index import StepIndex
+from .block_size import BlockSizer
+from .blocks import Block, Event, Origins, in_order
+from .cache import Cache
+from .decoding import decode_events
+from .file_map import GrowingArray
+from .frame_reader import Framing
+from .index import read_pieces
+from .numbered import Records
+
+# Part of the name of every stored index. Change it when `EpisodeCells` changes.
+_FORMAT = "steps1"
+# Locating has a fixed cost for each block, so a block should hold more than one episode.
+_BLOCK_BYTES = 24 << 20
+# As many files are read at once as have room here for their largest block.
+_PASS_BYTES = 96 << 20
+_MAX_THREADS = 8
 
 
-class StepReader(RandomAccess):
+def open_steps(
+    episodes: Records, decoder: Decoder, offsets: Any, prefix: str, cache: Cache
+) -> tuple[Records, StepDecoder]:
+    """The steps of these records, which are read once unless the cache has their index."""
+    if isinstance(decoder, StepDecoder):
+        raise TypeError("these are steps already: call steps() on the dataset of episodes")
+    steps = StepDecoder(decoder, offsets, prefix)
+    for key, _ in steps.stored if decoder.is_inferred else ():
+        if key.storage == "list":  # A feature list shows its own steps.
+            raise SchemaError(
+                f"steps() needs a schema, since {quoted(key.request.key)} is stored as one flat "
+                "list, which does not show how many values make a step. Give the Dataset a schema "
+                "such as schema_from_tfds(folder), or one with RaggedFeature(dtype) for one value "
+                "a step and FixedLenSequenceFeature(shape, dtype, allow_missing=True) for more.",
+                key=key.request.key,
+            )
+    return _Steps(episodes, steps, _index_steps(episodes, steps, cache)), steps
+
+
+@dataclass
+class _StepIndex:
+    """Episode `i` has `steps[i]` steps, and its cells start at `cells[first_cells[i]]`."""
+
+    steps: Array
+    first_cells: Array
+    cells: Array
+
+
+def _index_steps(episodes: Records, decoder: StepDecoder, cache: Cache) -> _StepIndex:
+    """Read the episodes of each file that the cache has no index for."""
+    locator, everything = CellLocator(decoder), np.arange(len(episodes))
+    files, _, offsets = episodes.origins(everything)
+    order = np.lexsort((offsets, files))
+    edges = [*np.unique(files[order], return_index=True)[1].tolist(), len(order)]
+    groups = [order[start:end] for start, end in pairwise(edges)]
+    if cache.folder:
+        # Ranks that start together then work on different files, and find the rest in the cache.
+        random.SystemRandom().shuffle(groups)
+    largest = int(episodes.size_of(everything).max(initial=_BLOCK_BYTES))
+    threads = max(1, min(_MAX_THREADS, _PASS_BYTES // largest, len(groups)))
+    steps, first_cells = np.empty_like(everything), np.empty_like(everything)
+    cells, cell_count = GrowingArray(CELL), 0
+    with Progress(True, "found the steps of", SILENT_SECONDS) as progress:
+        indexer = _FileIndexer(episodes, locator, cache, progress)
+        with closing(ordered_map(indexer.index, groups, threads)) as results:
+            for group, found in zip(groups, results, strict=True):
+                splits = splits_of(cells_per_episode(locator.keys, found.steps))
+                steps[group], first_cells[group] = found.steps, cell_count + splits[:-1]
+                cells.extend(found.cells)
+                cell_count += len(found.cells)
+    return _StepIndex(steps, first_cells, cells.array())
+
+
+@dataclass
+class _FileIndexer:
+    episodes: Records
+    locator: CellLocator
+    cache: Cache
+    progress: Progress
+
+    def index(self, group: Array) -> EpisodeCells:
+        """The cells of some episodes of one file."""
+        files, _, offsets = self.episodes.origins(group)
+        file = self.episodes.files[files[0]]
+        if not self.cache.folder:
+            return self._scan(group)
+        name = self._name(file, offsets, group)
+        if found := _load(self.cache.load(file, name)):
+            self.progress.add(len(group))
+            return found
+        found, stored = self._scan(group), io.BytesIO()
+        np.savez(stored, **found._asdict())
+        self.cache.store(file, name, stored.getvalue())
+        return found
+
+    def _scan(self, group: Array) -> EpisodeCells:
+        sizer = BlockSizer(max_records=self.locator.block_records, target_bytes=_BLOCK_BYTES)
+        framing, parts = Framing(checks_payloads=self.episodes.checksums), []
+        for result in decode_events(self.episodes.read(group, sizer), self.locator, framing, sizer):
+            assert isinstance(result, tuple)  # This framing has damage raised.
+            self.progress.add(len(result[0]))
+            parts.append(result[1])
+        return EpisodeCells(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _name(self, file: File, offsets: Array, group: Array) -> str:
+        """A name that differs for other episodes or keys. The cache adds the file's version."""
+        digest = hashlib.sha256(ascii([self.episodes.checksums, *self.locator.keys]).encode())
+        digest.update(offsets.astype("<i8").tobytes())
+        if file.access == "local":  # A copying tool may keep a changed file's size and time.
+            ends = offsets + self.episodes.size_of(group) - CHECKSUM_BYTES
+            digest.update(read_pieces(file, ends, CHECKSUM_BYTES))
+        return f"{_FORMAT}-{digest.hexdigest()[:32]}.npz"
+
+
+def _load(data: bytes | None) -> EpisodeCells | None:
+    """None if there is no index, or it is damaged: an npz file has checksums."""
+    failures = OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile
+    with suppress(*failures), np.load(io.BytesIO(data or b"")) as stored:
+        return EpisodeCells(stored["steps"], stored["cells"])
+    return None
+
+
+class _Steps(Records):
     """Gives each step as a short episode. Its origin, as errors name it, is its episode's."""
 
-    def __init__(self, episodes: RandomAccess, decoder: StepDecoder, index: StepIndex) -> None:
+    def __init__(self, episodes: Records, decoder: StepDecoder, index: _StepIndex) -> None:
         self._episodes, self._decoder, self._index = episodes, decoder, index
         self._splits = splits_of(index.steps)
-        self.files, self.names, self.checksums = episodes.files, episodes.names, episodes.checksums
+        self.files, self.checksums = episodes.files, episodes.checksums
         # The keys to read, by their place in `decoder.stored`.
         self._wanted = list(range(len(decoder.stored)))
 
@@ -42,32 +171,32 @@ class StepReader(RandomAccess):
         sample = np.arange(0, len(self), len(self) // 256 + 1)
         return float(self.size_of(sample).sum()) / max(1, len(sample))
 
-    def only(self, keys: Collection[str]) -> StepReader:
+    def only(self, keys: Collection[str]) -> _Steps:
         reader = copy(self)
         vars(reader).pop("mean_size", None)
         stored = self._decoder.stored
         reader._wanted = [n for n in self._wanted if stored[n][0].request.key in keys] or [0]
         return reader
 
-    def size_of(self, indices: Array) -> Array:
-        cells = np.hstack(self._cell_numbers(*self._places(indices)))
+    def size_of(self, numbers: Array) -> Array:
+        cells = np.hstack(self._cell_numbers(*self._places(numbers)))
         return self._index.cells["length"][cells].clip(0).sum(axis=1, dtype=np.int64)  # type: ignore[no-any-return]
 
-    def origins(self, indices: Array) -> Origins:
-        return self._episodes.origins(row_holding(self._splits, indices))
+    def origins(self, numbers: Array) -> Origins:
+        return self._episodes.origins(row_holding(self._splits, numbers))
 
-    def read(self, indices: Array) -> Iterator[Event]:
-        episodes, steps = self._places(indices)
+    def read_block(self, numbers: Array) -> Iterator[Event]:
+        episodes, steps = self._places(numbers)
         origins, by_key = self._episodes.origins(episodes), self._cell_numbers(episodes, steps)
         buffer, spans, is_changed = self._read_cells(np.hstack(by_key), origins)
-        columns = splits_of(np.array([numbers.shape[1] for numbers in by_key]))
+        columns = splits_of(np.array([cells.shape[1] for cells in by_key]))
         keys = [self._decoder.stored[number][0] for number in self._wanted]
         cells = [(key, spans[:, columns[n] : columns[n + 1]]) for n, key in enumerate(keys)]
         flags = {
             name + PAD_SUFFIX: self._within(episodes, steps, window) != steps[:, None] + window
             for name, window in self._decoder.windows.items()
         }
-        block = Block(*assemble(buffer, cells, flags, len(indices)), self.names, *origins)
+        block = Block(*assemble(buffer, cells, flags, len(numbers)), self.files, *origins, steps)
         errors = {}
         for row in np.flatnonzero(is_changed.any(axis=1)).tolist():
             key = keys[row_holding(columns, is_changed[row].argmax())].request.key
@@ -78,13 +207,10 @@ class StepReader(RandomAccess):
     def describe(self) -> str:
         return f"{self._episodes.describe()}, as {len(self)} steps"
 
-    def to_state(self) -> State:
-        return {"kind": "steps", "episodes": self._episodes.to_state(), "index": vars(self._index)}
-
-    def _places(self, indices: Array) -> tuple[Array, Array]:
+    def _places(self, numbers: Array) -> tuple[Array, Array]:
         """The episode of each step, and its number within that."""
-        episodes = row_holding(self._splits, indices)
-        return episodes, indices.astype(np.int64) - self._splits[episodes]
+        episodes = row_holding(self._splits, numbers)
+        return episodes, numbers.astype(np.int64) - self._splits[episodes]
 
     def _within(self, episodes: Array, steps: Array, window: tuple[int, ...]) -> Array:
         """The steps of each one's window. Past an episode's ends, the edge step repeats."""

@@ -7,13 +7,12 @@ from contextlib import closing
 from typing import NamedTuple
 
 from ...codec.wire.frames import FRAMING_BYTES
-from ...order.streams import RecordRange
 from ...progress import Progress
 from ...reading.options import Settings
 from ...records.block_size import BlockSizer
 from ...records.blocks import Block, BlockCursor, Event
 from ...records.compression import compression_of, compression_ratio
-from ...records.sequential import SequentialReader
+from ...records.stream import stream
 from ...storage.files import SourceFile
 
 # By default, a dataset that takes no more than this on disk is read to its end.
@@ -77,7 +76,6 @@ class Sample:
     def events(self) -> Generator[Event]:
         """Fetch the records. Where they are limited in number, the files share the limit evenly."""
         numbers, max_records, bytes_left = self._plan()
-        reader = SequentialReader(self.files, self.settings.framing)
         with Progress(self.settings.progress) as progress:
             for position, number in enumerate(numbers):
                 file = self.files[number]
@@ -86,7 +84,7 @@ class Sample:
                 compression = compression_of(file, self.settings.compression)
                 ratio, count, size = compression_ratio(file, compression), 0, 0
                 sizer = BlockSizer(target_bytes=1 << 20)
-                with closing(reader.read(RecordRange(number), sizer)) as events:
+                with closing(stream([file], self.settings.framing, sizer)) as events:
                     cursor = BlockCursor(events)
                     for event in cursor.take(file_records, bytes_left // shares):
                         if isinstance(event, Block):

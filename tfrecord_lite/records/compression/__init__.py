@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...codec.wire.frames import HEADER_BYTES, is_valid_header
 from ...limits import MAX_INFLATED_BYTES
-from ...storage.files import SourceFile
+from ...storage.files import File
 from ...storage.streams import Compressor, Decompressor, Readable, ReadBuffer, Reopen
 from .deflate import GzipReader, ZlibReader, gzip_writer, is_gzip, is_zlib, zlib_writer
 from .snappy import is_snappy, snappy_reader
@@ -83,13 +83,13 @@ def sniff(head: bytes) -> str:
     return next((name for name, entry in COMPRESSIONS.items() if entry.matches(head)), "")
 
 
-def compression_of(file: SourceFile, asked: str) -> str:
-    return sniff(file.head(SNIFF_BYTES)) if asked == "auto" else asked
+def compression_of(file: File, asked: str) -> str:
+    return sniff(file.read(0, SNIFF_BYTES)) if asked == "auto" else asked
 
 
 @contextmanager
 def open_buffer(
-    file: SourceFile,
+    file: File,
     compression: str,
     start: int = 0,
     first_read_bytes: int = 0,
@@ -111,16 +111,16 @@ def open_buffer(
             yield stored, compression
             return
         with ExitStack() as stack:
-            reopen = (lambda: stack.enter_context(file.open())) if file.can_reopen else None
+            reopen = (lambda: stack.enter_context(file.open())) if file.access != "once" else None
             reader = COMPRESSIONS[compression].reader(stored, reopen, max_inflated_bytes)
             yield ReadBuffer(reader), compression
 
 
-def holds_records(file: SourceFile) -> bool:
+def holds_records(file: File) -> bool:
     """Whether the file starts with a valid frame header, compressed or not."""
     try:
         # Opening a remote file would start a download of megabytes.
-        if file.is_concurrent and not sniff(head := file.head(SNIFF_BYTES)):
+        if file.access == "remote" and not sniff(head := file.read(0, SNIFF_BYTES)):
             return is_valid_header(head)
         with open_buffer(file, "auto") as (buffer, _):
             return buffer.fill(HEADER_BYTES) and is_valid_header(buffer.view)
@@ -128,12 +128,19 @@ def holds_records(file: SourceFile) -> bool:
         return False
 
 
-def compression_ratio(file: SourceFile, compression: str) -> float:
+def gzip_trailer_size(file: File) -> int | None:
+    """A gzip file ends with the inflated size of its last member, modulo 2**32."""
+    if file.size is None or file.size < 4:
+        return None
+    return int.from_bytes(file.read(file.size - 4, 4), "little")
+
+
+def compression_ratio(file: File, compression: str) -> float:
     """Decompressed bytes per stored byte at the start of the file; 1 if that cannot be told."""
-    if not compression or not file.can_reopen:
+    if not compression or file.access == "once":
         return 1.0
     for size in _SAMPLE_BYTES:
-        sample = file.head(size)
+        sample = file.read(0, size)
         reader = COMPRESSIONS[compression].reader(io.BytesIO(sample), None, MAX_INFLATED_BYTES)
         output = ReadBuffer(reader)
         output.discard(_MAX_SAMPLE_OUTPUT_BYTES)

@@ -1,0 +1,347 @@
+"""`Records`: records that are fetched by their numbers, and the ways to choose or join them.
+
+`FileRecords` are the frames of plain files. `Subset` and `Concatenation` only translate numbers, so
+whatever is promised of records by number holds for subsets and mixtures too.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ..codec.decode.large import MIN_RECORD_BYTES
+from ..codec.wire import frames
+from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
+from ..codec.wire.spans import Spans, windows
+from ..errors import CorruptRecordError, printable
+from ..order.shuffling import number_dtype
+from ..schema.dtypes import Array
+from ..schema.splits import row_holding, splits_of
+from ..storage.files import File, RecordSlice
+from ..storage.parallel import ordered_map
+from ..storage.ranges import read_spans
+from .block_size import BlockSizer
+from .blocks import Block, Event, Origins, in_order, merge
+from .cache import LocalCopy
+from .file_map import FileMap, GrowingArray
+from .large import read_large_at
+
+# Each record of a remote file may take a request, so a larger block would delay the first batch.
+_REMOTE_BLOCK_RECORDS = 256
+_REMOTE_BLOCKS_AHEAD = 3
+# Of each end of a file. Saved states depend on it.
+_FINGERPRINT_BYTES = 1024
+
+
+class Records:
+    """Records numbered from 0. Files are open only during a read, so it forks and pickles freely.
+
+    Attributes:
+        files: The files that are read. A local copy has the name and labels of its original.
+        checksums: Whether reading checks them.
+        mean_size: Of a record, in bytes.
+        are_frames: Whether each record is the frame at its origin, and not a part of it.
+    """
+
+    files: Sequence[File]
+    checksums: bool
+    mean_size: float
+    are_frames = False
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def size_of(self, numbers: Array) -> Array:
+        """The number of bytes that reading each of these records takes."""
+        raise NotImplementedError
+
+    def origins(self, numbers: Array) -> Origins:
+        raise NotImplementedError
+
+    def read_block(self, numbers: Array) -> Iterator[Event]:
+        """As `read`, into one buffer."""
+        origins, sizes = self.origins(numbers), self.size_of(numbers)
+        return _read_frames_at(self.files, origins, sizes, self.checksums)
+
+    def read_frame(self, number: int) -> bytes | None:
+        """One record's valid frame, without the cost of a block. After None, use `read`."""
+        return None
+
+    def describe(self) -> str:
+        """Text that differs for other records, and stays when the files move. States hold it."""
+        raise NotImplementedError
+
+    def select(self, numbers: Array) -> Records:
+        return Subset(self, numbers)
+
+    def only(self, keys: Collection[str]) -> Records:
+        """The same records, which may now lack other keys than these, if that saves reading."""
+        return self
+
+    def read(self, numbers: Array, sizer: BlockSizer) -> Iterator[Event]:
+        """The records in the order asked for. An error stands in place of each damaged one.
+
+        The blocks are of bounded size, and those of remote files are fetched ahead.
+        """
+        if len(numbers) > 1 and self._is_remote:
+            whole_batches = -(-_REMOTE_BLOCK_RECORDS // sizer.batch_size) * sizer.batch_size
+            blocks, threads = self._blocks(numbers, sizer, whole_batches), _REMOTE_BLOCKS_AHEAD
+            lists = ordered_map(lambda n: list(self.read_block(n)), blocks, threads, ahead=threads)
+            with closing(lists):
+                for events in lists:
+                    yield from events
+        else:
+            for some in self._blocks(numbers, sizer, len(numbers)):
+                yield from self._read_large(some, sizer) or self.read_block(some)
+
+    read_in_blocks = read  # The former name
+
+    def _read_large(self, numbers: Array, sizer: BlockSizer) -> list[Event]:
+        """The records as one decoded block, or nothing if that is not possible or not faster."""
+        if not (sizer.large_records and self.are_frames and self.mean_size >= MIN_RECORD_BYTES):
+            return []
+        origins, sizes = self.origins(numbers), self.size_of(numbers)
+        block = read_large_at(self.files, origins, sizes, self.checksums, sizer)
+        return [block] if block else []
+
+    @cached_property
+    def _is_remote(self) -> bool:
+        return any(file.access == "remote" for file in self.files)
+
+    def _blocks(self, numbers: Array, sizer: BlockSizer, max_records: int) -> Iterator[Array]:
+        # Looking up the sizes of more records than a block is likely to take would cost time.
+        likely = int(2 * sizer.target_bytes / max(1, self.mean_size)) + sizer.batch_size
+        start, likely = 0, min(likely, max_records)
+        while start < len(numbers):
+            count = sizer.records_to_read(self.size_of(numbers[start : start + likely]))
+            yield numbers[start : start + count]
+            start += count
+
+
+class FileRecords(Records):
+    """The records of plain files, in file order. It takes twelve bytes a record."""
+
+    are_frames = True
+
+    def __init__(self, mapped: Iterable[tuple[File, FileMap]], checksums: bool) -> None:
+        """`mapped` is best made one file at a time, so that no map is held twice."""
+        files, counts = list[File](), []
+        # The numbers in their file of the records of each file that is sliced or has gaps.
+        self._numbers: dict[int, Array] = {}
+        offsets, sizes = GrowingArray(np.int64), GrowingArray(np.uint32)
+        for file, whole in mapped:
+            found = _part_of(whole, file.part)
+            if found.numbers is not None:
+                self._numbers[len(files)] = found.numbers
+            files.append(file)
+            counts.append(len(found.sizes))
+            offsets.extend(found.offsets)
+            sizes.extend(found.sizes)
+        self.files, self.checksums = files, checksums
+        self._offsets, self._sizes = offsets.array(), sizes.array()
+        self._splits = splits_of(np.array(counts, np.int64))
+        self._first_numbers: list[int] = self._splits.tolist()
+        self.mean_size = float(self._sizes.sum(dtype=np.int64)) / max(1, len(self))
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def size_of(self, numbers: Array) -> Array:
+        return self._sizes[numbers].astype(np.int64)
+
+    def origins(self, numbers: Array) -> Origins:
+        files = row_holding(self._splits, numbers)
+        own = numbers.astype(np.int64) - self._splits[files]
+        for file in self._numbers.keys() & np.unique(files).tolist() if self._numbers else ():
+            own[files == file] = self._numbers[file][own[files == file]]
+        return Origins(files, own, self._offsets[numbers])
+
+    def read_frame(self, number: int) -> bytes | None:
+        file = self.files[bisect_right(self._first_numbers, number) - 1]
+        # A request takes far longer than a block does, and only blocks get the partition keys.
+        if file.access != "local" or file.partitions:
+            return None
+        size = self._sizes.item(number)
+        frame = file.read(self._offsets.item(number), size)
+        is_valid = len(frame) == size and frames.is_valid_frame(frame, self.checksums)
+        return frame if is_valid else None
+
+    def describe(self) -> str:
+        return fingerprint(self.files)
+
+
+class Subset(Records):
+    """Record `i` is record `numbers[i]` of the parent."""
+
+    def __init__(self, parent: Records, numbers: Array) -> None:
+        self._parent, self._numbers = parent, numbers.astype(number_dtype(len(parent)), copy=False)
+        self.files, self.checksums = parent.files, parent.checksums
+        self.mean_size, self.are_frames = parent.mean_size, parent.are_frames
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def size_of(self, numbers: Array) -> Array:
+        return self._parent.size_of(self._numbers[numbers])
+
+    def origins(self, numbers: Array) -> Origins:
+        return self._parent.origins(self._numbers[numbers])
+
+    def read_block(self, numbers: Array) -> Iterator[Event]:
+        return self._parent.read_block(self._numbers[numbers])
+
+    def read_frame(self, number: int) -> bytes | None:
+        return self._parent.read_frame(self._numbers.item(number))
+
+    def describe(self) -> str:
+        little_endian = self._numbers.astype(self._numbers.dtype.newbyteorder("<"), copy=False)
+        digest = hashlib.sha256(little_endian.data).hexdigest()[:16]
+        return f"{self._parent.describe()}, subset of {len(self)} records, digest {digest}"
+
+    def select(self, numbers: Array) -> Records:
+        return Subset(self._parent, self._numbers[numbers])
+
+    def only(self, keys: Collection[str]) -> Records:
+        return Subset(self._parent.only(keys), self._numbers)
+
+
+class Concatenation(Records):
+    """The records of several parts, numbered one part after another.
+
+    Attributes:
+        part_of_file: For each of `files`, the part that it came from.
+    """
+
+    def __init__(self, parts: Sequence[Records]) -> None:
+        self._parts, self._splits = parts, splits_of(np.array(list(map(len, parts))))
+        file_counts = np.array([len(part.files) for part in parts])
+        self._first_files = splits_of(file_counts)
+        self.part_of_file = np.arange(len(parts)).repeat(file_counts)
+        self.files = [file for part in parts for file in part.files]
+        self.checksums = all(part.checksums for part in parts)
+        self.mean_size = min(part.mean_size for part in parts)
+        self.are_frames = all(p.are_frames and p.checksums == self.checksums for p in parts)
+
+    def __len__(self) -> int:
+        return int(self._splits[-1])
+
+    def size_of(self, numbers: Array) -> Array:
+        sizes = np.empty(len(numbers), np.int64)
+        for part, places, own in self._by_part(numbers):
+            sizes[places] = self._parts[part].size_of(own)
+        return sizes
+
+    def origins(self, numbers: Array) -> Origins:
+        found = np.empty((3, len(numbers)), np.int64)
+        for part, places, own in self._by_part(numbers):
+            files, in_file, offsets = self._parts[part].origins(own)
+            found[:, places] = files + self._first_files[part], in_file, offsets
+        return Origins(*found)
+
+    def read_block(self, numbers: Array) -> Iterator[Event]:
+        if self.are_frames:  # One buffer takes them all, which saves the copy that `merge` makes.
+            return super().read_block(numbers)
+        blocks, errors, rows, row = [], {}, np.zeros(len(numbers), np.int64), 0
+        for part, places, own in self._by_part(numbers):
+            for event in self._parts[part].read_block(own):
+                if isinstance(event, Block):
+                    files = event.files + self._first_files[part]
+                    blocks.append(replace(event, sources=self.files, files=files))
+                    rows[places[: len(event)]] = np.arange(row, row + len(event))
+                    places, row = places[len(event) :], row + len(event)
+                else:
+                    errors[int(places[0])], places = event, places[1:]
+        if not blocks:
+            return (errors[place] for place in sorted(errors))
+        return in_order(merge(blocks), rows, errors)
+
+    def describe(self) -> str:
+        return " + ".join(part.describe() for part in self._parts)
+
+    def only(self, keys: Collection[str]) -> Records:
+        return Concatenation([part.only(keys) for part in self._parts])
+
+    def _by_part(self, numbers: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Each part that is asked for, its places among the numbers, and its own numbers there."""
+        parts = row_holding(self._splits, numbers)
+        for part in np.bincount(parts).nonzero()[0].tolist():
+            places = (parts == part).nonzero()[0]
+            yield part, places, numbers[places].astype(np.int64) - self._splits[part]
+
+
+def fingerprint(files: Sequence[File]) -> str:
+    """Readable at a glance, and the same when the files move to another folder or machine."""
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(f"{file.base_name}\0{file.size}\0".encode(errors="surrogatepass"))
+        if file.part is not None:
+            digest.update(f"{file.part.first}\0{file.part.size}\0".encode())
+        # A plain remote file is described in one way, whether or not it has been copied.
+        is_remote = isinstance(file, LocalCopy) and file.is_only_for_speed
+        if file.access == "local" and file.size and not is_remote:
+            size = min(file.size, _FINGERPRINT_BYTES)
+            digest.update(file.read(0, size) + file.read(file.size - size, size))
+    size, short_digest = sum(file.size or 0 for file in files), digest.hexdigest()[:16]
+    text = f"{len(files)} from {files[0].base_name} on, {size} bytes, digest {short_digest}"
+    if parts := [file.part for file in files if file.part is not None]:
+        text += f", slice of {sum(part.size for part in parts)} records"
+    return text
+
+
+def _part_of(found: FileMap, part: RecordSlice | None) -> FileMap:
+    if part is None or (part.is_rest and not part.first):
+        return found
+    numbers = found.numbers
+    numbers = np.arange(len(found.sizes), dtype=np.uint32) if numbers is None else numbers
+    end = None if part.end is None else numbers.searchsorted(part.end)
+    rows = slice(numbers.searchsorted(part.first), end)
+    return FileMap(found.offsets[rows].copy(), found.sizes[rows].copy(), numbers[rows].copy())
+
+
+def _read_frames_at(
+    files: Sequence[File], origins: Origins, sizes: Array, checksums: bool
+) -> Iterator[Event]:
+    # By file and then by offset. One key sorts several times faster than `lexsort` does two.
+    order = np.argsort(origins.files * (origins.offsets.max(initial=0) + 1) + origins.offsets)
+    origins, sizes = Origins(*(column[order] for column in origins)), sizes[order]
+    buffer, starts = read_spans(files, origins.files, Spans(origins.offsets, sizes))
+    block = Block(buffer, Spans(starts + HEADER_BYTES, sizes - FRAMING_BYTES), files, *origins)
+    rows = np.empty_like(order)
+    rows[order] = np.arange(len(order))
+    errors = {int(order[row]): _error_at(block, row) for row in _damaged_rows(block, checksums)}
+    return in_order(block, rows, errors)
+
+
+def _damaged_rows(block: Block, checksums: bool) -> list[int]:
+    if not checksums:
+        claimed = windows(block.buffer, "<i8")[block.payloads.starts - HEADER_BYTES]
+        return (claimed != block.payloads.lengths).nonzero()[0].tolist()
+    damaged: list[int] = []
+    row = frames.count_valid_frames(block.buffer, block.payloads)
+    while row < len(block):
+        damaged.append(row)
+        row += 1 + frames.count_valid_frames(block.buffer, block.payloads[row + 1 :])
+    return damaged
+
+
+def _error_at(block: Block, row: int) -> CorruptRecordError:
+    view, header = block.buffer.data, int(block.payloads.starts[row]) - HEADER_BYTES
+    length = int(block.payloads.lengths[row])
+    kind, problem = "payload", "the checksum of the payload is wrong, so it is damaged."
+    if frames.valid_length(view, header) != length:
+        kind = "header"
+        problem = (
+            "the header is damaged, or the file has changed since it was opened or indexed. "
+            "If it has an index, remove or rebuild that."
+        )
+    if isinstance(file := block.sources[block.files[row]], LocalCopy):
+        problem += f" It was read from the local copy '{printable(file.path)}': delete that."
+    error = block.locate(CorruptRecordError(problem), row)
+    error.kind, error.size = kind, length + FRAMING_BYTES
+    return error
