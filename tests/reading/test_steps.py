@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.http_server import serving
-from support.record_files import plain
+from support.record_files import plain, write_uneven
 
 import tfrecord_lite as tfr
 from tfrecord_lite.proto import Example
@@ -250,13 +250,24 @@ def test_processes_fill_one_cache_together(tmp_path):
     assert results == [expected] * 2 and len(list((tmp_path / "cache").iterdir())) == 12
 
 
-@pytest.mark.parametrize(
-    ("schema", "advice"),
-    [(None, "schema_from_tfds"), (dict.fromkeys(["steps/a", "steps/b"], Ragged("int64")), "shape")],
-)
-def test_keys_that_disagree_are_named_with_their_episode(tmp_path, schema, advice):
+@pytest.mark.parametrize("schema", [None, ["steps/action"]])
+def test_an_inferred_schema_cannot_divide_a_flat_list(tmp_path, schema):
+    write(tmp_path / "x", [{"steps/action": np.ones((n, 7), np.float32)} for n in (10, 5)])
+    with pytest.raises(tfr.SchemaError, match=r"needs a schema.*'steps/action'"):
+        tfr.Dataset(tmp_path / "x", schema).steps()
+    schema = {"steps/action": tfr.FixedLenSequenceFeature([7], "float32")}
+    assert tfr.Dataset(tmp_path / "x", schema).steps()[:]["steps/action"].shape == (15, 7)
+
+
+def test_feature_lists_need_no_schema(tmp_path):
+    path = write_uneven(tmp_path, 3)
+    assert tfr.Dataset(path).steps()[:]["frames"].tolist() == [[1, 0.5], [2, 0.5], [2, 0.5]]
+
+
+def test_keys_that_disagree_are_named_with_their_episode(tmp_path):
+    schema = dict.fromkeys(["steps/a", "steps/b"], Ragged("int64"))
     write(tmp_path / "x", [{"steps/a": [1] * n, "steps/b": [1, 2]} for n in (2, 2, 3)])
-    message = rf"x, record 2.*3 steps in 'steps/a'; 2 steps in 'steps/b'.*{advice}"
+    message = r"x, record 2.*3 steps in 'steps/a'; 2 steps in 'steps/b'.*shape"
     with pytest.raises(tfr.SchemaError, match=message):
         tfr.Dataset(tmp_path / "x", schema).steps()
 
@@ -266,10 +277,11 @@ def test_an_unusual_encoding_is_refused_with_a_remedy_that_works(tmp_path):
     assert Example.FromString(unpacked).features.feature["steps/a"].int64_list.value == [5, 6]
     with tfr.Writer(tmp_path / "x") as writer:
         writer.write(unpacked)
+    schema = {"steps/a": Ragged("int64")}
     with pytest.raises(tfr.SchemaError, match=r"record 0.*rows of read"):
-        tfr.Dataset(tmp_path / "x").steps()
+        tfr.Dataset(tmp_path / "x", schema).steps()
     write(tmp_path / "y", tfr.read(tmp_path / "x"))
-    assert tfr.Dataset(tmp_path / "y").steps()[:]["steps/a"].tolist() == [5, 6]
+    assert tfr.Dataset(tmp_path / "y", schema).steps()[:]["steps/a"].tolist() == [5, 6]
 
 
 @pytest.mark.parametrize(

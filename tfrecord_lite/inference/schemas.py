@@ -23,8 +23,8 @@ from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
 from ..records.decoding import decode_events
 from ..records.frame_reader import Framing
-from ..records.random_access import RandomAccess as Records
-from ..records.sequential import SequentialReader
+from ..records.numbered import Records
+from ..records.stream import stream
 from ..schema.schema import Schema, to_schema
 from ..storage.files import File, peeking
 from .statistics import Statistics, collect_statistics, statistics_of
@@ -49,7 +49,7 @@ def first_records(source: FilesOrRecords, framing: Framing) -> Iterator[Generato
         with closing(_in_growing_reads(source, sizer)) as events:
             yield events
     else:
-        with peeking(source), closing(SequentialReader(source, framing).in_order(sizer)) as events:
+        with peeking(source), closing(stream(source, framing, sizer)) as events:
             yield events
 
 
@@ -57,7 +57,7 @@ def _in_growing_reads(records: Records, sizer: BlockSizer) -> Generator[Event]:
     start = 0
     while start < len(records):
         end = min(len(records), start + min(start + 16, sizer.max_records))
-        yield from records.read_in_blocks(np.arange(start, end), sizer)
+        yield from records.read(np.arange(start, end), sizer)
         start = end
 
 

@@ -17,7 +17,7 @@ from ..inference.schemas import decoder_for
 from ..order.shuffling import random_parts
 from ..records.cache import Cache
 from ..records.frame_reader import Framing
-from ..records.indexed import map_any_files
+from ..records.opening import open_records
 from ..records.sources import Source, system_for
 from ..schema.dtypes import Array
 from ..schema.schema import SchemaLike
@@ -88,7 +88,7 @@ class Dataset:
         require_callable("transform", transform)
         # Damage is skipped while the files are mapped. After that, every number has its record.
         with Reporter(settings.on_error) as report:
-            records = map_any_files(files, settings.framing, cache, report, indexes)
+            records = open_records(files, settings.framing, cache, report, indexes)
         self._use(IndexedSource(records, decoder, transform))
 
     def _use(self, source: IndexedSource) -> None:
@@ -106,12 +106,12 @@ class Dataset:
         return dataset
 
     def __getstate__(self) -> State:
-        state = self._source.to_state() | {"cache": self._cache.to_state()}
+        state = self._source.to_state() | {"cache": self._cache}
         return pack_state(self, ("_source", "_collator", "_cache"), state)
 
     def __setstate__(self, state: State) -> None:
         unpack_state(self, state)
-        self._cache = Cache.from_state(state["cache"])
+        self._cache = state["cache"]
         self._use(IndexedSource.from_state(state))
 
     def __repr__(self) -> str:
@@ -254,13 +254,15 @@ class Dataset:
             A `Dataset` of the steps of one record after another.
 
         Raises:
-            SchemaError: If no key has steps, or the keys of a record disagree on how many.
+            SchemaError: If no key has steps, or the keys of a record disagree on how many. Also if
+                the schema was inferred, unless only feature lists have steps.
             CorruptRecordError: If a record is damaged.
 
         Example:
             >>> with tfr.Writer("episodes.tfrecord") as writer:
             ...     writer.write({"task": 7, "steps/reward": [0.0, 0.5, 1.0]})
-            >>> steps = tfr.Dataset("episodes.tfrecord").steps({"steps/reward": [0, 1]})
+            >>> schema = {"steps/reward": tfr.RaggedFeature("float32")}
+            >>> steps = tfr.Dataset("episodes.tfrecord", schema).steps({"steps/reward": [0, 1]})
             >>> len(steps), steps[2]["steps/reward"].tolist(), steps[2]["steps/reward:is_pad"]
             (3, [1.0, 1.0], array([False,  True]))
         """

@@ -17,9 +17,10 @@ from ..order.shuffling import Purpose, file_order, generator
 from ..order.streams import RecordRange, StreamPlan
 from ..records.block_size import BLOCK_RECORDS, BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
+from ..records.cache import Cache
 from ..records.compression import compression_of
-from ..records.indexed import map_plain_files
 from ..records.numbered import Records
+from ..records.opening import records_if_they_fit
 from ..records.stream import stream, stream_shuffled
 from ..schema.dtypes import Array
 from ..storage.files import SourceFile
@@ -125,7 +126,8 @@ def _indexed_epochs(
     files: Sequence[SourceFile], settings: Settings, sizer: BlockSizer
 ) -> Callable[[int], Generator[Event]]:
     damage: list[CorruptRecordError] = []
-    records = map_plain_files(files, settings.framing, damage.append)
+    records = records_if_they_fit(files, settings.framing, Cache(), damage.append)
+    assert records is not None
     first, step = settings.shard or (0, 1)
     end = min(len(records), _limit(settings))
     whole_batches = -(-BLOCK_RECORDS // sizer.batch_size) * sizer.batch_size

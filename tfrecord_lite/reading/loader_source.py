@@ -20,9 +20,8 @@ from ..records.cache import Cache
 from ..records.decoding import decode_events
 from ..records.file_map import GrowingArray
 from ..records.frame_reader import Framing
-from ..records.indexed import fingerprint, map_any_files, map_plain_files
-from ..records.random_access import Concatenation, RandomAccess
-from ..records.sources import file_from_state
+from ..records.numbered import Concatenation, Records, fingerprint
+from ..records.opening import open_records, records_if_they_fit
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from ..storage.files import SourceFile, State
@@ -45,11 +44,10 @@ class StreamedFiles:
         return mix([(self.files, self.decoder, None)], None, transform, Framing(), **options)
 
     def describe(self) -> dict[str, Any]:
-        names = [file.base_name for file in self.files]
-        return {"files": fingerprint(self.files, names), "records": None}
+        return {"files": fingerprint(self.files), "records": None}
 
     def to_state(self) -> State:
-        files = [file.to_state() for file in self.files]
+        files = self.files
         return {"files": files, "decoder": self.decoder}
 
 
@@ -73,7 +71,7 @@ class IndexedSources:
     numbers: list[int] | None = None
 
     @cached_property
-    def records(self) -> RandomAccess:
+    def records(self) -> Records:
         records = [part.records for part in self.parts]
         return records[0] if len(records) == 1 else Concatenation(records)
 
@@ -119,7 +117,7 @@ def source_from_state(state: State) -> LoaderSource:
         parts = list(map(IndexedSource.from_state, state["parts"]))
         arguments: State = state | {"parts": parts}
         return IndexedSources(**arguments)
-    files = list(map(file_from_state, state["files"]))
+    files = state["files"]
     return StreamedFiles(files, state["decoder"])
 
 
@@ -163,7 +161,8 @@ class SourceOpener:
         files, decoder = self._files_and_decoder(source)
         if not can_seek(files, self.settings):
             return StreamedFiles(files, decoder)
-        records = map_plain_files(files, self.settings.framing, self._note_damage)
+        records = records_if_they_fit(files, self.settings.framing, self.cache, self._note_damage)
+        assert records is not None
         return IndexedSources([IndexedSource(records, decoder)], damage=self._damage)
 
     def _open_indexed(self, source: Any, number: int, weights: Any) -> IndexedSource:
@@ -171,7 +170,7 @@ class SourceOpener:
             opened = _source_of_dataset(source)
         else:
             files, decoder = self._files_and_decoder(source)
-            records = map_any_files(files, self.settings.framing, self.cache, self._note_damage)
+            records = open_records(files, self.settings.framing, self.cache, self._note_damage)
             opened = IndexedSource(records, decoder)
         if not len(opened.records):
             which = "the source" if weights is None else f"source {number}"

@@ -76,7 +76,7 @@ class RankReader:
             "settings": vars(self.settings),
             "schedule": asdict(self._schedule),
             "rank": self.rank,
-            "cache": self._cache.to_state(),
+            "cache": self._cache,
             "steps_per_epoch": self._steps_per_epoch,
             "counts": self.counts,
         }
@@ -89,7 +89,7 @@ class RankReader:
             Settings(**state["settings"]),
             Schedule(**state["schedule"]),
             state["rank"],
-            Cache.from_state(state["cache"]),
+            state["cache"],
             state["steps_per_epoch"],
         )
         reader.counts = state["counts"]

@@ -19,7 +19,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ..errors import CorruptRecordError, plural, printable
 from ..progress import SILENT_SECONDS, Progress
@@ -54,13 +54,6 @@ class Cache:
         self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
         self.max_bytes = max_bytes
         self._is_read_only, self._swept = False, set[str]()
-
-    def to_state(self) -> Any:  # Until its callers pickle the cache itself
-        return self
-
-    @staticmethod
-    def from_state(state: Cache) -> Cache:
-        return state
 
     def load(self, file: File, suffix: str) -> bytes | None:
         """What `store` kept for this version of the file. It may have been damaged since."""
@@ -345,9 +338,6 @@ class LocalCopy(LocalFile):
 
     def beside(self, name: str) -> None:
         return None
-
-
-PlainCopy: Any = LocalCopy  # The former name
 
 
 def _digest(*parts: object) -> str:

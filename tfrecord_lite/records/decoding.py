@@ -145,8 +145,7 @@ class _DecodeStep:
         if block.decoded is not None:
             decoded = self.decoder.from_columns(block.decoded)
         else:
-            if hasattr(block, "sources"):
-                block = with_partitions(block, self.decoder.wants)
+            block = with_partitions(block, self.decoder.wants)
             decoded = self.decoder.for_files(block.files).decode(block.buffer, block.payloads)
         return replace(decoded, origin=origin_of(block)) if self.origin else decoded
 

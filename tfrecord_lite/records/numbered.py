@@ -100,8 +100,6 @@ class Records:
             for some in self._blocks(numbers, sizer, len(numbers)):
                 yield from self._read_large(some, sizer) or self.read_block(some)
 
-    read_in_blocks = read  # The former name
-
     def _read_large(self, numbers: Array, sizer: BlockSizer) -> list[Event]:
         """The records as one decoded block, or nothing if that is not possible or not faster."""
         if not (sizer.large_records and self.are_frames and self.mean_size >= MIN_RECORD_BYTES):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import glob
-import io
 import os
 import re
 from collections import defaultdict
@@ -16,17 +15,13 @@ from ..errors import TFRecordError, did_you_mean, listing, plural, printable, qu
 from ..storage.files import (
     File,
     Location,
-    RecordSlice,
-    SeekableObject,
-    State,
     inner_path,
     is_url,
     object_file,
     public_name,
 )
-from ..storage.local import LocalFile, local_file
+from ..storage.local import local_file
 from ..storage.parallel import REQUESTS, ordered_map
-from .cache import PlainCopy
 from .compression import holds_records
 from .index import INDEX_SUFFIX
 from .names import (
@@ -390,22 +385,3 @@ def _neighbour_advice(path: str) -> str:
             return f" (for its shards, use '{printable(sharded)}')"
     advice = did_you_mean(name, neighbours[:1000]).strip()
     return f" ({advice})" if advice else ""
-
-
-def file_from_state(state: State) -> File:
-    """The file that `state` describes. Nothing is read or looked up."""
-    file: File
-    if state["kind"] == "local":
-        file = LocalFile.from_state(state)
-    elif state["kind"] == "memory":
-        file = SeekableObject(io.BytesIO(state["data"]), state["name"])
-    elif state["kind"] == "copy":
-        original = state["original"] and file_from_state(state["original"])
-        file = PlainCopy.restore(state, original)
-    else:
-        from ..storage.remote import RemoteFile
-
-        file = RemoteFile.from_state(state)
-    file.records, file.split = state["records"], state["split"]
-    file.part = state["part"] and RecordSlice(*state["part"])
-    return file

@@ -64,7 +64,7 @@ def open_steps(
                 f"steps() needs a schema, since {quoted(key.request.key)} is stored as one flat "
                 "list, which does not show how many values make a step. Give the Dataset a schema "
                 "such as schema_from_tfds(folder), or one with RaggedFeature(dtype) for one value "
-                "a step and FixedLenSequenceFeature(shape, dtype, allow_missing=True) for more.",
+                "a step and FixedLenSequenceFeature(shape, dtype) for more.",
                 key=key.request.key,
             )
     return _Steps(episodes, steps, _index_steps(episodes, steps, cache)), steps
