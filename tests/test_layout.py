@@ -15,7 +15,8 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it. Parts joined by `+` may import each other.
 LAYERS = """
     __main__ cli torch __init__ conversion tfds integrity writing
-    tables+reading+inference+records+storage order codec schema proto arguments limits errors
+    tables+reading+inference+records+storage order codec schema proto
+    progress arguments limits errors
 """
 RANKS = {part: rank for rank, layer in enumerate(LAYERS.split()) for part in layer.split("+")}
 EXTRAS = {
