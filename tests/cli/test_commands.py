@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import gzip
 import io
 import json
@@ -149,6 +150,19 @@ def test_standard_input_can_be_the_source(run):
         capture_output=True,
     )
     assert (done.stderr, Path("out.jsonl").read_text()) == (b"", '{"id":0}\n{"id":1}\n')
+
+
+def test_a_broken_connection_is_not_taken_for_a_closed_pipe(run, data, monkeypatch):
+    def fail(*_):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr(os, "replace", fail)
+    run("repair", data, "saved", status=1)
+
+
+def test_more_workers_than_windows_can_wait_for(run, data):
+    run("convert", data, "copy.tfrecord", "--workers", "64")
+    assert Path("copy.tfrecord").read_bytes() == Path(data).read_bytes()
 
 
 def test_a_closed_pipe_is_quiet(run):

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import sys
 
 import pytest
 from support.wire import numbered
@@ -77,7 +78,7 @@ def test_an_endless_reader_reads_in_proportion_to_what_it_gives(shuffle):
     assert endless.bytes_read <= 2 * 20 * once.bytes_read
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_paused_reader_of_a_small_file_does_not_hold_it_open(tmp_path, compress, shuffle):

@@ -7,6 +7,7 @@ and `run(options)`, and is listed in `_COMMANDS`. `run` may return an exit statu
 from __future__ import annotations
 
 import argparse
+import errno
 import io
 import os
 import signal
@@ -51,13 +52,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = options.run(options) or 0
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
-        # Python flushes standard output once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except KeyboardInterrupt:
         return _INTERRUPTED
     except OSError as error:
+        # Windows reports a closed pipe as an invalid argument.
+        if error.errno in (errno.EPIPE, errno.EINVAL) and _is_output_closed():
+            return 0
         if error.filename is not None and error.strerror:
             print_error(f"{os.fsdecode(error.filename)}: " + error.strerror)
         else:
@@ -74,6 +74,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print_error(f"{type(error).__name__}: {error}")
     return _BAD_DATA
+
+
+def _is_output_closed() -> bool:
+    """Whether the reader has gone, as `head` does. A broken upload gives the same error."""
+    try:
+        print(flush=True)
+    except OSError:
+        # Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return True
+    return False
 
 
 @contextmanager

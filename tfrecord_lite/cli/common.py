@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -28,7 +29,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         help="a file, folder, glob, name@N or URL; - for standard input",
     )
     group = parser.add_argument_group("reading")
-    group.add_argument("--split", help="a split of a TFDS folder, or a slice such as '[:90%%]'")
+    group.add_argument("--split", help='a split of a TFDS folder, or a slice such as "[:90%%]"')
     group.add_argument(
         "--compression",
         type=str.lower,
@@ -89,7 +90,7 @@ def read_options(options: argparse.Namespace, *, shows_progress: bool = False) -
 
 def load_schema(path: str) -> Schema:
     """Load a TFDS `features.json`, or the output of `Schema.to_json` or of `inspect --json`."""
-    with open(path, "rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         text = file.read()
     document = None
     with suppress(ValueError, RecursionError):
@@ -136,5 +137,5 @@ def _json_object(text: str) -> dict[str, Any]:
         return dict(json.loads(text))
     except (ValueError, TypeError):
         raise argparse.ArgumentTypeError(
-            "expected a JSON object such as '{\"anon\": true}'"
+            r'expected a JSON object such as "{\"anon\": true}"'
         ) from None

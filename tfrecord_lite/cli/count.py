@@ -8,7 +8,7 @@ from ..reading.api import count_records
 from . import common
 
 SUMMARY = "Count the records, checking their checksums."
-EXAMPLES = ["count 'train-*.tfrecord'"]
+EXAMPLES = ['count "train-*.tfrecord"']
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from ..integrity import Report, verify
 from . import common
 
 SUMMARY = "Check every checksum, and say where any damage is."
-EXAMPLES = ["verify 'train-*.tfrecord'"]
+EXAMPLES = ['verify "train-*.tfrecord"']
 _MAX_SHOWN_PER_FILE = 20
 
 

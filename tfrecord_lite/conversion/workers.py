@@ -25,6 +25,8 @@ _is_stopped: Any = None
 def local_pool(workers: int) -> Iterator[Executor]:
     """Processes whose running tasks end, at their next `raise_if_stopped`, when the block does."""
     is_stopped = multiprocessing.RawValue("b", 0)
+    if os.name == "nt":
+        workers = min(workers, 61)  # Windows cannot wait for more processes at once.
     executor = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(is_stopped,))
     try:
         yield executor
