@@ -27,6 +27,7 @@ from ..inference.schemas import FilesOrRecords, first_records
 from ..records.blocks import BlockCursor, merge
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, decode_events
 from ..records.frame_reader import Framing
+from ..records.numbered import Records
 from ..schema.dtypes import Array, object_array
 from ..schema.features import BlobFeature
 from ..schema.ragged import Ragged, Sparse
@@ -39,6 +40,8 @@ Trial: TypeAlias = tuple[Any, Any]
 
 # A sample is chosen among the first records: at least 3, and then up to either of these limits.
 _FEWEST_CANDIDATES, _CANDIDATES, _CANDIDATE_BYTES = 3, 1000, 16 << 20
+# Of records by number, the smallest and the largest of this many come first.
+_SIZES_TO_COMPARE = 1 << 16
 # Trials borrow the global random generators, so threads must take turns.
 _TRIAL_LOCK = threading.RLock()
 
@@ -257,6 +260,10 @@ def sample_of(
 
     Only the lists are decoded to choose them. Errors are left for the real pass to raise.
     """
+    if isinstance(source, Records) and len(source):  # Their sizes are known without reading.
+        spread = np.arange(0, len(source), len(source) // _SIZES_TO_COMPARE + 1)
+        sizes, first = source.size_of(spread), np.arange(min(len(source), _CANDIDATES))
+        source = source.select(np.append(spread[[sizes.argmin(), sizes.argmax()]], first))
     framing, parts, decoded = replace(framing, recovers=True), [], []
     lists = decoder.only(
         [
