@@ -7,6 +7,7 @@ The names in `__all__` are the public interface, with `tfrecord_lite.torch` and
 import importlib as _importlib
 import typing as _typing
 
+from .codec.arrays import decode_image
 from .codec.decode.parse import (
     decode_example,
     parse_example,
@@ -51,6 +52,7 @@ __all__ = [
     "convert",
     "count_records",
     "decode_example",
+    "decode_image",
     "encode_example",
     "encode_sequence_example",
     "infer_schema",

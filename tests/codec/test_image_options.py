@@ -60,7 +60,7 @@ def test_nearest_keeps_the_class_numbers_of_a_mask(backend):
     mask = np.arange(81, dtype=np.uint8).reshape(9, 9) % 7
     found = decoded(encoded(mask), "L", (3, 3), resample="nearest", backend=backend)
     assert found[:, :, 0].tolist() == mask[1::3, 1::3].tolist()
-    with pytest.warns(UserWarning, match="resample='nearest'"):
+    with pytest.raises(tfr.SchemaError, match="resample='nearest'"):
         decoded(encoded(mask), "L", (3, 3), backend=backend)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import wave
 import zlib
 
 import numpy as np
@@ -165,3 +166,33 @@ def test_a_broken_or_huge_image_names_its_record(monkeypatch):
         with pytest.raises(tfr.CorruptRecordError, match=reason) as caught:
             column(tfr.ImageFeature(), intact, data)
         assert (caught.value.record, caught.value.key) == (1, "k")
+
+
+def wav_file(sample_bytes):
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, sample_bytes, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(200))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("sample_bytes", "feature"),
+    [
+        (2, tfr.RawFeature([-1], "int16")),
+        (2, tfr.RawFeature([100], "int16")),
+        (2, tfr.RawFeature([-1, 1], "float32", sequence=True)),
+        (1, tfr.RawFeature([-1], "uint8")),
+    ],
+)
+def test_the_header_of_a_wav_file_is_not_taken_for_samples(sample_bytes, feature):
+    with pytest.raises(tfr.SchemaError, match=r"'x' holds a whole WAV file.*transform"):
+        tfr.parse_example([tfr.encode_example({"x": wav_file(sample_bytes)})], {"x": feature})
+
+
+def test_a_whole_file_can_be_read_as_its_bytes_and_as_nothing_wider():
+    np.save(file := io.BytesIO(), np.ones(4))
+    records = [tfr.encode_example({"x": file.getvalue()})]
+    found = tfr.parse_example(records, {"x": tfr.RawFeature([-1], "uint8")})["x"]
+    assert found[0].tobytes() == file.getvalue()
+    with pytest.raises(tfr.SchemaError, match="whole NPY file"):
+        tfr.parse_example(records, {"x": tfr.RawFeature([-1], "float64")})

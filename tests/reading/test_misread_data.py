@@ -1,11 +1,9 @@
-"""Files that could be read as something they are not: ranking lists, empty lists and masks."""
+"""Files that could be read as something they are not: ranking lists and empty lists."""
 
 import io
 import pickle
 
-import numpy as np
 import pytest
-from PIL import Image
 from support.wire import example, field, floats, framed, ints, steps, strings
 
 import tfrecord_lite as tfr
@@ -68,46 +66,3 @@ def test_only_empty_lists_are_excused_and_only_where_the_schema_says():
     for key, value in ("a", floats(1)), ("b", floats()):
         with pytest.raises(tfr.SchemaError, match=f"'{key}' holds float32"):
             tfr.parse_single_example(example({key: value}), schema)
-
-
-MASK = np.uint8([[0, 9] * 4] * 8)
-
-
-def png_record(image):
-    image.save(file := io.BytesIO(), "PNG")
-    return example({"x": strings(file.getvalue())})
-
-
-@pytest.mark.parametrize(
-    "image",
-    [
-        Image.fromarray(MASK),
-        Image.fromarray(MASK).convert("P"),
-        Image.fromarray(MASK > 0),
-        Image.fromarray(MASK.astype(np.uint16) << 8),
-    ],
-    ids=lambda image: image.mode,
-)
-def test_resizing_a_mask_warns(image, tmp_path):
-    record = png_record(image)
-    with pytest.warns(UserWarning, match="'x' holds palette images or masks"):
-        tfr.parse_single_example(record, {"x": tfr.ImageFeature("L", (4, 4))})
-    tfr.parse_single_example(record, {"x": tfr.ImageFeature("L", (8, 8))})
-    (tmp_path / "in.tfrecord").write_bytes(framed(record))
-    with pytest.warns(UserWarning, match="masks"):
-        tfr.convert(
-            tmp_path / "in.tfrecord", tmp_path / "out.npz", decode_images=True, image_size=(4, 4)
-        )
-
-
-@pytest.mark.parametrize("mode", ["L", "P"])
-def test_the_remedy_keeps_class_numbers(mode):
-    record = png_record(Image.fromarray(MASK).convert(mode))
-    mask = tfr.parse_single_example(record, {"x": tfr.ImageFeature("P", (5, 13))})["x"]
-    assert mask.shape == (5, 13, 1)
-    assert set(mask.flat) == {0, 9}
-
-
-def test_resizing_a_grey_picture_does_not_warn():
-    record = png_record(Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8)))
-    assert tfr.parse_single_example(record, {"x": tfr.ImageFeature("L", (4, 4))})["x"].size == 16

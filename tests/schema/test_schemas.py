@@ -72,12 +72,31 @@ def test_version_1_json_stays_readable():
     assert schema["type"].default_value.tolist() == [b"\xff\0", "é".encode()]
 
 
+def test_version_2_json_stays_readable_and_is_written_only_where_it_is_needed():
+    jpeg = tfr.ImageFeature(format="jpeg", quality=80)
+    frames = RaggedFeature("string", partitions=[RaggedFeature.RowLengths("n")], element=jpeg)
+    schema = tfr.Schema({"photo": jpeg, "frames": frames})
+    assert tfr.Schema.from_json((Path(__file__).parent / "schema-v2.json").read_bytes()) == schema
+    assert '"version": 2' in tfr.Schema({}, {"frames": frames}).to_json()
+    assert '"version": 1' in EVERYTHING.to_json()
+
+
+@pytest.mark.parametrize("name", ["images-8e7f4ae.pickle", "images-5e6d267.pickle"])
+def test_pickles_from_before_images_had_a_format(name):
+    schema = pickle.loads((Path(__file__).parent / name).read_bytes())
+    assert schema == tfr.Schema({"photo": tfr.ImageFeature("L", (2, 3))})
+    assert (schema["photo"].resample, schema["photo"].format) == (None, "png")
+    assert tfr.Schema.from_json(schema.to_json()) == schema
+    chosen = tfr.ImageFeature(resample="bilinear")
+    assert pickle.loads(pickle.dumps(chosen)).resample == "bilinear"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "not the JSON"),
         ("[]", "not the JSON"),
-        ('{"version": 2}', "Upgrade"),
+        ('{"version": 3}', "Upgrade"),
         ('{"version": 1, "featurs": {}}', "featurs"),
         ('{"version": 1, "features": {"a": 3}}', "cannot be 3"),
         ('{"version": 1, "features": {"a": {"type": "RagedFeature"}}}', "mean 'RaggedFeature'"),
@@ -145,8 +164,10 @@ def test_integer_casts_check_the_range(dtype):
 
 def test_float_casts():
     assert column(FixedLenFeature([], "float64"), floats(0.1)).tolist() == [float(np.float32(0.1))]
-    half = column(FixedLenFeature([2], "float16", 1e9), floats(0.5, 1e9), NO_KIND)
+    half = column(FixedLenFeature([2], "float16", np.inf), floats(0.5, np.inf), NO_KIND)
     assert (half.dtype, half.tolist()) == ("float16", [[0.5, np.inf], [np.inf, np.inf]])
+    with pytest.raises(tfr.SchemaError, match="not a value of dtype float16"):
+        FixedLenFeature([], "float16", 1e6)
 
 
 def test_text():

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec.arrays.signatures import image_format
+from ..codec.arrays.signatures import file_format, image_format
 from ..codec.decode.schemaless import DecodedMap
 from ..codec.wire.spans import Bytes, Offsets, Spans, join, read_rows, to_bytes
 from ..errors import TFRecordError
@@ -302,6 +302,8 @@ def content_of(value: bytes) -> Content:
         except TFRecordError:
             return Content(name, "(broken)")
         return Content(name, f"{width} x {height}")
+    if name := file_format(value):
+        return Content(name)
     if _TENSOR_START.match(value):
         from ..codec.arrays.tensors import parse_tensor
 

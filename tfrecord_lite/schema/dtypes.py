@@ -1,7 +1,7 @@
 """The dtypes that a feature may ask for, the kind of list that stores each, and casts to them.
 
 `to_dtype` normalizes what a user gives into a `DType`, and the other functions take only that.
-A cast of a default value raises `SchemaError` if an integer does not fit or a type does not match.
+A cast of a default value raises `SchemaError` if a number does not fit or a type does not match.
 """
 
 from __future__ import annotations
@@ -124,8 +124,11 @@ def _as_numbers(value: object, dtype: np.dtype[Any]) -> Array | None:
         fits = given.dtype.kind in "biuf" + dtype.kind
     else:
         fits = given.dtype.kind in "biu" and out_of_range(given, dtype) is None
-    with np.errstate(over="ignore"):  # As for stored floats, one that is too large is infinite.
-        return given.astype(dtype) if fits or not given.size else None
+    try:
+        with np.errstate(over="raise"):
+            return given.astype(dtype) if fits or not given.size else None
+    except FloatingPointError:
+        return None
 
 
 def _as_texts(value: object, dtype: type[bytes] | type[str]) -> Array | None:

@@ -65,10 +65,18 @@ class Feature(Described):
 
 @with_fields
 class FixedLenFeature(Feature):
-    """A list of a known size, as an array `[N, *shape]`.
+    """A list of a known size, which is read as an array `[N, *shape]`.
 
-    `default_value` stands in where the key is absent or has no kind. It holds one value or one for
-    each element.
+    Args:
+        shape: The sizes of one record's value, or `[]` for a single value.
+        dtype: A NumPy number type, "string" for bytes, or `str` for UTF-8 text. Records store
+            int64, float32 and bytes, and a value that does not fit the dtype is an error.
+        default_value: Stands in where the key is absent or has no kind. It is one value, or one for
+            each element. Without it, such a record is an error.
+
+    Example:
+        >>> tfr.load("train.tfrecord", {"scores": tfr.FixedLenFeature([2], "float32")})["scores"][3]
+        array([3. , 0.5], dtype=float32)
     """
 
     shape: Shape
@@ -90,7 +98,13 @@ class FixedLenFeature(Feature):
 
 @with_fields
 class VarLenFeature(Feature):
-    """A list of any length, as a `Sparse`."""
+    """A list of any length, which is read as a `Sparse`. `RaggedFeature` is usually handier.
+
+    The writer takes a list, or a `Sparse` with no gaps.
+
+    Args:
+        dtype: As for `FixedLenFeature`.
+    """
 
     dtype: DType
 
@@ -100,10 +114,16 @@ class VarLenFeature(Feature):
 
 @with_fields
 class FixedLenSequenceFeature(Feature):
-    """Any number of steps of a known shape, as an array `[N, T, *shape]`.
+    """Any number of steps of a known shape, which are read as an array `[N, T, *shape]`.
 
-    Each batch is padded to its longest record with `default_value`, or else with zeros or empty
-    strings. With `allow_missing`, an absent key has no steps.
+    Each batch is padded to its longest record, and has the true lengths under "name:length".
+    `write_batch` removes that padding again, if the writer has this feature.
+
+    Args:
+        shape: The sizes of one step.
+        dtype: As for `FixedLenFeature`.
+        allow_missing: An absent key has no steps, and is not an error.
+        default_value: The one value to pad with. The default is zero, or an empty string.
     """
 
     shape: Shape
@@ -177,12 +197,25 @@ class UniformRowLength(Partition):
 
 @with_fields
 class RaggedFeature(Feature):
-    """A list of any length, as a `Ragged`. Each of the `partitions` adds a dimension.
+    """A list of any length, which is read as a `Ragged`. An absent key is an empty list.
 
-    `value_key` is the key to read, if it is not the column's name. Partitions are checked against
-    their values whatever `validate` says. An empty list of another kind than `dtype` is an error,
-    as in TensorFlow, unless `ignore_empty_kind` is set. `infer_schema` sets it where it finds one.
-    `element`, such as an `ImageFeature`, decodes each bytes value under the partitions.
+    Args:
+        dtype: As for `FixedLenFeature`.
+        value_key: The key to read, if it is not the column's name.
+        partitions: Each adds a dimension, from the outside in. `RaggedFeature.RowLengths(key)`,
+            `RowSplits`, `RowStarts`, `RowLimits` and `ValueRowIds` name an int list of the record,
+            and `UniformRowLength(n)` stores nothing. The writer takes lists that are nested once
+            more for each, and writes their keys too.
+        row_splits_dtype: "int32" or "int64".
+        validate: Accepted as in TensorFlow. Partitions are always checked against their values.
+        ignore_empty_kind: Accept an empty list of another kind than `dtype`, which is otherwise an
+            error, as in TensorFlow. `infer_schema` sets it where it finds one.
+        element: An `ImageFeature`, `RawFeature` or `TensorFeature` that decodes each bytes value
+            under the partitions.
+
+    Example:
+        >>> tfr.load("train.tfrecord", {"tokens": tfr.RaggedFeature("int64")})["tokens"][2]
+        array([0, 1, 2])
     """
 
     dtype: DType
@@ -246,7 +279,12 @@ class RaggedFeature(Feature):
 class SparseFeature(Feature):
     """A `Sparse` of shape `[N, *size]`, from a list of values and one int list per dimension.
 
-    Indices are sorted within each record unless they are `already_sorted`.
+    Args:
+        index_key: The key of the indices, or one key for each dimension.
+        value_key: The key of the values.
+        dtype: As for `FixedLenFeature`.
+        size: The size of each dimension.
+        already_sorted: Leave each record's indices in their stored order.
     """
 
     index_key: tuple[str, ...]
@@ -280,11 +318,26 @@ class BlobFeature(Feature):
 
 @with_fields
 class RawFeature(BlobFeature):
-    """The bytes of an array in C order, as an array `[N, *shape]` in native byte order.
+    """The memory of an array in C order, as `tf.io.decode_raw` reads it.
 
-    A dimension may be -1 or the name of an int feature, and `shape` the name of an int list; the
-    column is then an object array of arrays. With `sequence`, the key holds any number of such
-    values and the column is a `Ragged`. `compression="zlib"` inflates each value first.
+    This keeps any dtype exactly, float64 included. With a fixed shape the column is an array
+    `[N, *shape]`, and otherwise an object array of arrays. The writer takes an array or its bytes:
+    floats may round to the dtype, and any other change of value is an error. A whole file, such as
+    a WAV, is not raw data: read it as bytes, and decode it in a transform.
+
+    Args:
+        shape: Each dimension is a size, -1 to follow from the number of bytes, or the name of an
+            int feature, as in `["height", "width", 3]`. A name alone is an int list that holds the
+            whole shape. The writer stores such keys from the array, or checks those that it gets.
+        dtype: A NumPy number type or bool. ">u2" is stored big-endian, and read in native order.
+        sequence: The key holds any number of arrays, and the column is a `Ragged`.
+        compression: "zlib" if each value is deflated.
+
+    Example:
+        >>> schema = {"time": tfr.RawFeature([], "float64")}
+        >>> record = tfr.encode_example({"time": 1700000000.25}, schema)
+        >>> tfr.parse_example([record], schema)["time"].tolist()
+        [1700000000.25]
     """
 
     shape: tuple[int | str, ...] | str
@@ -322,9 +375,13 @@ class RawFeature(BlobFeature):
 class TensorFeature(BlobFeature):
     """A serialized TensorProto, as `tf.io.serialize_tensor` writes it.
 
-    With a `dtype` and a `shape` with no -1 in it, the column is an array `[N, *shape]`; otherwise
-    an object array of arrays. With `sequence`, the key holds any number of tensors and the column
-    is a `Ragged`.
+    With a `dtype` and a fixed `shape` the column is an array `[N, *shape]`, and otherwise an object
+    array of arrays. The writer takes an array, or under a number dtype also a serialized tensor.
+
+    Args:
+        dtype: What each tensor must have. It is checked, and never cast to.
+        shape: The same for the shape, with -1 for a dimension that varies.
+        sequence: The key holds any number of tensors, and the column is a `Ragged`.
     """
 
     dtype: DType | None = None
@@ -364,7 +421,11 @@ def _image_option(name: str, value: Any, choices: list[str | None]) -> Any:
 
 @with_fields
 class ImageFeature(BlobFeature):
-    """A JPEG, PNG, GIF, BMP or WebP file, as pixels. EXIF rotation is not applied.
+    """A JPEG, PNG, GIF, BMP or WebP file, as pixels `[H, W, C]`, also when it is grey.
+
+    EXIF rotation is not applied, and of an animation the first frame is read. An image with more
+    pixels than `PIL.Image.MAX_IMAGE_PIXELS` counts as corrupt. The writer stores bytes as they are,
+    and encodes an array or a Pillow image at its own size.
 
     Args:
         mode: Pillow's name for the channels, such as "L", "RGB" or "RGBA". None keeps the image's
@@ -374,14 +435,21 @@ class ImageFeature(BlobFeature):
             Without it the column is an object array of arrays.
         dtype: "uint8", "uint16" or "float32". White is 255, 65535 or 1.
         sequence: The key holds any number of images, and the column is a `Ragged`.
-        resample: "bilinear", "bicubic", or "nearest" for masks.
+        resample: "bilinear", "bicubic", or "nearest" for masks. None means bilinear, but nearest
+            for palette images. Blending a mask invents classes, so with None it is an error if a
+            key's first images have one channel and few levels.
         crop: "center" keeps the aspect ratio and cuts out the middle. None stretches.
-        draft: Decode a JPEG at 1/2, 1/4 or 1/8 scale where that still covers `size`.
+        draft: Decode a JPEG at 1/2, 1/4 or 1/8 scale where that still covers `size`. This is
+            much faster for large photos, and changes the pixels slightly.
         backend: "pillow" antialiases when it shrinks. "opencv" does not, like TensorFlow's
-            default, is faster, and reads 16-bit colour. It needs the `opencv` extra.
+            default, is faster, and reads and writes 16-bit colour. It needs the `opencv` extra, and
+            turns off OpenCV's threads in this process, since they hang in forked workers.
+        format: How the writer stores pixels. "png" keeps them exactly. "jpeg" is several times
+            smaller for camera frames, and holds 8 bits and no alpha. Any format is read.
+        quality: Of a JPEG, from 1 to 100.
 
     Raises:
-        SchemaError: If an argument is not one of its choices, or `crop` has no `size`.
+        SchemaError: If an argument is not one of its choices, or does not go with another.
 
     Example:
         >>> schema = {"photo": tfr.ImageFeature("RGB", (8, 8), crop="center")}
@@ -395,10 +463,12 @@ class ImageFeature(BlobFeature):
     size: Shape | None = None
     dtype: np.dtype[Any] = "uint8"  # type: ignore[assignment]
     sequence: bool = False
-    resample: str = "bilinear"
+    resample: str | None = None
     crop: str | None = None
     draft: bool = False
     backend: str = "pillow"
+    format: str = "png"
+    quality: int = 95
 
     def __init__(
         self,
@@ -407,10 +477,12 @@ class ImageFeature(BlobFeature):
         *,
         dtype: Any = "uint8",
         sequence: bool = False,
-        resample: str = "bilinear",
+        resample: str | None = None,
         crop: str | None = None,
         draft: bool = False,
         backend: str = "pillow",
+        format: str = "png",
+        quality: int = 95,
     ) -> None:
         self.mode = _image_option("mode", mode, [None, *IMAGE_CHANNELS])
         self.size = None if size is None else _image_size(size)
@@ -420,8 +492,24 @@ class ImageFeature(BlobFeature):
         if mode == "F" and name != "float32":
             raise SchemaError(f"an image of mode 'F' needs dtype='float32', not {name}.")
         self.dtype, self.sequence, self.draft = np.dtype(name), bool(sequence), bool(draft)
-        self.resample = _image_option("resample", resample, ["bilinear", "bicubic", "nearest"])
+        self.resample = _image_option(
+            "resample", resample, [None, "bilinear", "bicubic", "nearest"]
+        )
         self.crop = _image_option("crop", crop, [None, "center"])
         self.backend = _image_option("backend", backend, ["pillow", "opencv"])
         if crop and size is None:
             raise SchemaError("an image's crop needs a size to crop to.")
+        self.format = _image_option("format", format, ["png", "jpeg"])
+        if not (isinstance(quality, int | np.integer) and 1 <= quality <= 100):
+            raise SchemaError(f"an image's quality is an int from 1 to 100, not {quality!r}.")
+        if format == "png" and quality != ImageFeature.quality:
+            raise SchemaError("an image's quality needs format='jpeg'. A PNG keeps every pixel.")
+        if format == "jpeg" and mode in ("P", "F"):
+            raise SchemaError(f"a JPEG would garble the values of the mode {mode!r}. Use a PNG.")
+        self.quality = int(quality)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1 had no `format`, and stored "bilinear" where no `resample` was given.
+        if "format" not in state and state.get("resample") == "bilinear":
+            state = state | {"resample": None}
+        vars(self).update(state)

@@ -24,7 +24,9 @@ from .features import (
     VarLenFeature,
 )
 
-JSON_VERSION = 1
+# Version 2 added ImageFeature's `format` and `quality`. A schema that has no use for them is still
+# written as version 1, which earlier releases read too.
+JSON_VERSION = 2
 _SEQUENCE_TYPES = (
     FixedLenSequenceFeature,
     VarLenFeature,
@@ -106,7 +108,10 @@ class Schema(Mapping[str, Feature]):
         """
         import json
 
-        document = {"version": JSON_VERSION, "features": self.features, "sequences": self.sequences}
+        features = [*self.features.values(), *self.sequences.values()]
+        formats = [getattr(getattr(each, "element", each), "format", None) for each in features]
+        version = 2 if "jpeg" in formats else 1
+        document = {"version": version, "features": self.features, "sequences": self.sequences}
         return json.dumps(_to_json_value(document), indent=2, allow_nan=False)
 
     @classmethod
@@ -131,10 +136,10 @@ class Schema(Mapping[str, Feature]):
 
         try:
             document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-            if document["version"] != JSON_VERSION:
+            if document["version"] not in range(1, JSON_VERSION + 1):
                 raise SchemaError(
                     f"this schema has version {document['version']!r}, and this release of "
-                    f"tfrecord_lite reads version {JSON_VERSION}. Upgrade it."
+                    f"tfrecord_lite reads up to version {JSON_VERSION}. Upgrade it."
                 )
             if unknown := document.keys() - {"version", "features", "sequences"}:
                 raise TypeError(f"unknown entries {sorted(unknown)}")

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...codec.arrays.images import decode_image
+from ...codec.arrays import decode_image
 from ...codec.arrays.signatures import image_format
 from ...codec.decode.decoder import BlockDecoder
 from ...codec.decode.schemaless import SchemalessDecoder
 from ...codec.wire.spans import Bytes, Spans
 from ...conversion.formats.images import LABEL_KEYS, all_values, as_text
 from ...errors import SchemaError, TFRecordError, did_you_mean, listing, quoted
-from ...schema.features import ImageFeature
 from .raw_pixels import raw_pixels
 
 TILE_PIXELS = 256
@@ -136,9 +135,9 @@ class TileDecoder(BlockDecoder[list[Tile]]):
         if not self._holds_encoded(images):
             return raw_pixels(images[step], record, self._raw_shape)
         try:
-            return decode_image(images[step], ImageFeature("RGB"))
+            return decode_image(images[step], "RGB")
         except TFRecordError as error:
-            raise type(error)(f"{quoted(str(self.key))} {error}", record=0, key=self.key) from None
+            raise type(error)(f"{quoted(str(self.key))}: {error}", record=0, key=self.key) from None
 
     def _tile(self, record: dict[str, Any], images: list[bytes], step: int) -> Tile:
         image = Image.fromarray(self._pixels(record, images, step)).convert("RGB")

@@ -8,6 +8,7 @@ missing keys and the size of blocks.
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -40,6 +41,9 @@ class BlobCodec(Generic[_Feature]):
 
     # A shape that refers to other keys of the record, as ("height", "width", 3) or "shape" does.
     keyed_shape: tuple[int | str, ...] | str = ()
+    # Fetches the key's first values in the source, where it can be read again. It is called only
+    # to settle a doubt, so that the answer does not depend on which record was asked for first.
+    first_values: Callable[[], list[bytes]] = list
 
     def __init__(self, key: str, feature: _Feature) -> None:
         self.key, self.feature = key, feature
@@ -94,6 +98,38 @@ def codec_for(key: str, feature: features.BlobFeature) -> BlobCodec[Any]:
     path = next(path for cls, path in CODECS.items() if isinstance(feature, cls))
     module, name = path.split(".")
     return getattr(importlib.import_module(f".{module}", __name__), name)(key, feature)
+
+
+def decode_image(
+    data: bytes, mode: str | None = None, size: Iterable[int] | None = None, **options: Any
+) -> Array:
+    """Decode one image, as `ImageFeature(mode, size, **options)` gives it.
+
+    A transform can use it to decode only the frames that it keeps.
+
+    Args:
+        data: The bytes of a JPEG, PNG, GIF, BMP or WebP file.
+        mode: The channels, such as "L" or "RGB". None keeps them, or with a `size` means RGB.
+        size: The (height, width) to resize to.
+        **options: Those of `ImageFeature`, such as `dtype`, `resample` and `crop`.
+
+    Returns:
+        An array `[H, W, C]`.
+
+    Raises:
+        CorruptRecordError: If the bytes are not such a file, or it is damaged.
+        SchemaError: If an option is invalid, or a mask is to be resized with no `resample`.
+
+    Example:
+        >>> schema = {"frame": tfr.ImageFeature(format="jpeg")}
+        >>> record = tfr.encode_example({"frame": np.zeros((48, 64, 3), np.uint8)}, schema)
+        >>> tfr.decode_image(tfr.decode_example(record)["frame"][0], size=(24, 32)).shape
+        (24, 32, 3)
+    """
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"decode_image takes the bytes of one image, not a {type(data).__name__}")
+    codec: Any = codec_for("data", features.ImageFeature(mode, size, **options))
+    return codec.decode_one(bytes(data))
 
 
 def fits_shape(shape: tuple[int, ...], wanted: tuple[int, ...] | None) -> bool:

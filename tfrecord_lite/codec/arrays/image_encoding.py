@@ -1,4 +1,4 @@
-"""Writing the value of an ImageFeature as a PNG. This loads Pillow."""
+"""Writing the value of an ImageFeature as a PNG or a JPEG. This loads Pillow."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ...schema.features import IMAGE_CHANNELS, ImageFeature
 from ..encode.values import exact_cast, to_array
 
 # A PNG has no such modes. It takes their channels as they are, and a text chunk names the mode.
+# Other programs take them for RGBA or RGB.
 NAMED_MODES = ("CMYK", "YCbCr", "HSV")
 MODE_KEYWORD = "tfrecord_lite.mode"
 # The modes in which a 16-bit PNG can be read with all its bits.
@@ -26,7 +27,9 @@ _PNG_COLOUR_TYPE_BY_CHANNELS = {1: 0, 2: 4, 3: 2, 4: 6}
 
 
 def encode_image(value: Any, feature: ImageFeature) -> bytes:
-    """A PNG of an array or of a Pillow image."""
+    """The file of an array or of a Pillow image, in the feature's format."""
+    if feature.format == "jpeg":
+        return _jpeg(value, feature)
     if isinstance(value, Image.Image) and feature.mode != "F":
         return _png_by_pillow(value)
     pixels = _to_pixels(value)
@@ -38,6 +41,25 @@ def encode_image(value: Any, feature: ImageFeature) -> bytes:
             return _png_of_16_bits(pixels)
         pixels = _to_writable_depth(pixels, feature)
     return _png_by_pillow(_to_image(pixels, feature))
+
+
+def _jpeg(value: Any, feature: ImageFeature) -> bytes:
+    image = value
+    if not isinstance(value, Image.Image):
+        pixels = _to_integers(_to_pixels(value), feature.dtype)
+        if pixels.dtype == np.uint16:
+            if feature.dtype.kind != "f" and np.count_nonzero(pixels % EIGHT_TO_SIXTEEN_BITS):
+                raise SchemaError("has 16 bits, and a JPEG holds 8. Use format='png'.")
+            pixels = np.rint(pixels / EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
+        image = _to_image(pixels, feature)
+    if image.has_transparency_data:
+        raise SchemaError("has alpha, which a JPEG cannot hold. Remove it, or use format='png'.")
+    try:
+        image = image.convert("RGB") if image.mode in ("P", "HSV") else image
+        image.save(jpeg := io.BytesIO(), "JPEG", quality=feature.quality)
+    except (OSError, ValueError) as error:
+        raise SchemaError(f"cannot be written as a JPEG ({error}). Use format='png'.") from None
+    return jpeg.getvalue()
 
 
 def _png_of_16_bits(pixels: Array) -> bytes:

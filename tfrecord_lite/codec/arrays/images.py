@@ -23,7 +23,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from ...errors import CorruptRecordError, SchemaError, TFRecordError, quoted, warn
+from ...errors import CorruptRecordError, Message, SchemaError, TFRecordError, option_hint, quoted
 from ...schema.dtypes import Array
 from ...schema.features import IMAGE_CHANNELS, ImageFeature, Shape
 from ..encode.values import given_bytes
@@ -36,9 +36,9 @@ from .image_encoding import (
     SIXTEEN_BIT_MODES,
     encode_image,
 )
-from .image_headers import JpegFrame, jpeg_frame, pixel_count, without_png_metadata
-from .signatures import image_format
+from .signatures import JpegFrame, image_format, jpeg_frame, pixel_count, without_png_metadata
 
+_Resize = Callable[[Image.Image], Array]
 # Opened by class, so that bytes from a file never reach Pillow's more exotic plugins.
 _READERS: dict[str, Any] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
@@ -54,30 +54,90 @@ _JPEG_END = b"\xff\xd9"
 # ITU-R 601, which Pillow and TensorFlow use.
 _LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114])
 _MAX_MASK_LEVELS = 64
+# Whether a key holds masks goes by the majority of this many images.
+_JUDGED_IMAGES = 8
 # Decoding an image costs far more than starting a block, and small blocks spread better over
 # threads. So every image counts as at least this large.
 _MIN_IMAGE_BYTES = 1 << 19
 
 
 class ImageCodec(BlobCodec[ImageFeature]):
+    def __init__(self, key: str, feature: ImageFeature) -> None:
+        super().__init__(key, feature)
+        self._mode = feature.mode or ("RGB" if feature.size else None)
+        # How many of the resized images were not masks. With enough, no more are looked at.
+        self._photographs = 0
+
     def encode(self, value: Any) -> bytes:
         data = given_bytes(value)
         return encode_image(value, self.feature) if data is None else data
 
     def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
-        feature, key, size = self.feature, self.key, self.feature.size
+        size, images = self.feature.size, to_bytes(buffer, values).tolist()
         if size is None:
             column = np.empty(len(values), object)
         else:
-            column = np.empty((len(values), *size, self._channels()), feature.dtype)
-        for place, data in enumerate(to_bytes(buffer, values).tolist()):
+            column = np.empty((len(values), *size, self._channels()), self.feature.dtype)
+        for place, data in enumerate(images):
             try:
-                pixels = decode_image(data, feature, key)
+                pixels = self._pixels(data, images)
             except TFRecordError as error:
-                message = f"{quoted(key)} {error}"
-                raise type(error)(message, record=place, key=key) from error.__cause__
+                message = f"{quoted(self.key)} " + error.args[0]
+                raise type(error)(message, record=place, key=self.key) from error.__cause__
             column[place] = pixels if size else np.require(pixels, requirements=["C", "W"])
         return column
+
+    def decode_one(self, data: bytes) -> Array:
+        try:
+            return np.require(self._pixels(data, [data]), requirements=["C", "W"])
+        except TFRecordError as error:
+            raise type(error)("the value " + error.args[0]) from error.__cause__
+
+    def _pixels(self, data: bytes, block: list[bytes]) -> Array:
+        """An array `[H, W, C]`, which may be read-only. `block` has the images decoded with it."""
+        feature, mode, is_opencv = self.feature, self._mode, self.feature.backend == "opencv"
+        resample = feature.resample or "bilinear"
+        if is_opencv and (pixels := _decode_by_opencv(data, feature, mode)) is not None:
+            self._photographs += 1
+        else:
+            draft_size = feature.size if feature.draft else None
+            image = _read_ignoring_bad_metadata(partial(_load, draft_size=draft_size), data)
+            if "P" in (mode, None if feature.resample else image.mode):
+                resample = "nearest"
+            elif not feature.resample and feature.size not in (None, image.size[::-1]):
+                self._refuse_masks(image, block)
+            resize = partial(
+                _to_array,
+                size=None if is_opencv else feature.size,
+                resample=resample,
+                crop=feature.crop,
+            )
+            pixels = _pixels_by_pillow(image, data, mode, feature.dtype, resize)
+        if is_opencv and feature.size:
+            from . import opencv
+
+            pixels = opencv.resize(pixels, feature.size, resample, feature.crop)
+        return pixels if mode == "F" else _scaled(pixels, feature.dtype)
+
+    def _refuse_masks(self, image: Image.Image, block: list[bytes]) -> None:
+        """Raise if this image and most of the key's first ones are masks, which blending ruins."""
+        if self._photographs >= _JUDGED_IMAGES or (is_mask := _is_mask(image)) is None:
+            return
+        if not is_mask:
+            self._photographs += 1
+            return
+        votes = _mask_votes(self.first_values()) or _mask_votes(block)
+        if votes.count(True) > votes.count(False) + self._photographs:
+            raise SchemaError(
+                Message(
+                    "has one channel and few levels, like a mask, and resizing would blend its "
+                    "class numbers into others. Choose ",
+                    option_hint("resample", "nearest", "{} for masks, or "),
+                    option_hint("resample", "bilinear", "{} for pictures."),
+                )
+            )
+        if len(votes) == _JUDGED_IMAGES:
+            self._photographs = _JUDGED_IMAGES
 
     def fixed_bytes(self) -> int | None:
         size = self.feature.size
@@ -135,18 +195,8 @@ def _open(data: bytes) -> Image.Image:
     return image
 
 
-def decode_image(data: bytes, feature: ImageFeature, key: str = "image") -> Array:
-    """An array `[H, W, C]`, which may be read-only. `key` names the image in a warning."""
-    mode = feature.mode or ("RGB" if feature.size else None)
-    if feature.backend == "pillow":
-        pixels = _decode_by_pillow(data, feature, mode, key, feature.size)
-    else:
-        pixels = _decode_by_opencv(data, feature, mode, key)
-    return pixels if mode == "F" else _scaled(pixels, feature.dtype)
-
-
-def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None, key: str) -> Array:
-    """Pillow still decodes the rarer kinds of image, so that both backends read them alike."""
+def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None) -> Array | None:
+    """None leaves the rarer kinds of image to Pillow, so that both backends read them alike."""
     from . import opencv
 
     pixels = None
@@ -164,12 +214,7 @@ def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None, key:
         if pixels is None:
             raise CorruptRecordError("is a broken PNG image.")
         pixels = _in_mode_16_bit(pixels, mode or _PNG_COLOUR_MODES[data[_PNG_COLOUR_BYTE]])
-    if pixels is None:
-        pixels = _decode_by_pillow(data, feature, mode, key, size=None)
-    if feature.size is None:
-        return pixels
-    resample = "nearest" if mode == "P" else feature.resample
-    return opencv.resize(pixels, feature.size, resample, feature.crop)
+    return pixels
 
 
 def _draft_reduction(frame: JpegFrame, feature: ImageFeature) -> int:
@@ -190,25 +235,16 @@ def _is_16_bit_colour(data: bytes) -> bool:
     )
 
 
-def _decode_by_pillow(
-    data: bytes, feature: ImageFeature, mode: str | None, key: str, size: Shape | None
+def _pixels_by_pillow(
+    image: Image.Image, data: bytes, mode: str | None, dtype: np.dtype[Any], resize: _Resize
 ) -> Array:
-    """The pixels at their stored depth. `size` is None if the caller resizes them."""
-    draft_size = feature.size if feature.draft else None
-    image = _read_ignoring_bad_metadata(partial(_load, draft_size=draft_size), data)
+    """The pixels at their stored depth."""
     is_16_bit = image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16
     if mode == "F":
-        return _to_array(_rgba_as_floats(image, is_16_bit), size, feature)
-    is_resized = feature.size not in (None, (image.height, image.width))
-    if is_resized and feature.resample != "nearest" and _would_blend_labels(image, mode):
-        warn(
-            f"{quoted(key)} holds palette images or masks, and resizing blends their values into "
-            "ones that they never had. For class numbers, pass resample='nearest', and for the "
-            "indices of a palette use ImageFeature('P', size)."
-        )
+        return resize(_rgba_as_floats(image, is_16_bit))
     if is_16_bit:
-        if feature.dtype != np.uint8:
-            return _grey_16_bit(image, size, feature, mode)
+        if dtype != np.uint8:
+            return _grey_16_bit(image, mode, resize)
         if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif data[_PNG_COLOUR_BYTE] == _PNG_GREY_WITH_ALPHA:  # Pillow opens it as RGBA.
@@ -217,7 +253,7 @@ def _decode_by_pillow(
         image = _in_mode(image, mode)
     except ValueError as error:
         raise SchemaError(f"is an image of mode {image.mode} ({error}).") from error
-    return _to_array(image, size, feature)
+    return resize(image)
 
 
 def _check_pixel_limit(width: int, height: int) -> None:
@@ -244,10 +280,25 @@ def _load(data: bytes, draft_size: Shape | None) -> Image.Image:
     return image
 
 
-def _would_blend_labels(image: Image.Image, mode: str | None) -> bool:
-    """Whether the pixels look like class numbers: a palette, or grey with few levels."""
-    if mode == "P" or image.format == "JPEG" or len(image.getbands()) > 1:
-        return False  # Pillow resizes mode P by taking the nearest pixel.
+def _mask_votes(images: list[bytes]) -> list[bool]:
+    """`_is_mask` of the first few images that are not blank."""
+    votes: list[bool] = []
+    for data in images:
+        try:
+            image = _read_ignoring_bad_metadata(partial(_load, draft_size=None), data)
+        except CorruptRecordError:
+            continue  # It is reported when its turn comes.
+        if (is_mask := _is_mask(image)) is not None:
+            votes.append(is_mask)
+        if len(votes) == _JUDGED_IMAGES:
+            break
+    return votes
+
+
+def _is_mask(image: Image.Image) -> bool | None:
+    """Whether the pixels look like class numbers. None for a blank image, which may be either."""
+    if image.format == "JPEG" or len(image.getbands()) > 1:
+        return False
     if image.mode.startswith("I"):
         levels = int(np.count_nonzero(np.bincount(np.asarray(image).ravel())))
     else:
@@ -255,14 +306,14 @@ def _would_blend_labels(image: Image.Image, mode: str | None) -> bool:
     # A small drawing, such as a digit, has few levels just because it has few pixels.
     pixels = image.height * image.width
     max_levels = min(_MAX_MASK_LEVELS, max(8, pixels // 256), pixels // 2)
-    return levels > 1 and (image.mode == "P" or levels <= max_levels)
+    return None if levels == 1 else levels <= max_levels
 
 
-def _to_array(image: Image.Image, size: Shape | None, feature: ImageFeature) -> Array:
+def _to_array(image: Image.Image, size: Shape | None, resample: str, crop: str | None) -> Array:
     """The pixels as `[H, W, C]`, resized if there is a `size`."""
     if size is not None and size != (image.height, image.width):
-        resize: Any = ImageOps.fit if feature.crop else Image.Image.resize
-        image = resize(image, (size[1], size[0]), Image.Resampling[feature.resample.upper()])
+        resize: Any = ImageOps.fit if crop else Image.Image.resize
+        image = resize(image, (size[1], size[0]), Image.Resampling[resample.upper()])
     return np.atleast_3d(np.asarray(image))
 
 
@@ -284,16 +335,14 @@ def _in_mode(image: Image.Image, mode: str | None) -> Image.Image:
     return image if mode in (None, image.mode) else image.convert(mode)
 
 
-def _grey_16_bit(
-    image: Image.Image, size: Shape | None, feature: ImageFeature, mode: str | None
-) -> Array:
+def _grey_16_bit(image: Image.Image, mode: str | None, resize: _Resize) -> Array:
     """All 16 bits of a PNG."""
     if not image.mode.startswith("I") or mode not in SIXTEEN_BIT_MODES:
         raise SchemaError(
             "is a 16-bit PNG, which keeps its bits only if it is read as L, LA, RGB or RGBA, and "
             "with backend='opencv' unless it is plain grey. For 8 bits, ask for dtype='uint8'."
         )
-    floats = _to_array(Image.fromarray(np.asarray(image, np.float32)), size, feature)
+    floats = resize(Image.fromarray(np.asarray(image, np.float32)))
     # Bicubic resampling overshoots at edges.
     return _in_mode_16_bit(np.rint(floats).clip(0, 65535).astype(np.uint16), mode or "L")
 

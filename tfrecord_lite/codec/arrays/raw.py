@@ -17,7 +17,9 @@ from ...schema.features import RawFeature
 from ..encode.values import exact_cast, given_bytes
 from ..wire.spans import Bytes, Spans, join, pack
 from . import BlobCodec, Shapes, Sizes, fits_shape
+from .signatures import IMAGE_SUFFIXES, file_format
 
+_WAV_BITS_PER_SAMPLE = slice(34, 35)
 _MIN_INFLATED_BYTES = 1 << 16
 # The size of a compressed value of open shape is unknown until it is inflated, so it is assumed to
 # grow by this factor. Deflate's largest is 1,032, so a block can be eight times too large but no
@@ -57,6 +59,9 @@ class RawCodec(BlobCodec[RawFeature]):
             return _each_in_its_shape(buffer, values, feature, self.key, own_shapes)
         if np.count_nonzero(is_wrong := values.lengths != self.fixed_bytes()):
             place = int(is_wrong.argmax())
+            _refuse_file(
+                buffer.data[values.starts[place] :][: values.lengths[place]], self.key, place
+            )
             raise _wrong_size(self.key, feature, shape, int(values.lengths[place]), place)
         return _as_dtype(join(buffer, values), feature).reshape(len(values), *shape)
 
@@ -129,8 +134,14 @@ def _require_size(size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> None
 def _each_in_its_shape(
     buffer: Bytes, values: Spans, feature: RawFeature, key: str, shapes: list[Any]
 ) -> Array:
-    arrays = []
+    arrays, view = [], buffer.data
     for place, ((start, end), shape) in enumerate(zip(values.bounds(), shapes, strict=True)):
+        # An array of bytes may be meant to hold a whole file, unless its samples are bytes too.
+        data = view[start:end]
+        if feature.dtype.itemsize > 1 or (
+            data[_WAV_BITS_PER_SAMPLE] == b"\x08" and file_format(data) == "WAV"
+        ):
+            _refuse_file(data, key, place)
         if min(shape, default=0) < -1:  # NumPy would take any negative size for -1.
             raise _wrong_size(key, feature, shape, end - start, place)
         try:
@@ -138,6 +149,17 @@ def _each_in_its_shape(
         except ValueError:
             raise _wrong_size(key, feature, shape, end - start, place) from None
     return object_array(arrays)
+
+
+def _refuse_file(data: memoryview, key: str, place: int) -> None:
+    if name := file_format(data):
+        advice = "Read it as FixedLenFeature([], 'string'), and decode it in a transform."
+        raise SchemaError(
+            f"{quoted(key)} holds a whole {name} file, whose header is not part of an array. "
+            + ("Use an ImageFeature." if name in IMAGE_SUFFIXES else advice),
+            record=place,
+            key=key,
+        )
 
 
 def _as_dtype(data: Bytes, feature: RawFeature) -> Array:

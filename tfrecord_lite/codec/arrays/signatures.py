@@ -1,8 +1,11 @@
-"""Telling an encoded image by its first bytes, without loading Pillow."""
+"""What a value's signature and headers tell, without loading Pillow or decoding any pixels."""
 
 from __future__ import annotations
 
 import re
+import struct
+import zlib
+from typing import NamedTuple
 
 _IMAGE = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
@@ -10,8 +13,98 @@ _IMAGE = re.compile(
     re.S,
 )
 IMAGE_SUFFIXES = {"JPEG": ".jpg", "PNG": ".png", "GIF": ".gif", "BMP": ".bmp", "WebP": ".webp"}
+# These are long enough that raw samples and pixels do not start so by chance.
+_FILE = re.compile(
+    rb"(?P<WAV>(?:RIFF|RIFX|RF64)....WAVE)|(?P<AIFF>FORM....AIF[FC])|(?P<FLAC>fLaC[\0\x80]\0\0\x22)"
+    rb"|(?P<Ogg>OggS\0\x02\0{8})|(?P<MP3>ID3[\x02-\x04]\0.\0)|(?P<MP4>\0\0\0.ftyp)"
+    rb"|(?P<NPY>\x93NUMPY[\x01-\x03]\0)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)"
+    rb"|(?P<JPEG>\xff\xd8\xff[\xe0\xe1]..(?:JFIF|Exif)\0)",
+    re.S,
+)
+
+_PNG_SIGNATURE_BYTES = 8
+# The length, the type and the CRC.
+_PNG_CHUNK_OVERHEAD = 12
+_PNG_IHDR = slice(12, 16)
+_JPEG_MARKER = 0xFF
+# The three that are left out define tables, or are reserved.
+_JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+# Baseline, extended and progressive, each with Huffman coding.
+_JPEG_COMMON_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
+# What may come before the frame: tables, the restart interval, application data and comments. Some
+# other markers have no length, and reading one would skip to another frame than a decoder finds.
+_JPEG_SKIPPED_MARKERS = frozenset([0xC4, 0xCC, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])
+# 0xFF, the marker, the length, the bits per sample, the height, the width and the channels.
+_JPEG_FRAME = struct.Struct(">BBHBHHB")
 
 
 def image_format(data: bytes) -> str | None:
     match = _IMAGE.match(data)
     return match.lastgroup if match else None
+
+
+def file_format(data: bytes | memoryview) -> str | None:
+    """The format, such as "WAV", if the value is a whole file with a header, and not raw data."""
+    match = _FILE.match(data)
+    return match.lastgroup if match else None
+
+
+class JpegFrame(NamedTuple):
+    """A JPEG's frame header. `is_common` means 8 bits of grey or colour, with Huffman coding."""
+
+    height: int
+    width: int
+    channels: int
+    is_common: bool
+
+
+def jpeg_frame(data: bytes | memoryview) -> JpegFrame | None:
+    """The frame header of a JPEG in its usual form, or else None."""
+    if image_format(bytes(data[:3])) != "JPEG":
+        return None
+    position = 2
+    while position + _JPEG_FRAME.size <= len(data):
+        prefix, marker, length, bits, height, width, channels = _JPEG_FRAME.unpack_from(
+            data, position
+        )
+        if prefix == _JPEG_MARKER and marker in _JPEG_FRAME_MARKERS:
+            is_common = marker in _JPEG_COMMON_FRAME_MARKERS and bits == 8 and channels in (1, 3)
+            return JpegFrame(height, width, channels, is_common)
+        if prefix != _JPEG_MARKER or marker not in _JPEG_SKIPPED_MARKERS:
+            break
+        position += 2 + length
+    return None
+
+
+def pixel_count(data: memoryview) -> int | None:
+    """Height times width of a PNG or JPEG in its usual form, or else None.
+
+    Pillow takes about as long to open a small image as to decode it, so it is not asked first.
+    """
+    if frame := jpeg_frame(data):
+        return frame.height * frame.width
+    start = data[:24].tobytes()
+    if image_format(start) == "PNG" and len(start) == 24 and start[_PNG_IHDR] == b"IHDR":
+        width, height = struct.unpack_from(">II", start, _PNG_IHDR.stop)
+        return width * height
+    return None
+
+
+def without_png_metadata(data: bytes, kept_keyword: str) -> bytes:
+    """The PNG with only the chunks that decide its pixels, and the text under `kept_keyword`.
+
+    Transparency with a wrong CRC is left out too, as libpng does with any ancillary chunk.
+    """
+    parts, position = [data[:_PNG_SIGNATURE_BYTES]], _PNG_SIGNATURE_BYTES
+    while position + _PNG_CHUNK_OVERHEAD <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        chunk = data[position : position + length + _PNG_CHUNK_OVERHEAD]
+        is_ancillary = kind.isalpha() and kind[:1].islower()
+        if (
+            not is_ancillary
+            or (kind == b"tRNS" and zlib.crc32(chunk[4:-4]).to_bytes(4, "big") == chunk[-4:])
+            or chunk.startswith(b"tEXt" + kept_keyword.encode(), 4)
+        ):
+            parts.append(chunk)
+        position += len(chunk)
+    return b"".join(parts)
