@@ -3,6 +3,7 @@
     python tests/matrix.py [ENVIRONMENT ...] [--build-only] [-- PYTEST ARGUMENTS]
 
 Environments are kept in .venv-matrix/. They hold no extras, so tests that need one are skipped.
+The one with protobuf's C++ backend comes from conda-forge, and needs micromamba on the PATH.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 TOOLS = ["pytest", "hypothesis"]
+SUFFIXES = {"upb": "", "python": "-pure", "cpp": "-cpp"}
 
 
 class Environment(NamedTuple):
@@ -26,7 +28,7 @@ class Environment(NamedTuple):
 
     @property
     def name(self):
-        return f"{self.python}-{self.age}" + ("" if self.back_end == "upb" else "-pure")
+        return f"{self.python}-{self.age}" + SUFFIXES[self.back_end]
 
     @property
     def folder(self):
@@ -40,6 +42,7 @@ class Environment(NamedTuple):
 ENVIRONMENTS = [
     *(Environment(python, age) for python in PYTHONS for age in ("oldest", "newest")),
     Environment(PYTHONS[-1], "newest", back_end="python"),
+    Environment(PYTHONS[0], "conda", back_end="cpp"),
 ]
 
 
@@ -73,6 +76,8 @@ def main():
 
 def build(environment):
     """Make the environment or bring it up to date. Gives the versions that it holds."""
+    if environment.age == "conda":
+        return build_with_conda(environment)
     if not environment.executable.exists():
         output_of(find_python(environment.python), "-m", "venv", environment.folder)
     pip = [environment.executable, "-m", "pip", "--disable-pip-version-check"]
@@ -84,6 +89,18 @@ def build(environment):
     output_of(*pip, "install", "--upgrade", "--only-binary=:all:", *wanted, *TOOLS)
     installed = output_of(*pip, "freeze").lower().split()
     return " ".join(line for line in installed if line.partition("==")[0] in floors)
+
+
+def build_with_conda(environment):
+    """No wheel has protobuf's C++ backend, and conda-forge's builds have it only before 5.27."""
+    if not environment.executable.exists():
+        if not shutil.which("micromamba"):
+            raise SetupError("micromamba is not on the PATH: install it")
+        wanted = [f"python={environment.python}", "protobuf=4.25", "numpy", "crc32c", "pillow"]
+        create = ["micromamba", "create", "--yes", "--prefix", environment.folder]
+        output_of(*create, "--override-channels", "--channel=conda-forge", *wanted, *TOOLS)
+    show = "from google.protobuf import __version__ as v; print(f'protobuf=={v}', end='')"
+    return output_of(environment.executable, "-c", show)
 
 
 def run_tests(environment, pytest_arguments):

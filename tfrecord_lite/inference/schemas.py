@@ -14,8 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, columns_of
-from ..codec.decode.messages import MessageDecoder, is_message_class
+from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, columns_of, is_message_class
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
@@ -108,7 +107,7 @@ def decoder_for(
     if schema is bytes:
         return PayloadDecoder()
     if is_message_class(schema):
-        return MessageDecoder(schema)
+        return PayloadDecoder(schema)
     if is_declared(schema):
         return declared_decoder(schema)
     names = to_names(schema)

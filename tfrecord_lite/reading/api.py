@@ -10,8 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..arguments import optional_number, whole_number
-from ..codec.decode.decoder import PayloadDecoder, concatenate
-from ..codec.decode.messages import MessageDecoder, is_message_class
+from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..inference.schemas import (
@@ -105,7 +104,7 @@ def read(
     settings, files = _prepare(source, options)
     require_callable("transform", transform)
     if is_message_class(schema):
-        records = _records(files, MessageDecoder(schema), settings)
+        records = _records(files, PayloadDecoder(schema), settings)
     elif is_declared(schema):
         records = _records(files, declared_decoder(schema), settings)
     else:

@@ -16,10 +16,13 @@ import numpy as np
 from crc32c import crc32c
 
 from ..codec.decode.decoder import Decoded
-from ..codec.decode.large import MIN_RECORD_BYTES, LargeRecordDecoder
+from ..codec.decode.large import (
+    MIN_RECORD_BYTES,
+    WINDOW_BYTES,
+    LargeRecordDecoder,
+    UnusualRecordError,
+)
 from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES, mask, valid_length
-from ..codec.wire.large import WINDOW_BYTES
-from ..codec.wire.single import UnusualRecordError
 from ..codec.wire.spans import Offsets, Spans, new_buffer
 from ..errors import SchemaError
 from ..limits import MAX_RECORD_BYTES

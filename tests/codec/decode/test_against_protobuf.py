@@ -178,7 +178,6 @@ def test_only_the_unusual_record_is_rewritten():
     assert [call.args[0] for call in spy.call_args_list] == [unpacked]
 
 
-@pytest.mark.skipif(api_implementation.Type() != "upb", reason="pure Python keeps the entry")
 def test_an_entry_that_crashes_protobuf_4_21_is_refused():
     payload = bytes.fromhex(
         "0a170a050a016212000a8c80000a0162120712000a030a01787a020a000a8d000a0b0a016112061a040a0201"
@@ -188,7 +187,6 @@ def test_an_entry_that_crashes_protobuf_4_21_is_refused():
         tfr.parse_single_sequence_example(payload, {}, {"s": tfr.RaggedFeature("float32")})
 
 
-@pytest.mark.skipif(api_implementation.Type() != "upb", reason="pure Python keeps the entry")
 @pytest.mark.parametrize("map_number", [1, 2], ids=["features", "feature lists"])
 @pytest.mark.parametrize("unknown", [b"\x18\x01", field(3, b"abc")], ids=["varint", "bytes"])
 def test_a_map_entry_with_an_unknown_field_is_refused(map_number, unknown):
@@ -199,3 +197,24 @@ def test_a_map_entry_with_an_unknown_field_is_refused(map_number, unknown):
         tfr.parse_single_sequence_example(
             field(map_number, *entries), {}, {"a": tfr.RaggedFeature("int64")}
         )
+
+
+VALID = example({"a": ints(1)})
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [b"Lorem ipsum", b"\x4c\x0c" + VALID[2:], VALID + b"\0", VALID + b"\0\0", VALID + b"\x7c"],
+    ids=["text", "a stray end of a group", "a zero", "two zeros", "the end of a group at the end"],
+)
+@pytest.mark.filterwarnings("error")
+def test_what_the_cpp_backend_only_warns_of_is_refused(payload):
+    schema = {"a": tfr.FixedLenFeature([], "int64", 0)}
+    for read in (
+        lambda: tfr.decode_example(payload),
+        lambda: tfr.parse_single_example(payload, schema),
+        lambda: tfr.load(io.BytesIO(framed(VALID, payload)), schema),
+        lambda: list(tfr.read(io.BytesIO(framed(VALID, payload)), SequenceExample)),
+    ):
+        with pytest.raises(tfr.CorruptRecordError, match="does not parse"):
+            read()

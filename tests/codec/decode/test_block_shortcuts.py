@@ -9,7 +9,7 @@ from support.wire import example, floats, ints, steps, strings
 
 import tfrecord_lite as tfr
 from tfrecord_lite.codec.decode import scan, table
-from tfrecord_lite.codec.decode.keys import KeyIndex
+from tfrecord_lite.codec.decode.scan import KeyIndex
 from tfrecord_lite.proto import SequenceExample
 
 RANDOMS = st.randoms(use_true_random=True)

@@ -45,16 +45,31 @@ def test_varint_runs(random, bits, width, data):
         assert_decodes([numbers(random, bits, count) for count in counts], width)
 
 
-@given(RANDOMS, st.sampled_from([1, 3, 10]))
-def test_small_negative_numbers_among_others(random, width):
+@pytest.mark.parametrize("width", [1, 3, 10])
+def test_a_few_wide_numbers_among_many_narrow_ones(width):
+    random = Random(width)
     edges = [sign * 2**bits + step for bits in BITS[:-2] for sign in (-1, 1) for step in (-1, 0, 1)]
-    others = edges + numbers(random, 64, 50) + [random.randint(-(2**29), 2**29) for _ in range(50)]
-    runs = [random.choices(range(-300, 100), k=200), random.sample(others, 60), [-1]]
-    with spy_on(varints, "_decode_small_signed") as spy:
-        assert_decodes(runs, width)
-    assert spy.called
-    with mock.patch.object(varints, "_MANY_NEGATIVES", 1 << 30):
-        assert_decodes(runs, width)
+    many = random.choices(range(300), k=15_000) + edges + numbers(random, 64, 50)
+    random.shuffle(many)
+    assert_decodes([many, [-1]], width)
+    assert_decodes([[number] for number in many], width)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint64"])
+@pytest.mark.parametrize("count", [1, 40], ids=["short", "long"])
+def test_a_narrow_dtype_is_right_or_refused(dtype, count):
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    schema = {"x": tfr.RaggedFeature(dtype)}
+    for number in {low - 1, low, 1, high, high + 1} - {2**64 - 1, 2**64}:
+        rows = [[1] * count, [], [0] * (count - 1) + [number]]
+        payloads = [example({"x": ints(*row)}) for row in rows]
+        with mock.patch.object(varints, "_PIECE_BYTES", 16):
+            if low <= number <= high:
+                found = tfr.parse_example(payloads, schema)["x"]
+                assert (found.dtype, found.to_list()) == (dtype, rows)
+            else:
+                with pytest.raises(tfr.SchemaError, match=f"record 2: 'x' holds {number}, which"):
+                    tfr.parse_example(payloads, schema)
 
 
 @pytest.mark.parametrize("last", [5, 300], ids=["a cast", "one wider value"])

@@ -16,15 +16,16 @@ import numpy as np
 
 from ...errors import SchemaError, TFRecordError, quoted
 from ...schema import features
-from ...schema.dtypes import Array
+from ...schema.dtypes import Array, object_array
 from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.schema import Schema
 from ...schema.splits import splits_of
 from ..wire.spans import Bytes, Spans, pack, to_bytes
-from . import blobs, columns
-from .columns import LENGTH_SUFFIX, Column, Values, copy_values, narrow_splits
-from .large import LargePayloadDecoder, LargeRecordDecoder, LargeSchemaDecoder
-from .protobuf_fallback import decode_with_fallback
+from . import columns
+from .columns import LENGTH_SUFFIX, BlobColumn, Column, Values, copy_values, narrow_splits
+from .large import LargeRecordDecoder, LargeSchemaDecoder
+from .protobuf_fallback import decode_with_fallback, parse_as
+from .protobuf_fallback import is_message_class as is_message_class
 from .single import RecordDecoder
 from .table import FeatureTable, RequestedKeys
 
@@ -38,7 +39,7 @@ COLUMN_TYPES: dict[type, type[Column[Any]]] = {
     features.VarLenFeature: columns.VarLenColumn,
     features.RaggedFeature: columns.RaggedColumn,
     features.SparseFeature: columns.SparseColumn,
-    features.BlobFeature: blobs.BlobColumn,
+    features.BlobFeature: columns.BlobColumn,
 }
 # A block's columns stay near this size, and its table of keys by records near this many cells.
 _BLOCK_OUTPUT_BYTES = 16 << 20
@@ -140,7 +141,7 @@ def columns_of(schema: Schema) -> list[Column[Any]]:
 
 def _column_type(feature: features.Feature) -> type[Column[Any]]:
     if isinstance(feature, features.RaggedFeature) and feature.element:
-        return blobs.RaggedBlobColumn
+        return columns.RaggedBlobColumn
     return next(column for cls, column in COLUMN_TYPES.items() if isinstance(feature, cls))
 
 
@@ -168,7 +169,8 @@ class Decoder(BlockDecoder[Decoded]):
         columns: What to decode, usually `columns_of(schema)`.
         is_inferred: The user did not declare the schema, so an empty list may be of any kind.
         is_complete: The schema should cover every key, so any other key is an error.
-        reject_other_messages: Another type of message is an error, not an empty Example.
+        is_strict: What TensorFlow reads as empty is an error: another type of message, and a
+            feature list that is asked for as a feature, or the reverse.
     """
 
     def __init__(
@@ -177,12 +179,14 @@ class Decoder(BlockDecoder[Decoded]):
         *,
         is_inferred: bool = False,
         is_complete: bool = False,
-        reject_other_messages: bool = True,
+        is_strict: bool = True,
     ) -> None:
-        self.columns, self._reject_other_messages = columns, reject_other_messages
+        self.columns, self._is_strict = columns, is_strict
         self.is_inferred, self._is_complete = is_inferred, is_complete
         requests = [request for column in columns for request in column.requests()]
-        self._requested = RequestedKeys(requests, is_inferred=is_inferred, is_complete=is_complete)
+        self._requested = RequestedKeys(requests, is_inferred, is_complete)
+        if not is_strict:  # TensorFlow has no blobs, so there is no behaviour to match for those.
+            self._requested.in_one_map &= {c.name for c in columns if isinstance(c, BlobColumn)}
         self._wants_lists = is_complete or any(column.has_steps for column in columns)
         row_bytes = sum(column.declared_bytes() for column in columns)
         self.block_records = _block_records(row_bytes, len(requests))
@@ -254,7 +258,7 @@ class Decoder(BlockDecoder[Decoded]):
             buffer,
             payloads,
             wants_lists=self._wants_lists,
-            reject_other_messages=self._reject_other_messages,
+            reject_other_messages=self._is_strict,
         )
 
     @property
@@ -271,7 +275,9 @@ class Decoder(BlockDecoder[Decoded]):
     def only(self, names: Collection[str]) -> Decoder:
         """A decoder of some of these columns."""
         kept = [column for column in self.columns if column.name in names]
-        return Decoder(kept, is_inferred=self.is_inferred)
+        subset = Decoder(kept, is_inferred=self.is_inferred)
+        subset._requested.in_one_map &= self._requested.in_one_map
+        return subset
 
     def is_like(self, other: Decoder) -> bool:
         """Whether the two give the same results and the same errors for all records."""
@@ -324,26 +330,38 @@ class Decoder(BlockDecoder[Decoded]):
 
 
 class PayloadDecoder(Decoder):
-    """Leaves each payload as `bytes`, whatever it is."""
+    """Leaves each payload as `bytes`, or parses it with the user's own protobuf class."""
 
     # A call has little fixed cost, so blocks can be small enough to stay in the CPU's cache.
     block_bytes = 2 << 20
 
-    def __init__(self) -> None:
+    def __init__(self, message_class: Any = None) -> None:
         super().__init__([])
+        self.message_class = message_class
 
     @property
     def schema(self) -> None:
         """Payloads have no keys."""
 
     def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
-        return Decoded(len(payloads), [to_bytes(buffer, payloads)])
+        records = to_bytes(buffer, payloads)
+        if self.message_class:
+            records = object_array(parse_as(self.message_class, records))
+        return Decoded(len(payloads), [records])
 
-    def decode_record(self, data: bytes, start: int, end: int) -> bytes:
-        return data[start:end]
+    def decode_record(self, data: bytes, start: int, end: int) -> Any:
+        if not self.message_class:
+            return data[start:end]
+        try:
+            return parse_as(self.message_class, [data[start:end]])[0]
+        except TFRecordError:
+            return None
+
+    def is_like(self, other: Decoder) -> bool:
+        return isinstance(other, PayloadDecoder) and other.message_class is self.message_class
 
     def for_large_records(self) -> LargeRecordDecoder | None:
-        return LargePayloadDecoder()
+        return None if self.message_class else LargeRecordDecoder()
 
     def to_batch(self, decoded: Decoded) -> Any:
         return decoded.columns[0]

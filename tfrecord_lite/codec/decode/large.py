@@ -10,21 +10,25 @@ left to that.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import starmap
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ...schema import features
 from ...schema.dtypes import Array, Kind, array_dtype, object_array
-from ..wire.fields import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG
-from ..wire.large import WINDOW_BYTES, Payload, each_feature, read_large_string, read_whole
-from ..wire.single import UnusualRecordError, header_of_run
+from ..wire.fields import BYTES_LIST_TAG, CONTEXT_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG
 from ..wire.spans import new_values
 from .columns import Column, FixedLenColumn, Values, VarLenColumn, ragged
-from .single import encode_key, list_reader, reader_for
+from .single import UnusualRecordError as UnusualRecordError
+from .single import header_of_run, list_reader, read_entries, read_field, reader_for
+from .table import encode_key
+
+WINDOW_BYTES = 1 << 11
+# An entry is left to the next window if it starts this near the end, where its key may be cut.
+_MARGIN_BYTES = 1 << 9
 
 # This path gains on each byte of a large value, and loses on all else. So a pass has a *credit*:
 # each record earns its size and pays these costs, and the pass gives up when the credit runs out.
@@ -54,8 +58,32 @@ _READERS_BY_TAG = {
 }
 
 
+class Payload(Protocol):
+    """A payload that is read from front to back, through a *window* that shows its next bytes.
+
+    Positions count from the start of the window. Each method moves the window past what it reads.
+
+    Attributes:
+        window: At least half of `WINDOW_BYTES`, unless the payload ends sooner. It may run on past
+            that end.
+        remaining: The number of bytes from the start of the window to the end of the payload.
+    """
+
+    window: bytes
+    remaining: int
+
+    def read(self, start: int, end: int) -> bytes:
+        """The bytes between these positions. Only `end` may lie beyond the window."""
+
+    def skip(self, count: int) -> None:
+        """Pass over this many bytes of the window."""
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        """Fill the target with the bytes from this position in the window on."""
+
+
 class LargeRecordDecoder:
-    """Decodes the blocks of one pass, on one thread.
+    """Decodes the blocks of one pass, on one thread. This base class gives the payloads as `bytes`.
 
     For each block, call `start`, then `add` for each record, and then `finish`. Each raises
     `UnusualRecordError` if the block needs the vectorized decoder, or the credit has run out.
@@ -66,7 +94,7 @@ class LargeRecordDecoder:
 
     def start(self, capacity: int) -> None:
         """Begin a block of at most this many records."""
-        raise NotImplementedError
+        self._records: list[Any] = [None] * capacity
 
     def add(self, row: int, payload: Payload) -> None:
         """Read a payload. Rows come in any order."""
@@ -77,10 +105,11 @@ class LargeRecordDecoder:
 
     def finish(self, count: int) -> list[Values]:
         """The columns of the first `count` rows."""
-        raise NotImplementedError
+        records, self._records = self._records[:count], []
+        return [object_array(records)]
 
     def _read(self, row: int, payload: Payload) -> None:
-        raise NotImplementedError
+        self._records[row] = payload.read(0, payload.remaining)
 
     def _pay(self, cost: int) -> None:
         self._credit -= cost
@@ -88,21 +117,7 @@ class LargeRecordDecoder:
             raise UnusualRecordError
 
 
-class LargePayloadDecoder(LargeRecordDecoder):
-    """Gives one column, of the payloads as `bytes`."""
-
-    def start(self, capacity: int) -> None:
-        self._records: list[Any] = [None] * capacity
-
-    def _read(self, row: int, payload: Payload) -> None:
-        self._records[row] = payload.read(0, payload.remaining)
-
-    def finish(self, count: int) -> list[Values]:
-        records, self._records = self._records[:count], []
-        return [object_array(records)]
-
-
-class LargeSchemalessDecoder(LargePayloadDecoder):
+class LargeSchemalessDecoder(LargeRecordDecoder):
     """Gives one column, of the dicts that `SchemalessDecoder.to_records` would."""
 
     def __init__(self, names: Collection[str] | None) -> None:
@@ -113,12 +128,12 @@ class LargeSchemalessDecoder(LargePayloadDecoder):
         record: dict[str, Any] = {}
         self._records[row] = record
         self._pay(_DICT_COST)
-        for key, window, start, end in each_feature(payload):
-            name, value = key.decode(), read_large_string(payload, window, start, end)
+        for key, window, start, end in _each_feature(payload):
+            name, value = key.decode(), _read_large_string(payload, window, start, end)
             is_wanted = self._names is None or name in self._names
             self._pay(_ENTRY_COST + _DICT_VALUE_COST * is_wanted)
             if value is None:
-                cell = read_whole(payload, window, start, end)
+                cell = _read_whole(payload, window, start, end)
                 if is_wanted:
                     record[name] = self._stored_values(*cell)
             elif is_wanted:
@@ -160,14 +175,14 @@ class LargeSchemaDecoder(LargeRecordDecoder):
     def _read(self, row: int, payload: Payload) -> None:
         targets = self._targets
         cost = _COLUMN_COST * len(targets)
-        for key, window, start, end in each_feature(payload):
+        for key, window, start, end in _each_feature(payload):
             if target := targets.get(key):
                 cost += target.byte_cost * (end - start)
                 target.read(row, payload, window, start, end)
             elif self._is_complete:
                 raise UnusualRecordError
             else:
-                read_whole(payload, window, start, end)
+                _read_whole(payload, window, start, end)
             cost += _ENTRY_COST
         self._pay(cost)
 
@@ -194,8 +209,8 @@ class _Target:
         self._cells = [_ABSENT] * capacity
 
     def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
-        """Take a Feature from `each_feature`."""
-        self._cells[row] = read_whole(payload, window, start, end)
+        """Take a Feature from `_each_feature`."""
+        self._cells[row] = _read_whole(payload, window, start, end)
 
     def finish(self, count: int) -> Values:
         cells, self._cells = self._cells[:count], []
@@ -215,8 +230,8 @@ class _StringTarget(_Target):
         self.byte_cost = 0
 
     def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
-        value = read_large_string(payload, window, start, end)
-        self._cells[row] = read_whole(payload, window, start, end) if value is None else value
+        value = _read_large_string(payload, window, start, end)
+        self._cells[row] = _read_whole(payload, window, start, end) if value is None else value
 
     def finish(self, count: int) -> Values:
         cells, self._cells = self._cells[:count], []
@@ -257,3 +272,43 @@ def _target_for(column: Column[Any]) -> _Target:
         if size > WINDOW_BYTES:
             return _ArrayTarget(column, BYTES_LIST_TAG if is_raw else FLOAT_LIST_TAG, size)
     return _Target(column)
+
+
+def _each_feature(payload: Payload) -> Iterator[tuple[bytes, bytes, int, int]]:
+    """The key of each entry, the window, and the start and the end of the entry's Feature.
+
+    A Feature is *large* if it ends beyond the window. The caller must then read up to its end.
+    """
+    position, end = read_field(payload.window, 0, CONTEXT_TAG)
+    if end != payload.remaining:  # The rest is feature lists, whose values are not one piece.
+        raise UnusualRecordError
+    while position < (remaining := payload.remaining):
+        window = payload.window
+        is_last = remaining <= len(window)
+        stop = remaining if is_last else len(window) - _MARGIN_BYTES
+        cells, position = read_entries(window, position, stop)
+        if position > remaining:
+            raise UnusualRecordError
+        for key, (start, end) in cells.items():
+            yield key, window, start, end
+        if position > len(window):  # The caller has moved the window past a large Feature.
+            position = 0
+        elif not is_last:
+            payload.skip(position)
+            position = 0
+
+
+def _read_whole(payload: Payload, window: bytes, start: int, end: int) -> tuple[bytes, int, int]:
+    """Bytes that hold all of a Feature from `_each_feature`, and its start and end in them."""
+    if end <= len(window):
+        return window, start, end
+    return payload.read(start, end), 0, end - start
+
+
+def _read_large_string(payload: Payload, window: bytes, start: int, end: int) -> bytes | None:
+    """The value of a Feature from `_each_feature`, if it is large and holds one bytes value."""
+    if end <= len(window) or start >= len(window) or window[start] != BYTES_LIST_TAG:
+        return None
+    start, list_end = read_field(window, start, BYTES_LIST_TAG)
+    start, value_end = read_field(window, start, ITEM_TAG)
+    return payload.read(start, end) if end == list_end == value_end else None

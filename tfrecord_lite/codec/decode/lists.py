@@ -29,8 +29,8 @@ from ..wire.fields import (
     read_sole_field,
 )
 from ..wire.repeated import split_evenly, split_items
-from ..wire.spans import Bytes, Offsets, Spans, join, read_rows, to_bytes
-from ..wire.varints import LOW_BYTES, decode_runs, encode_varint
+from ..wire.spans import LOW_BYTES, PADDING, Bytes, Offsets, Spans, join, read_rows, to_bytes
+from ..wire.varints import decode_runs, encode_varint
 
 # For a run below this size, each length in its header takes at most two bytes.
 _SIMPLE_RUN_BYTES = 16_000
@@ -68,17 +68,19 @@ def read_kinds(buffer: Bytes, features: Spans) -> tuple[Bytes, Spans]:
     return kinds, bodies
 
 
-def decode_lists(buffer: Bytes, kind: Kind, bodies: Spans) -> tuple[Any, Offsets]:
+def decode_lists(
+    buffer: Bytes, kind: Kind, bodies: Spans, int_dtype: str = "int64"
+) -> tuple[Any, Offsets]:
     """The values of lists that are all of one kind or empty, and the number in each."""
     if kind == Kind.BYTES:
         return split_items(buffer, bodies)
     tags, runs = read_sole_field(buffer, bodies)
     raise_if_noncanonical((tags != ITEM_TAG) & (tags != 0), bodies)
-    return _decode_numbers(buffer, kind, runs)
+    return _decode_numbers(buffer, kind, runs, int_dtype)
 
 
 def decode_if_simple(
-    buffer: Bytes, kind: Kind, features: Spans, key_count: int = 1
+    buffer: Bytes, kind: Kind, features: Spans, key_count: int = 1, int_dtype: str = "int64"
 ) -> Lists | None:
     """Decode the lists if every Feature is simple and of this kind, or else return None.
 
@@ -108,12 +110,17 @@ def decode_if_simple(
         has_value = header_sizes > 2
         values: Any = runs if np.count_nonzero(has_value) == len(runs) else runs[has_value]
         return Lists(kinds, has_value.astype(np.int64), values)
-    # A Feature with a single number fits in the 16 bytes that were just read, so reuse them.
-    values, counts = _decode_numbers(buffer, kind, runs, words_at(4) if 0 < longest < 16 else None)
+    if longest <= 12:
+        # Each run lies in the 16 bytes that were just read, which is a smaller buffer.
+        words = np.append(words_at(4), np.zeros(PADDING // 8, "<u8"))
+        buffer, runs = words.view(np.uint8), Spans(np.arange(0, 8 * len(runs), 8), runs.lengths)
+    values, counts = _decode_numbers(buffer, kind, runs, int_dtype)
     return Lists(kinds, counts, values)
 
 
-def decode_if_uniform(buffer: Bytes, kind: Kind, bodies: Spans) -> tuple[Lists, Offsets] | None:
+def decode_if_uniform(
+    buffer: Bytes, kind: Kind, bodies: Spans, int_dtype: str = "int64"
+) -> tuple[Lists, Offsets] | None:
     """Decode FeatureLists whose steps are all simple and of one size, or else return None.
 
     Returns the steps and their number in each FeatureList. The header before a step's run,
@@ -133,14 +140,19 @@ def decode_if_uniform(buffer: Bytes, kind: Kind, bodies: Spans) -> tuple[Lists, 
     kinds = np.full(len(runs), kind, np.uint8)
     if kind == Kind.BYTES:
         return Lists(kinds, np.ones(len(runs), np.int64), runs), step_counts
-    values, counts = _decode_numbers(buffer, kind, runs)
+    values, counts = _decode_numbers(buffer, kind, runs, int_dtype)
     return Lists(kinds, counts, values), step_counts
 
 
 def _decode_numbers(
-    buffer: Bytes, kind: Kind, runs: Spans, words: Array | None = None
+    buffer: Bytes, kind: Kind, runs: Spans, int_dtype: str
 ) -> tuple[Array, Offsets]:
-    return (decode_runs if kind == Kind.INT else _decode_floats)(buffer, runs, words)
+    if kind == Kind.INT:
+        return decode_runs(buffer, runs, np.dtype(int_dtype))
+    raise_if_noncanonical(runs.lengths & 3 != 0, runs)
+    counts = runs.lengths >> 2
+    values = join(buffer, runs if np.count_nonzero(counts) == len(counts) else runs[counts > 0])
+    return values.view("<f4").astype(np.float32, copy=False), counts
 
 
 @cache
@@ -161,17 +173,6 @@ def _field_headers(tag: int, lengths: Offsets) -> tuple[Offsets, Offsets]:
     """`tag length` as a little-endian number, and its size, for lengths below 2**14."""
     is_long = lengths > 127
     return tag | (lengths & 127 | is_long << 7) << 8 | lengths >> 7 << 16, 2 + is_long
-
-
-def _decode_floats(buffer: Bytes, runs: Spans, words: Array | None = None) -> tuple[Array, Offsets]:
-    raise_if_noncanonical(runs.lengths & 3 != 0, runs)
-    counts = runs.lengths >> 2
-    none_empty = np.count_nonzero(counts) == len(counts)
-    if words is not None and counts.max() == 1:
-        bits = words.astype(np.uint32)
-        return (bits if none_empty else bits[counts > 0]).view(np.float32), counts
-    values = join(buffer, runs if none_empty else runs[counts > 0])
-    return values.view("<f4").astype(np.float32, copy=False), counts
 
 
 @contextmanager
@@ -199,14 +200,24 @@ def cast(buffer: Bytes, lists: Lists, dtype: DType, key: str) -> Array:
 
 
 def to_numbers(values: Array, dtype: np.dtype, key: str) -> Array:
-    if dtype.kind != "f" and (index := out_of_range(values, dtype)) is not None:
+    """Cast stored numbers. Floats are rounded, but one that would become infinite is an error."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        numbers = values.astype(dtype)
+    if dtype.kind != "f":
+        index = out_of_range(values, dtype)
+    elif dtype.itemsize < values.itemsize:
+        overflows = np.isinf(numbers) & np.isfinite(values)
+        index = int(overflows.argmax()) if np.count_nonzero(overflows) else None
+    else:
+        index = None
+    if index is not None:
         raise SchemaError(
-            f"{quoted(key)} holds {values[index]}, which does not fit {dtype}. Read it as int64.",
+            f"{quoted(key)} holds {values[index]}, which does not fit {dtype}. Read it as "
+            f"{values.dtype}.",
             record=index,
             key=key,
         )
-    with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(dtype)
+    return numbers
 
 
 def _to_text(values: list[bytes], key: str) -> Array:

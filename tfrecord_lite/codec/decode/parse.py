@@ -176,7 +176,7 @@ class _Parser:
     """A schema that is ready to decode with."""
 
     def __init__(self, schema: Schema) -> None:
-        self._decoder = Decoder(columns_of(schema), reject_other_messages=False)
+        self._decoder = Decoder(columns_of(schema), is_strict=False)
         self._sequence_names = list(schema.sequences)
         self.shared_names = sorted(schema.features.keys() & schema.sequences.keys())
 

@@ -5,18 +5,32 @@ the vectorized decoder then starts over. Only this module decides that a payload
 
 With `wants_lists` a payload must parse as a SequenceExample, and without it only as an Example.
 With `reject_other_messages`, a protobuf message of another type is an error. Without it, such a
-message reads as an empty Example.
+message reads as an empty Example, as in TensorFlow.
+
+Protobuf has three backends, and we follow upb, the usual one. The C++ backend stops at a zero tag
+or a stray end of a group with only a warning. It and the pure-Python one also accept a map entry
+with an unknown field, which upb drops. So under those two, `_read_fields` checks every payload.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
+from itertools import compress, repeat
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ...errors import CorruptRecordError, Hint, Message, SchemaError, placed
-from ..wire.fields import KEY_TAG, VALUE_TAG, NonCanonicalError
+from ..wire.fields import (
+    CONTEXT_TAG,
+    FEATURE_LISTS_TAG,
+    ITEM_TAG,
+    KEY_TAG,
+    VALUE_TAG,
+    NonCanonicalError,
+)
 from ..wire.spans import Bytes, Offsets, Spans, pack
 
 _Result = TypeVar("_Result")
@@ -31,6 +45,9 @@ OTHER_PAYLOAD_ADVICE = Message(
 )
 # Each attempt to decode may find more records to rewrite. The last round rewrites all the rest.
 _MAX_ROUNDS = 4
+# The wire types of protobuf, and the sizes of the two fixed ones.
+_VARINT, _DELIMITED, _START_GROUP, _END_GROUP = 0, 2, 3, 4
+_FIXED_BYTES = {1: 8, 5: 4}
 
 
 class UnparsableError(CorruptRecordError):
@@ -74,34 +91,154 @@ def records_holding(payloads: Spans, positions: Offsets) -> Any:
 
 def parse(payload: bytes, wants_lists: bool, reject_other_messages: bool) -> Any:
     """Parse the payload with protobuf, into a SequenceExample with no unknown fields."""
-    from google.protobuf.message import DecodeError
-
-    from ...proto import Example, SequenceExample
-
-    failures = (DecodeError, UnicodeDecodeError, RecursionError)
+    proto, map_tags = load_protobuf(), [CONTEXT_TAG, FEATURE_LISTS_TAG]
     try:
         try:
-            message = _with_text_keys(SequenceExample.FromString(payload))
-        except failures:
+            message = _with_text_keys(proto.parse(proto.classes.SequenceExample, payload))
+        except proto.failures:
             if wants_lists:
                 raise
             # To an Example, field 2 is an unknown field and may hold anything.
-            context = Example.FromString(payload).features
-            message = _with_text_keys(SequenceExample(context=context))
+            context = proto.parse(proto.classes.Example, payload).features
+            message = _with_text_keys(proto.classes.SequenceExample(context=context))
+            map_tags = [CONTEXT_TAG]
             if reject_other_messages and not message.context.feature:
                 raise
-    except failures as error:
+        maps = message.context, message.feature_lists
+        is_empty = not (maps[0].feature or maps[1].feature_list)
+        if is_empty or not proto.is_upb or any(map(len, map(proto.unknown_fields, maps))):
+            _check_maps(payload, map_tags, wants_lists, reject_other_messages)
+    except proto.failures as error:
         raise UnparsableError("the payload does not parse as an Example.") from error
-    if reject_other_messages and _is_list_of_examples(message):
+    if _is_list_of_examples(message):
         raise SchemaError(
             "the payload is not an Example but holds Examples, as a ranking list "
             "(ExampleListWithContext) does. " + OTHER_PAYLOAD_ADVICE
         )
-    if not wants_lists and message.feature_lists.feature_list:
+    if not wants_lists:
         message.ClearField("feature_lists")
-        reject_other_messages = False
-    _discard_unknown_fields(message, reject_other_messages)
+    message.DiscardUnknownFields()
     return message
+
+
+def parse_as(message_class: Any, payloads: Iterable[bytes]) -> list[Any]:
+    """Parse the payloads as messages of the user's class.
+
+    Protobuf takes nearly any message for any other, and sets its fields aside as unknown. So a
+    payload that gives no value, only unknown fields, is refused.
+    """
+    proto, descriptor = load_protobuf(), message_class.DESCRIPTOR
+    parse_one = message_class.FromString if proto.is_upb else partial(proto.parse, message_class)
+    # An Example is all nested in field 1. If the class nests too, the unknown fields lie deeper.
+    nests = getattr(descriptor.fields_by_number.get(1), "message_type", None) is not None
+    looks_deeper = nests and descriptor.name not in ("Example", "SequenceExample")
+    messages: list[Any] = []
+    try:
+        messages.extend(map(parse_one, payloads))
+    except proto.failures as error:
+        problem = f"the payload does not parse as {descriptor.full_name}."
+        raise UnparsableError(problem, record=len(messages)) from error
+    is_suspect = repeat(True) if looks_deeper else map(len, map(proto.unknown_fields, messages))
+    for record, message in compress(enumerate(messages), is_suspect):
+        if _has_no_value(message) and _discards_fields(message):
+            raise SchemaError(
+                f"the payload has no value of {descriptor.full_name}, only fields that it lacks. "
+                "For Examples, give a schema or none. " + OTHER_PAYLOAD_ADVICE,
+                record=record,
+            )
+    return messages
+
+
+def is_message_class(schema: object) -> bool:
+    if not isinstance(schema, type):  # The usual case, in which protobuf need not be imported.
+        return False
+    from google.protobuf.message import Message as ProtobufMessage
+
+    return issubclass(schema, ProtobufMessage)
+
+
+class _Protobuf:
+    """What we use of protobuf. It is imported when first needed, for a faster start-up."""
+
+    def __init__(self) -> None:
+        from google.protobuf.internal import api_implementation
+        from google.protobuf.message import DecodeError
+        from google.protobuf.unknown_fields import UnknownFieldSet
+
+        from ... import proto
+
+        self.classes, self.is_upb = proto, api_implementation.Type() == "upb"
+        self.unknown_fields: Any = UnknownFieldSet
+        # The pure-Python backend also raises the last two.
+        self.failures = DecodeError, _MalformedError, UnicodeDecodeError, RecursionError
+
+    def parse(self, message_class: Any, payload: bytes) -> Any:
+        if not self.is_upb:
+            _read_fields(payload)
+        return message_class.FromString(payload)
+
+
+load_protobuf = cache(_Protobuf)
+
+
+class _MalformedError(Exception):
+    """The bytes are not a sequence of protobuf fields."""
+
+
+def _read_fields(data: bytes | memoryview) -> list[tuple[int, memoryview]]:
+    """The tag and the body of each field of a message. A group has the body of its start tag."""
+    view, position, fields = memoryview(data), 0, []
+    open_groups: list[int] = []
+    while position < len(view):
+        tag, start = _read_varint(view, position, max_bytes=5)
+        number, wire_type, position = tag >> 3, tag & 7, start
+        if not number:
+            raise _MalformedError
+        if wire_type == _VARINT:
+            position = _read_varint(view, start, max_bytes=10)[1]
+        elif wire_type == _DELIMITED:
+            length, start = _read_varint(view, start, max_bytes=5)
+            position = start + length
+        elif wire_type in _FIXED_BYTES:
+            position += _FIXED_BYTES[wire_type]
+        elif wire_type != _START_GROUP and (wire_type, [number]) != (_END_GROUP, open_groups[-1:]):
+            raise _MalformedError
+        if not open_groups:
+            fields.append((tag, view[start:position]))
+        if wire_type == _START_GROUP:
+            open_groups.append(number)
+        elif wire_type == _END_GROUP:
+            open_groups.pop()
+    if open_groups or position > len(view):
+        raise _MalformedError
+    return fields
+
+
+def _read_varint(view: memoryview, position: int, max_bytes: int) -> tuple[int, int]:
+    number = 0
+    for place, byte in enumerate(view[position : position + max_bytes]):
+        number |= (byte & 127) << 7 * place
+        if byte < 128:
+            return number, position + place + 1
+    raise _MalformedError
+
+
+def _check_maps(payload: bytes, tags: list[int], wants_lists: bool, rejects_others: bool) -> None:
+    """Raise if the payload is another type of message, or if upb would silently drop a feature."""
+    fields = _read_fields(payload)
+    items = [(tag, *item) for tag, body in fields if tag in tags for item in _read_fields(body)]
+    entries = [
+        (map_tag, {tag for tag, _ in _read_fields(entry)} <= {KEY_TAG, VALUE_TAG})
+        for map_tag, item_tag, entry in items
+        if item_tag == ITEM_TAG
+    ]
+    has_other_fields = items or (fields and not any(tag in tags for tag, _ in fields))
+    if rejects_others and has_other_fields and not any(is_valid for _, is_valid in entries):
+        raise SchemaError(
+            "the payload has no features, only fields that no Example has. " + OTHER_PAYLOAD_ADVICE
+        )
+    if not all(is_valid for tag, is_valid in entries if wants_lists or tag == CONTEXT_TAG):
+        raise UnparsableError("a map entry of the payload holds a field beside its key and value.")
 
 
 def _with_text_keys(message: Any) -> Any:
@@ -123,38 +260,24 @@ def _is_list_of_examples(message: Any) -> bool:
             if key[:1] not in ("", chr(KEY_TAG)) or entries[key].ByteSize():
                 return False
             keys.append(key.encode())
-    return any(map(_is_map_entry, keys))
+    for key in keys:
+        with suppress(_MalformedError):
+            if [tag for tag, _ in _read_fields(key)] == [KEY_TAG, VALUE_TAG]:
+                return True
+    return False
 
 
-def _is_map_entry(data: bytes) -> bool:
-    from google.protobuf.empty_pb2 import Empty
-    from google.protobuf.message import DecodeError
-    from google.protobuf.unknown_fields import UnknownFieldSet
-
-    try:
-        fields: Any = UnknownFieldSet(Empty.FromString(data))
-    except (DecodeError, RecursionError):
-        return False
-    return [field.field_number << 3 | field.wire_type for field in fields] == [KEY_TAG, VALUE_TAG]
+def _has_no_value(message: Any) -> bool:
+    """Whether it holds nothing but messages, which hold nothing but messages."""
+    for field, value in message.ListFields():
+        if field.message_type is None or hasattr(value, "keys"):
+            return False
+        if not all(map(_has_no_value, [value] if hasattr(value, "ListFields") else value)):
+            return False
+    return True
 
 
-def _discard_unknown_fields(message: Any, reject_other_messages: bool) -> None:
-    """Remove fields that `example.proto` does not have, or raise if that would lose a feature."""
-    from google.protobuf.unknown_fields import UnknownFieldSet
-
-    maps = [value for _, value in message.ListFields()]
-    unknown = [field for owner in maps for field in UnknownFieldSet(owner)]  # type: ignore[attr-defined]
-    is_empty = not (message.context.feature or message.feature_lists.feature_list)
-    if (
-        reject_other_messages
-        and is_empty
-        and (unknown or (not maps and len(UnknownFieldSet(message))))
-    ):
-        raise SchemaError(
-            "the payload has no features, only fields that no Example has. " + OTHER_PAYLOAD_ADVICE
-        )
-    # If a map entry holds an unknown field, protobuf's upb backend treats the whole entry as
-    # unknown. Discarding it would silently lose a feature.
-    if any((field.field_number, field.wire_type) == (1, 2) for field in unknown):
-        raise UnparsableError("a map entry of the payload holds a field beside its key and value.")
+def _discards_fields(message: Any) -> bool:
+    size = message.ByteSize()
     message.DiscardUnknownFields()
+    return bool(message.ByteSize() < size)

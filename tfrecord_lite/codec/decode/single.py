@@ -1,55 +1,77 @@
-"""The short path for one record, on which the vectorized decoder would spend 200 to 400 µs.
+"""The short path for one record, on which the vectorized decoder would spend 200 to 500 µs.
 
 It gives exactly what `Decoder.decode` and `to_records` give, or else nothing. A record that is not
-canonical or does not fit the schema is left to them, so all errors are worded in one place.
+canonical (see `wire/fields.py`) or does not fit the schema is left to them, so all errors are
+worded in one place.
 
-Protobuf's compiled code decodes long lists of ints, but not the whole record. That would copy a
-large value twice more, and would change the bits of some NaNs.
+Python walks the map entries, and protobuf's compiled classes decode the lists that would take a
+Python loop. Giving protobuf the whole record is no faster for small records, and three times slower
+for a large value, which it copies twice more. It would also change the bits of some NaNs.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...errors import SchemaError, TFRecordError
 from ...schema import features
-from ...schema.dtypes import Array, DType, Kind, kind_of, object_array
+from ...schema.dtypes import Array, DType, Kind, array_dtype, kind_of, object_array
 from ..wire.fields import (
     BYTES_LIST_TAG,
+    CONTEXT_TAG,
+    FEATURE_LISTS_TAG,
     FLOAT_LIST_TAG,
     INT64_LIST_TAG,
     ITEM_TAG,
+    KEY_TAG,
+    VALUE_TAG,
     NonCanonicalError,
-)
-from ..wire.single import (
-    Bounds,
-    Cells,
-    UnusualRecordError,
-    find_run,
-    find_strings,
-    header_of_run,
-    read_maps,
-    read_varints,
 )
 from ..wire.spans import PADDING, Bytes, Spans
 from ..wire.varints import encode_varint
-from .columns import Column, FixedLenColumn, RaggedColumn, VarLenColumn, to_sparse
+from .columns import (
+    Column,
+    FixedLenColumn,
+    PaddedColumn,
+    RaggedColumn,
+    VarLenColumn,
+    ragged,
+    to_sparse,
+)
 from .lists import Lists, to_numbers
-from .table import ABSENT_LENGTH, FeatureTable, KeyRequest, RequestedKeys
+from .protobuf_fallback import load_protobuf
+from .table import ABSENT_LENGTH, FeatureTable, KeyRequest, RequestedKeys, encode_key
 
-# Reads the Feature `data[start:end]`. One that is absent or has no kind is empty.
+# The start and the end of a field's body.
+Bounds: TypeAlias = tuple[int, int]
+# The value of each key of a map.
+Cells: TypeAlias = dict[bytes, Bounds]
+# Reads the Feature or FeatureList `data[start:end]`, which is empty if it is absent or has no kind.
+# It returns None to leave the value to its column.
 _Reader: TypeAlias = Callable[[bytes, int, int], Any]
 
 _ABSENT = (0, 0)
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _BYTE, _STORED_FLOAT = np.dtype(np.uint8), np.dtype("<f4")
-# Up to this many bytes of varints, a Python loop is faster than a call of protobuf.
-_SHORT_RUN_BYTES = 24
+_LIST_FIELDS = {Kind.BYTES: "bytes_list", Kind.FLOAT: "float_list", Kind.INT: "int64_list"}
+# For more entries or strings than this, the vectorized decoder is faster even on one record.
+_MAX_ITEMS = 1024
+# Up to this many ints, a Python list of them is faster than asking protobuf for an array.
+_FEW_INTS = 72
+# Protobuf is the faster way through lists of strings, or of steps, of up to this size.
+_SHORT_LIST_BYTES = 2048
+# A Feature with one int has two tags, two lengths and a varint.
+_MAX_SOLE_INT_BYTES = 14
+
+
+class UnusualRecordError(Exception):
+    """The record has to go to the vectorized decoder. Never reaches a user."""
 
 
 class RecordDecoder:
@@ -58,8 +80,8 @@ class RecordDecoder:
     def __init__(self, columns: list[Column[Any]], requested: RequestedKeys) -> None:
         self._requested = requested
         self._plan = [
-            (column.name, encode_key(column.requests()[0].key), reader_for(column), column)
-            for column in columns
+            (c.name, c.has_steps, encode_key(c.requests()[0].key), reader_for(c), c)
+            for c in columns
         ]
         self._keys = set(map(encode_key, requested.features.rows))
         self._list_keys = set(map(encode_key, requested.feature_lists.rows))
@@ -67,43 +89,141 @@ class RecordDecoder:
     def decode(self, data: bytes, start: int, end: int) -> dict[str, Any] | None:
         """The record in the payload `data[start:end]`, or None if it needs the block decoder."""
         try:
-            cells, list_cells = read_maps(data, start, end)
-            if self._requested.is_complete and not (
-                cells.keys() <= self._keys and list_cells.keys() <= self._list_keys
-            ):
+            maps = _read_maps(data, start, end)
+            if (maps[1] or self._list_keys or self._requested.is_complete) and self._is_odd(*maps):
                 return None
             record, table = {}, None
-            for name, key, read, column in self._plan:
-                if read is not None:
-                    start, end = cells.get(key, _ABSENT)
-                    record[name] = read(data, start, end)
-                else:
-                    table = table or _RecordTable(self._requested, data, cells, list_cells)
-                    (record[name],) = column.to_records(column.decode(table))
+            for name, has_steps, key, read, column in self._plan:
+                start, end = maps[has_steps].get(key, _ABSENT)
+                if read is None or (value := read(data, start, end)) is None:
+                    table = table or _RecordTable(self._requested, data, *maps)
+                    (value,) = column.to_records(column.decode(table))
+                record[name] = value
             return record
         except (UnusualRecordError, NonCanonicalError, UnicodeError, TFRecordError):
             return None
 
+    def _is_odd(self, cells: Cells, list_cells: Cells) -> bool:
+        """Whether a key is new to a complete schema, or is only in the wrong map."""
+        keys, list_keys = cells.keys(), list_cells.keys()
+        if self._requested.is_complete:
+            return not (keys <= self._keys and list_keys <= self._list_keys)
+        misplaced = self._keys.intersection(list_cells) ^ self._list_keys.intersection(cells)
+        return bool(misplaced) and not misplaced <= keys & list_keys
 
-def encode_key(key: str) -> bytes:
-    return key.encode(errors="surrogatepass")
+
+def read_field(data: bytes, position: int, tag: int) -> Bounds:
+    """The body of the field at this position. The caller compares its end with its parent's."""
+    try:
+        if data[position] != tag:
+            raise UnusualRecordError
+        length = byte = data[position + 1]
+        position += 2
+        shift = 7
+        while byte > 127:
+            if shift > 28:
+                raise UnusualRecordError
+            byte = data[position]
+            length += (byte - 1) << shift  # The 1 cancels the previous byte's continuation bit.
+            position += 1
+            shift += 7
+    except IndexError:
+        raise UnusualRecordError from None
+    return position, position + length
+
+
+def _read_maps(data: bytes, position: int, end: int) -> list[Cells]:
+    """The features and the feature lists of the payload `data[position:end]`."""
+    maps = []
+    for tag in CONTEXT_TAG, FEATURE_LISTS_TAG:
+        cells: Cells = {}
+        if position < end and data[position] == tag:
+            start, map_end = read_field(data, position, tag)
+            cells, position = read_entries(data, start, map_end)
+            if position != map_end:
+                raise UnusualRecordError
+        maps.append(cells)
+    if position != end:
+        raise UnusualRecordError
+    return maps
+
+
+def read_entries(data: bytes, position: int, stop: int) -> tuple[Cells, int]:
+    """The entries that start before `stop`, and where the last one ends, perhaps past the data.
+
+    Each entry must be exactly `0A length 0A length key 12 length value`.
+    """
+    cells: Cells = {}
+    try:
+        for _ in range(_MAX_ITEMS + 1):
+            if position >= stop:
+                return cells, position
+            if (length := data[position + 1]) < 128:
+                # All three lengths take one byte. Calling `read_field` would take twice as long.
+                key_start = position + 4
+                key_end = key_start + data[position + 3]
+                if data[position] != ITEM_TAG or data[position + 2] != KEY_TAG:
+                    raise UnusualRecordError
+                position += 2 + length
+                start = key_end + 2
+                if data[key_end] != VALUE_TAG or start + data[key_end + 1] != position:
+                    raise UnusualRecordError
+            else:
+                start, position = read_field(data, position, ITEM_TAG)
+                key_start, key_end = read_field(data, start, KEY_TAG)
+                start, value_end = read_field(data, key_end, VALUE_TAG)
+                if value_end != position:
+                    raise UnusualRecordError
+            # If a record repeats a key, the last entry wins, as in protobuf.
+            cells[data[key_start:key_end]] = start, position
+    except IndexError:  # The key of an entry runs past the end of the data.
+        raise UnusualRecordError from None
+    raise UnusualRecordError
+
+
+def _skip_header(data: bytes, start: int, end: int, tag: int) -> int:
+    """The start of the body of the one field that fills `data[start:end]`, if that is not empty."""
+    if start == end:
+        return end
+    if 1 < end - start < 130 and data[start] == tag and data[start + 1] == end - start - 2:
+        return start + 2
+    body_start, body_end = read_field(data, start, tag)
+    if body_end != end:
+        raise UnusualRecordError
+    return body_start
+
+
+def _find_strings(data: bytes, position: int, end: int) -> list[Bounds]:
+    """The values of the BytesList `data[position:end]`."""
+    values: list[Bounds] = []
+    while position < end and len(values) < _MAX_ITEMS:
+        values.append(bounds := read_field(data, position, ITEM_TAG))
+        position = bounds[1]
+    if position != end:
+        raise UnusualRecordError
+    return values
+
+
+def header_of_run(tag: int, size: int) -> bytes:
+    """What comes before a run, or a sole bytes value, of this size: `tag length 0A length`."""
+    inner = bytes([ITEM_TAG]) + encode_varint(size)
+    return bytes([tag]) + encode_varint(size + len(inner)) + inner
 
 
 def reader_for(column: Column[Any]) -> _Reader | None:
     """A reader for the most common features. The others are decoded by their column."""
-    feature = column.feature
+    feature, column_type = column.feature, type(column)
+    is_flat_ragged = column_type is RaggedColumn and not feature.partitions
     if column.has_steps:
-        return None
-    if type(column) is FixedLenColumn:
+        return _steps_reader(feature) if is_flat_ragged or column_type is PaddedColumn else None
+    if column_type is FixedLenColumn:
         return _fixed_reader(feature)
-    if type(column) is RaggedColumn and not feature.partitions:
+    if is_flat_ragged:
         return list_reader(feature.dtype)
-    if type(column) is VarLenColumn:
+    if column_type is VarLenColumn:
         read = list_reader(feature.dtype)
         return lambda data, start, end: to_sparse(read(data, start, end))
-    if type(feature) is features.RawFeature:
-        return _raw_reader(feature)
-    return None
+    return _raw_reader(feature) if type(feature) is features.RawFeature else None
 
 
 def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
@@ -118,18 +238,16 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
         values = read_list(data, start, end)
         if len(values) != size:
             raise UnusualRecordError
-        return values.reshape(shape) if shape else values[0]
+        return values if len(shape) == 1 else values.reshape(shape) if shape else values[0]
 
     def read_one_int(data: bytes, start: int, end: int) -> Any:
-        if 0 < end - start <= _SHORT_RUN_BYTES:
-            number = _sole_int(data[start:end])
-            if number is not None:
-                return number
+        if 0 < end - start <= _MAX_SOLE_INT_BYTES:
+            return _sole_int(data[start:end])
         return read(data, start, end)
 
     def read_one_string(data: bytes, start: int, end: int) -> Any:
-        bounds = find_strings(data, start, end)
-        return data[slice(*bounds[0])] if len(bounds) == 1 else read(data, start, end)
+        bounds = _find_strings(data, _skip_header(data, start, end, BYTES_LIST_TAG), end)
+        return data[bounds[0][0] : end] if len(bounds) == 1 else read(data, start, end)
 
     scalar_readers: dict[_Reader, _Reader] = {
         _read_ints: read_one_int,
@@ -139,10 +257,12 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
 
 
 @lru_cache(maxsize=4096)
-def _sole_int(feature: bytes) -> np.int64 | None:
+def _sole_int(feature: bytes) -> Any:
     """The number in a Feature that holds one. This commonest of features is often a label."""
-    numbers = read_varints(feature[find_run(feature, 0, len(feature), INT64_LIST_TAG) :])
-    return np.int64(numbers[0]) if len(numbers) == 1 else None
+    numbers = _read_ints(feature, 0, len(feature))
+    if len(numbers) != 1:
+        raise UnusualRecordError
+    return numbers[0]
 
 
 def _raw_reader(feature: features.RawFeature) -> _Reader | None:
@@ -164,6 +284,46 @@ def _raw_reader(feature: features.RawFeature) -> _Reader | None:
     return read
 
 
+def _steps_reader(feature: features.FixedLenSequenceFeature | features.RaggedFeature) -> _Reader:
+    """A reader of short FeatureLists in which every step has values."""
+    dtype, kind = feature.dtype, kind_of(feature.dtype)
+    field = _LIST_FIELDS[kind]
+    stored = {Kind.INT: _INT64, Kind.FLOAT: _FLOAT32}.get(kind, array_dtype(dtype))
+
+    def read(data: bytes, start: int, end: int) -> Any:
+        if start == end or (message := _parse_if_short("FeatureList", data, start, end)) is None:
+            return None
+        rows = [getattr(step, field).value[:] for step in message.feature]
+        flat, lengths = list(chain.from_iterable(rows)), list(map(len, rows))
+        # A step of another kind looks empty, and a NaN's bits may change in a Python float.
+        if not all(lengths) or (kind == Kind.FLOAT and math.isnan(sum(flat))):
+            return None
+        values = np.fromiter(map(bytes.decode, flat) if dtype is str else flat, stored, len(flat))
+        if isinstance(dtype, np.dtype) and dtype != stored:
+            values = to_numbers(values, dtype, "")
+        if isinstance(feature, features.RaggedFeature):
+            return ragged(values, np.array(lengths), feature.row_splits_dtype)
+        is_even = lengths.count(math.prod(feature.shape)) == len(rows)
+        return values.reshape(len(rows), *feature.shape) if is_even else None
+
+    return read
+
+
+def _parse_if_short(class_name: str, data: bytes, start: int, end: int) -> Any:
+    """`data[start:end]` as a message, or None if it is long or protobuf's backend is a slow one."""
+    proto = load_protobuf()
+    if end - start > _SHORT_LIST_BYTES or not proto.is_upb:
+        return None
+    try:
+        message = getattr(proto.classes, class_name).FromString(stored := data[start:end])
+    except proto.failures:
+        raise UnusualRecordError from None
+    message.DiscardUnknownFields()
+    if message.SerializeToString() != stored:
+        raise UnusualRecordError
+    return message
+
+
 def list_reader(dtype: DType) -> _Reader:
     """A reader of all of a Feature's values, as a new 1-D array of this dtype."""
     if not isinstance(dtype, np.dtype):
@@ -174,42 +334,41 @@ def list_reader(dtype: DType) -> _Reader:
     return lambda data, start, end: to_numbers(read(data, start, end), dtype, "")
 
 
+def _read_strings(data: bytes, start: int, end: int) -> list[bytes]:
+    start = _skip_header(data, start, end, BYTES_LIST_TAG)
+    is_several = start + 1 < end and data[start + 1] < min(128, end - start - 2)
+    if is_several and (message := _parse_if_short("BytesList", data, start, end)) is not None:
+        return message.value[:]  # type: ignore[no-any-return]
+    return [data[low:high] for low, high in _find_strings(data, start, end)]
+
+
 def _read_bytes(data: bytes, start: int, end: int) -> Array:
-    return object_array([data[low:high] for low, high in find_strings(data, start, end)])
+    return object_array(_read_strings(data, start, end))
 
 
 def _read_text(data: bytes, start: int, end: int) -> Array:
-    return object_array([data[low:high].decode() for low, high in find_strings(data, start, end)])
+    return object_array(list(map(bytes.decode, _read_strings(data, start, end))))
 
 
 def _read_floats(data: bytes, start: int, end: int) -> Array:
-    start = find_run(data, start, end, FLOAT_LIST_TAG)
+    start = _skip_header(data, _skip_header(data, start, end, FLOAT_LIST_TAG), end, ITEM_TAG)
     if (end - start) & 3:
         raise UnusualRecordError
     return np.frombuffer(data, _STORED_FLOAT, (end - start) >> 2, start).astype(_FLOAT32)
 
 
 def _read_ints(data: bytes, start: int, end: int) -> Array:
-    run = data[find_run(data, start, end, INT64_LIST_TAG) : end]
+    start = _skip_header(data, start, end, INT64_LIST_TAG)
+    run = data[_skip_header(data, start, end, ITEM_TAG) : end]
     if run.isascii():
         return np.frombuffer(run, _BYTE).astype(_INT64)
-    if len(run) <= _SHORT_RUN_BYTES:
-        return np.array(read_varints(run), _INT64)
-    parse, failure = _int64_list_parser()
+    # The list is known to be exactly one field, so every backend of protobuf reads it alike.
+    proto = load_protobuf()
     try:
-        return np.array(parse(b"%c%b%b" % (ITEM_TAG, encode_varint(len(run)), run)).value, _INT64)
-    except failure:
+        numbers = proto.classes.Int64List.FromString(data[start:end]).value
+    except proto.failures:
         raise UnusualRecordError from None
-
-
-@cache
-def _int64_list_parser() -> tuple[Callable[[bytes], Any], type[Exception]]:
-    """Imported when first needed, to keep protobuf out of the package's start-up."""
-    from google.protobuf.message import DecodeError
-
-    from ...proto import Int64List
-
-    return Int64List.FromString, DecodeError
+    return np.array(numbers[:] if len(numbers) <= _FEW_INTS else numbers, _INT64)
 
 
 class _RecordTable(FeatureTable):
@@ -230,7 +389,8 @@ class _RecordTable(FeatureTable):
         kind = request.kind if start < end else Kind.NONE if cell else Kind.ABSENT
         values: Any
         if request.kind == Kind.BYTES:
-            values = _to_spans(find_strings(self._data, start, end))
+            start = _skip_header(self._data, start, end, BYTES_LIST_TAG)
+            values = _to_spans(_find_strings(self._data, start, end))
         else:
             read = _read_floats if request.kind == Kind.FLOAT else _read_ints
             values = read(self._data, start, end)

@@ -18,9 +18,8 @@ from ...schema.splits import row_holding, row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical
 from ..wire.repeated import split_items
 from ..wire.spans import Bytes, Offsets, Spans, to_bytes
-from .keys import KeyIndex
 from .lists import Lists, decode_if_simple, decode_if_uniform, decode_lists, read_kinds
-from .scan import Entries, find_maps, have_same_layout, scan, scan_in_slices
+from .scan import Entries, KeyIndex, find_maps, have_same_layout, scan, scan_in_slices
 
 ABSENT_LENGTH = -1
 # Lists that a schema declares to be longer than this are worth a decoding call of their own.
@@ -34,7 +33,8 @@ _MIN_RECORDS_FOR_LAYOUT_CHECK = 512
 class KeyRequest(NamedTuple):
     """A key that a column reads: its kind, its length if declared, and whether it has steps.
 
-    With `ignore_empty_kind`, an empty list of any kind is accepted as one of this kind.
+    With `ignore_empty_kind`, an empty list of any kind is accepted as one of this kind. Ints are
+    decoded straight into `int_dtype` if they all fit it, and otherwise into int64.
     """
 
     key: str
@@ -42,6 +42,7 @@ class KeyRequest(NamedTuple):
     size: int | None = None
     has_steps: bool = False
     ignore_empty_kind: bool = False
+    int_dtype: str = "int64"
 
 
 class Steps(NamedTuple):
@@ -52,30 +53,43 @@ class Steps(NamedTuple):
     is_absent: np.ndarray
 
 
+def encode_key(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")
+
+
 class _KeyRows:
     """The wanted keys of one map: the table row of each, and an index to find them in a block."""
 
     def __init__(self, keys: Iterable[str]) -> None:
         self.rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-        self.index = KeyIndex([key.encode(errors="surrogatepass") for key in self.rows])
+        self.index = KeyIndex(list(map(encode_key, self.rows)))
 
 
 class RequestedKeys:
     """The requests of all columns, prepared once for a schema. See `Decoder` for the flags."""
 
     def __init__(
-        self, requests: Iterable[KeyRequest], *, is_inferred: bool, is_complete: bool
+        self, requests: Iterable[KeyRequest], is_inferred: bool, is_complete: bool
     ) -> None:
         self.is_inferred, self.is_complete = is_inferred, is_complete
         unique = list(dict.fromkeys(requests))
         self.features = _KeyRows(request.key for request in unique if not request.has_steps)
         self.feature_lists = _KeyRows(request.key for request in unique if request.has_steps)
+        # For these, a record that has the key only in the other map is an error.
+        self.in_one_map = self.features.rows.keys() ^ self.feature_lists.rows.keys()
+        if is_inferred:
+            self.in_one_map.clear()
         # Short lists of one kind are decoded together, to share the overhead of the NumPy calls.
         groups: dict[object, list[KeyRequest]] = {}
         for request in unique:
             if not request.has_steps:
                 is_long = request.size is not None and request.size > _SHORT_LIST
-                label = request.kind, request.size == 1, request.ignore_empty_kind
+                label = (
+                    request.kind,
+                    request.size == 1,
+                    request.ignore_empty_kind,
+                    request.int_dtype,
+                )
                 groups.setdefault(request if is_long else label, []).append(request)
         self.groups = {request: group for group in groups.values() for request in group}
 
@@ -88,6 +102,7 @@ class FeatureTable:
         self._requested, self._payloads = requested, payloads
         self._feature_cells, self._feature_list_cells = self._find_cells()
         self._decoded: dict[KeyRequest, Lists] = {}
+        self._require_right_maps()
 
     def _find_cells(self) -> list[Spans]:
         """The cells of the features, and those of the feature lists."""
@@ -110,6 +125,25 @@ class FeatureTable:
             for maps, keys in zip(find_maps(buffer, payloads), wanted, strict=True)
         ]
 
+    def _require_right_maps(self) -> None:
+        """Raise for a feature list that is asked for as a feature, or the reverse."""
+        requested = self._requested
+        for has_steps, wanted, cells in (
+            (False, requested.features, self._feature_cells),
+            (True, requested.feature_lists, self._feature_list_cells),
+        ):
+            is_absent = cells.lengths[:-1] == ABSENT_LENGTH
+            if not requested.in_one_map or not np.count_nonzero(is_absent):
+                continue
+            maps = find_maps(self.buffer, self._payloads)[not has_steps]
+            if np.count_nonzero(maps.lengths):
+                others = self._arrange(scan_in_slices(self.buffer, maps), self.size, wanted)
+                is_misplaced = is_absent & (others.lengths[:-1] != ABSENT_LENGTH)
+                for key, row in wanted.rows.items():
+                    if key in requested.in_one_map and is_misplaced[row].any():
+                        request = KeyRequest(key, Kind.NONE, has_steps=has_steps)
+                        raise self.missing(request, int(is_misplaced[row].argmax()), "")
+
     def lists(self, request: KeyRequest) -> Lists:
         """One list per record."""
         if request not in self._decoded:
@@ -120,7 +154,7 @@ class FeatureTable:
         """One list per step."""
         cells = self.cells(request)
         bodies = Spans(cells.starts, np.maximum(cells.lengths, 0))
-        if uniform := decode_if_uniform(self.buffer, request.kind, bodies):
+        if uniform := decode_if_uniform(self.buffer, request.kind, bodies, request.int_dtype):
             return Steps(*uniform, cells.lengths == ABSENT_LENGTH)
         features, counts = split_items(self.buffer, bodies)
         lists = self._decode(
@@ -221,7 +255,7 @@ class FeatureTable:
     ) -> Lists:
         """Decode Features of one kind. `locate` gives one's request and record, for errors."""
         kind = wanted.kind
-        if simple := decode_if_simple(self.buffer, kind, features, key_count):
+        if simple := decode_if_simple(self.buffer, kind, features, key_count, wanted.int_dtype):
             return simple
         kinds, bodies = read_kinds(self.buffer, features)
         is_other = (kinds != np.uint8(kind)) & (kinds != 0)
@@ -235,7 +269,7 @@ class FeatureTable:
                 self._rewrite_if_empty(Kind(kinds[is_other.argmax()]), bodies[is_other][:1])
             request, record = locate(int(is_other.argmax()))
             raise _wrong_kind_error(request, kinds[is_other.argmax()], record)
-        values, counts = decode_lists(self.buffer, kind, bodies)
+        values, counts = decode_lists(self.buffer, kind, bodies, wanted.int_dtype)
         return Lists(kinds, counts, values)
 
     def _rewrite_if_empty(self, kind: Kind, bodies: Spans) -> None:

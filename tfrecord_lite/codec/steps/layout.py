@@ -13,8 +13,15 @@ import numpy as np
 from ...errors import SchemaError, did_you_mean, listing, quoted
 from ...schema import features
 from ...schema.dtypes import Array, Kind
-from ..decode.blobs import BlobColumn
-from ..decode.columns import Column, FixedLenColumn, PaddedColumn, Values, VarLenColumn, in_rows_of
+from ..decode.columns import (
+    BlobColumn,
+    Column,
+    FixedLenColumn,
+    PaddedColumn,
+    Values,
+    VarLenColumn,
+    in_rows_of,
+)
 from ..decode.decoder import Decoder
 from ..decode.table import FeatureTable, KeyRequest
 

@@ -19,8 +19,7 @@ import numpy as np
 
 from ...schema.splits import lengths_of, ranges, splits_of
 from .fields import ITEM_TAG, NonCanonicalError, raise_if_noncanonical, read_bodies
-from .spans import Bytes, Offsets, Spans, copy_spans, new_buffer, read_rows
-from .varints import LOW_BYTES
+from .spans import LOW_BYTES, Bytes, Offsets, Spans, copy_spans, new_buffer, read_rows
 
 # Rough costs in nanoseconds. They only choose the method, so only their ratios matter. Choosing by
 # the number of bodies alone makes batches of 32 records with long lists 1.3 to 2 times slower.

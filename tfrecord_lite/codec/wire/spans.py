@@ -29,6 +29,8 @@ PADDING = 32
 _LONG_SPAN = 2048
 # The same threshold for spans of one length, which NumPy indexing handles faster.
 _LONG_ROW = 1 << 15
+# `LOW_BYTES[n]` is the mask that keeps the first `n` bytes of a little-endian word.
+LOW_BYTES = np.array([(1 << 8 * width) - 1 for width in range(9)], np.uint64)
 
 
 @dataclass(slots=True)
