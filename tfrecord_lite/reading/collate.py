@@ -340,7 +340,8 @@ def _stacked(items: list[Any], name: str, layouts: Mapping[str, Layout | EmptyCo
         return layout(items) if callable(layout) else stack(items)
     batch: dict[Any, Any] = {}
     for key, values in _by_key(items).items():
-        layout = layouts.get(inner := _inner_name(name, key))
+        inner = _inner_name(name, key)
+        layout = layouts.get(inner, stack)
         if isinstance(layout, EmptyColumn) and not isinstance(values[0], Sparse):
             columns = layout.column.to_batch(_like(layout.values, values))
             batch[key] = columns.pop(inner)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -193,7 +193,7 @@ def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: Tru
     added, spans = pack(entries)
     spans = spans[np.searchsorted(files, block.files)]
     buffer, payloads = decode_with_fallback(
-        lambda *stored: _prepend_entries(*stored, added, spans),
+        partial(_prepend_entries, added, spans),
         block.buffer,
         block.payloads,
         wants_lists=True,
@@ -204,18 +204,18 @@ def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: Tru
 
 @lru_cache(maxsize=4096)
 def _entry(key: str, value: bytes) -> bytes:
-    from ..proto import Features
+    from ..proto import BytesList, Feature, Features
 
-    return Features(feature={key: {"bytes_list": {"value": [value]}}}).SerializeToString()
+    feature = Feature(bytes_list=BytesList(value=[value]))
+    return Features(feature={key: feature}).SerializeToString()
 
 
 def _prepend_entries(
-    buffer: Bytes, payloads: Spans, added: Bytes, entries: Spans
+    added: Bytes, entries: Spans, buffer: Bytes, payloads: Spans
 ) -> tuple[Bytes, Spans]:
     """Make `0A length features rest` into `0A length entries features rest`."""
-    scan(
-        buffer, payloads
-    )  # With entries of ours, another kind of message would pass for an Example.
+    # Once it has our entries, another kind of message would pass for an Example. So check first.
+    scan(buffer, payloads)
     features, _ = find_maps(buffer, payloads)
     has_features = (payloads.lengths > 0) & (buffer[payloads.starts] == CONTEXT_TAG)
     starts = np.where(has_features, features.starts, payloads.starts)
