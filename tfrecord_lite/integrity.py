@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,10 +14,13 @@ from .codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from .errors import CorruptRecordError
 from .progress import Progress
 from .reading.options import ScanOptions, Settings, to_settings
-from .records.frame_reader import Frames, Framing, OnFrames, raise_damage, walk_frames
+from .records.block_size import SCAN_BLOCK_BYTES, BlockSizer
+from .records.blocks import Block
+from .records.frame_reader import Frames, raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
 from .records.sources import Source
-from .storage.files import Location, RecordSlice, SourceFile
+from .records.stream import stream
+from .storage.files import File, Location, Pipe, SeekableObject
 from .storage.read_ahead import read_ahead
 from .writing.targets import Target
 from .writing.writer import Writer
@@ -86,6 +88,8 @@ def repair(
 ) -> Report:
     """Copy every valid record to a new file. The source is never changed.
 
+    Like `verify`, it judges the frames alone, so it works whatever the payloads are.
+
     Args:
         source: A path, glob, folder, URL or binary file, or a list of them.
         target: A path, URL or binary file. It is compressed as its suffix says.
@@ -116,10 +120,10 @@ def repair(
         raise ValueError("the target would write into its own source: choose another")
     writer = Writer(target, storage_options=settings.storage_options)
 
-    def keep(frames: Frames) -> None:
-        starts = frames.payloads.starts - HEADER_BYTES
-        bounds = np.append(starts, starts[-1] + frames.payloads.lengths[-1] + FRAMING_BYTES)
-        writer._write_frames([(frames.buffer, bounds)])
+    def keep(block: Block) -> None:
+        starts = block.payloads.starts - HEADER_BYTES  # The frames lie end to end.
+        bounds = np.append(starts, starts[-1] + block.payloads.lengths[-1] + FRAMING_BYTES)
+        writer._write_frames([(block.buffer, bounds)])
 
     with writer._all_or_nothing():
         report = _check_files(files, settings, keep)
@@ -128,7 +132,7 @@ def repair(
     return report
 
 
-def _is_open_source(target: Any, source: Source, files: Sequence[SourceFile]) -> bool:
+def _is_open_source(target: Any, source: Source, files: Sequence[File]) -> bool:
     """Whether a file object is one of the sources, or is open on one."""
     if any(target is item for item in (source if isinstance(source, list | tuple) else [source])):
         return True
@@ -138,49 +142,34 @@ def _is_open_source(target: Any, source: Source, files: Sequence[SourceFile]) ->
 
 
 def _check_files(
-    files: Sequence[SourceFile], settings: Settings, on_frames: OnFrames | None = None
+    files: Sequence[File], settings: Settings, keep: Callable[[Block], None] | None = None
 ) -> Report:
-    framing, report = replace(settings.framing, recovers=True), Report()
-    with Progress(settings.progress, "checked") as progress, read_ahead(files) as upcoming:
-        for file in upcoming:
-            _check_file(file, framing, report, _with_progress(on_frames, progress))
+    """Of a slice, only the records and the damage inside it count."""
+    report = Report(files={file.name: 0 for file in files})
+    framing = replace(settings.framing, recovers=True)
+    events = stream(files, framing, BlockSizer(target_bytes=SCAN_BLOCK_BYTES))
+    with Progress(settings.progress, "checked") as progress, closing(events):
+        for event in events:
+            if isinstance(event, Block):
+                report.records += len(event)
+                report.files[files[event.files[0]].name] += len(event)
+                progress.add(len(event))
+                if keep:
+                    keep(event)
+            else:
+                assert isinstance(event, CorruptRecordError)
+                report.damage.append(event)
     return report
-
-
-def _check_file(file: SourceFile, framing: Framing, report: Report, on_frames: OnFrames) -> None:
-    """Add the file to the report. Of a slice, only the records and the damage inside it count."""
-    part = file.part or RecordSlice(0, 0, is_rest=True)
-    numbers = range(part.first, part.end or sys.maxsize)
-    report.files.setdefault(file.name, 0)
-
-    def add_damage(error: CorruptRecordError) -> None:
-        if (error.record or 0) in numbers:
-            report.damage.append(error)
-
-    def add_frames(frames: Frames) -> None:
-        first = max(numbers.start, frames.first_number)
-        rows = slice(first - frames.first_number, max(0, numbers.stop - frames.first_number))
-        if count := len(offsets := frames.offsets[rows]):
-            report.records += count
-            report.files[file.name] += count
-            on_frames(Frames(frames.buffer, frames.payloads[rows], first, offsets))
-
-    walk_frames(file, framing, add_damage, add_frames)
-
-
-def _with_progress(on_frames: OnFrames | None, progress: Progress) -> OnFrames:
-    def count_and_pass_on(frames: Frames) -> None:
-        progress.add(len(frames.offsets))
-        if on_frames:
-            on_frames(frames)
-
-    return count_and_pass_on
 
 
 def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
     """Write a `.idx` beside each file, with one `offset size` line for each of its records.
 
-    The offsets of a compressed file are those after inflating.
+    An index saves the pass that finds where records lie. DALI and the `tfrecord` package read
+    the same format, and their `train.idx`, `train.tfindex` or `train.index` beside a local
+    `train.tfrecord` is used too. An index that does not fit its file is passed over, unless it
+    shows the file to be cut short. The offsets of a compressed file are those after inflating,
+    so its index only saves counting it, and only for gzip.
 
     Args:
         source: A path, glob, folder or URL, or a list of them.
@@ -200,20 +189,23 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
     settings = to_settings(options, ScanOptions)
     files, paths = settings.files(source), []
     framing = replace(settings.framing, consults_index=False)
+
+    def write_lines(frames: Frames) -> None:
+        index.write(format_lines(frames.offsets, frames.sizes))
+        progress.add(len(frames.offsets))
+
     with Progress(settings.progress, "indexed") as progress, read_ahead(files) as upcoming:
         for file in upcoming:
-            if file.identity() is None:
+            if isinstance(file, Pipe | SeekableObject):
                 raise ValueError(
                     f"an index goes beside a file, so give a path or a URL: {file.name} is a stream"
                 )
             paths.append(file.name + INDEX_SUFFIX)
-            target = Target(paths[-1], settings.storage_options)
+            # The name of a remote file lacks any password that its URL has.
+            target = Target(
+                getattr(file, "url", file.name) + INDEX_SUFFIX, settings.storage_options
+            )
             target.require_room_for_indexes([target.name.removesuffix(INDEX_SUFFIX)])
             with target.replacing() as staged, open(staged, "wb") as index:
-                write = _with_progress(partial(_write_index_lines, index), progress)
-                walk_frames(file, framing, raise_damage, write)
+                walk_frames(file, framing, raise_damage, write_lines)
     return paths
-
-
-def _write_index_lines(index: IO[bytes], frames: Frames) -> None:
-    index.write(format_lines(frames.offsets, frames.sizes))

@@ -24,10 +24,9 @@ from ..records.names import (
     shard_name,
 )
 from ..records.splits import parse_split
-from ..storage.files import SourceFile, is_url
+from ..storage.files import SourceFile, is_url, read_fully
 from ..storage.local import LocalFile
 from ..storage.read_ahead import read_ahead
-from ..storage.streams import read_fully
 from ..writing.targets import METADATA_NAME, metadata_name
 from .formats import FORMATS, TFRECORD, Format, format_by_suffix
 from .formats.file_names import escaped, is_image_name, walk

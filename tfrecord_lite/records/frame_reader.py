@@ -20,13 +20,12 @@ from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Bytes, Offsets, Spans
 from ..errors import CorruptRecordError, Message, message_of, option_hint, plural
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
-from ..storage.files import File
-from ..storage.streams import Readable, ReadBuffer
-from . import lookalikes
+from ..storage.files import File, Readable
+from .bad_headers import HEAD_BYTES, describe_other_format, skip_to_next_frame
 from .block_size import SCAN_BLOCK_BYTES, BlockSizer
 from .compression import open_buffer
 from .index import records_promised_past
-from .resync import skip_to_next_frame
+from .read_buffer import ReadBuffer
 
 # After damage, frames are taken a few at a time at first, in case more follows.
 _SMALL_READ_BYTES = 1 << 11
@@ -220,7 +219,7 @@ class _Reader:
     def _examine(self, is_known_bad: bool) -> CorruptRecordError | None:
         """Read the next frame whole, or else say what is wrong with it and move past."""
         buffer, offset = self._buffer, self._buffer.offset
-        buffer.fill(lookalikes.HEAD_BYTES)
+        buffer.fill(HEAD_BYTES)
         is_valid = frames.is_valid_header(buffer.view)
         if not offset and not is_valid and (error := self._other_format()):
             return error
@@ -249,11 +248,11 @@ class _Reader:
 
     def _other_format(self) -> CorruptRecordError | None:
         """Say what the file is, if it starts like some other type of file."""
-        head = bytes(self._buffer.view[: lookalikes.HEAD_BYTES])
+        head = bytes(self._buffer.view[:HEAD_BYTES])
         has_length = len(head) >= HEADER_BYTES and frames.claimed_length(head) < 2**32
         if has_length and not self._framing.checks_headers:
             return None
-        if not (problem := lookalikes.describe(head, self._compression)):
+        if not (problem := describe_other_format(head, self._compression)):
             return None
         self._search()
         return self._damage(problem, "format", 0)

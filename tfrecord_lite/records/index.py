@@ -11,8 +11,7 @@ import numpy as np
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, valid_length
 from ..codec.wire.spans import Offsets
 from ..errors import printable
-from ..storage.files import File
-from ..storage.streams import read_fully
+from ..storage.files import File, read_fully
 from .compression import compression_of, gzip_trailer_size
 
 INDEX_SUFFIX = ".idx"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import Any
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
-from ..records.compression import new_compressor
+from ..records.compression.deflate import deflater
 from ..records.index import INDEX_SUFFIX, format_lines
 from ..schema.splits import lengths_of, row_holding, splits_of
 from ..storage.folders import NotRestoredError
@@ -23,7 +24,7 @@ class Sink:
 
     def __init__(self, send: Callable[[Any], object], compression: str = "") -> None:
         self._send, self._buffer = send, bytearray()
-        self._compressor = new_compressor(compression) if compression else None
+        self._compressor = deflater(compression) if compression else None
         self.size = 0
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
@@ -40,13 +41,13 @@ class Sink:
         """Send all that was written, in a form that can be read at once."""
         self._drain()
         if self._compressor:
-            self._send(self._compressor.flush())
+            self._send(self._compressor.flush(zlib.Z_SYNC_FLUSH))
 
     def finish(self) -> None:
         self._drain()
         compressor, self._compressor = self._compressor, None
         if compressor:
-            self._send(compressor.finish())
+            self._send(compressor.flush())
 
     def _drain(self) -> None:
         data, self._buffer = self._buffer, bytearray()

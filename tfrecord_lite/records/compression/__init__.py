@@ -9,13 +9,14 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from ...codec.wire.frames import HEADER_BYTES, is_valid_header
 from ...limits import MAX_INFLATED_BYTES
-from ...storage.files import File
-from ...storage.streams import Compressor, Decompressor, Readable, ReadBuffer, Reopen
-from .deflate import GzipReader, ZlibReader, gzip_writer, is_gzip, is_zlib, zlib_writer
+from ...storage.files import File, Readable
+from ..read_buffer import Decompressor, ReadBuffer, Reopen
+from .deflate import Inflater, is_gzip, is_zlib
 from .snappy import is_snappy, snappy_reader
 from .standard import bz2_reader, is_bz2, is_xz, is_zstd, xz_reader, zstd_reader
 
@@ -27,14 +28,14 @@ class Compression(NamedTuple):
     matches: Callable[[bytes], bool]
     # Its last argument is `max_inflated_bytes`, for a reader that has to inflate whole blocks.
     reader: Callable[[Readable, Reopen | None, int], Decompressor]
-    # None for a compression that can only be read. We write only what TensorFlow's tools all read.
-    writer: Callable[[], Compressor] | None = None
+    # We write only what all of TensorFlow's tools read, which `deflater` makes.
+    is_writable: bool = False
 
 
 # The keys are the values of `compression=`. Sniffing takes the first line that matches.
 COMPRESSIONS = {
-    "gzip": Compression((".gz", ".gzip"), is_gzip, GzipReader, gzip_writer),
-    "zlib": Compression((".zlib", ".zz", ".deflate"), is_zlib, ZlibReader, zlib_writer),
+    "gzip": Compression((".gz", ".gzip"), is_gzip, partial(Inflater, "gzip"), True),
+    "zlib": Compression((".zlib", ".zz", ".deflate"), is_zlib, partial(Inflater, "zlib"), True),
     "bz2": Compression((".bz2", ".bzip2"), is_bz2, bz2_reader),
     "xz": Compression((".xz", ".lzma"), is_xz, xz_reader),
     "zstd": Compression((".zst", ".zstd"), is_zstd, zstd_reader),
@@ -50,7 +51,7 @@ _MAX_SAMPLE_OUTPUT_BYTES = 1 << 24
 
 
 def compression_names(writable: bool = False) -> list[str]:
-    return [name for name, entry in COMPRESSIONS.items() if entry.writer or not writable]
+    return [name for name, entry in COMPRESSIONS.items() if entry.is_writable or not writable]
 
 
 def to_compression(name: str | None, writable: bool = False) -> str:
@@ -67,13 +68,6 @@ def to_compression(name: str | None, writable: bool = False) -> str:
 def compression_by_suffix(suffix: str) -> str:
     lowered = suffix.lower()
     return next((name for name, entry in COMPRESSIONS.items() if lowered in entry.suffixes), "")
-
-
-def new_compressor(compression: str) -> Compressor:
-    """`compression` has passed `to_compression` as writable."""
-    writer = COMPRESSIONS[compression].writer
-    assert writer is not None
-    return writer()
 
 
 def sniff(head: bytes) -> str:

@@ -1,6 +1,9 @@
 """gzip and zlib: recognizing them, writing them, and reading on past damage.
 
-A file is one or more *members*, each a complete compressed stream with a header of its own.
+A file is one or more *members*, each a complete compressed stream with a header of its own. Damage
+can make a member repeat earlier bytes, whole records included. Its own checksum shows that, and the
+error follows those records. A valid member is lost, with an error, if it lies between a damaged one
+and one whose first bytes are damaged.
 """
 
 from __future__ import annotations
@@ -14,15 +17,8 @@ from typing import Any
 
 from ...codec.wire.frames import HEADER_BYTES, is_valid_header
 from ...errors import Message, option_hint
-from ...storage.streams import (
-    Compressor,
-    DecompressionError,
-    Decompressor,
-    Readable,
-    Reopen,
-    fill,
-    read_fully,
-)
+from ...storage.files import Readable, fill, read_fully
+from ..read_buffer import DecompressionError, Decompressor, Reopen
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -65,27 +61,9 @@ def is_zlib(head: bytes) -> bool:
     return True
 
 
-def gzip_writer() -> Compressor:
+def deflater(compression: str) -> zlib._Compress:
     # zlib's gzip header has no name and no time, so equal input gives equal bytes.
-    return _Deflater("gzip")
-
-
-def zlib_writer() -> Compressor:
-    return _Deflater("zlib")
-
-
-class _Deflater:
-    def __init__(self, compression: str) -> None:
-        self._stream = zlib.compressobj(wbits=_WINDOW_BITS[compression])
-
-    def compress(self, data: bytes | bytearray | memoryview) -> bytes:
-        return self._stream.compress(data)
-
-    def flush(self) -> bytes:
-        return self._stream.flush(zlib.Z_SYNC_FLUSH)
-
-    def finish(self) -> bytes:
-        return self._stream.flush()
+    return zlib.compressobj(wbits=_WINDOW_BITS[compression])
 
 
 @cache
@@ -97,17 +75,15 @@ def _fast_zlib() -> Any:
     return isal_zlib
 
 
-class _Inflater(Decompressor):
+class Inflater(Decompressor):
     """Inflates member after member. After a `DecompressionError`, `recover` seeks the next one.
 
     A failed call gives no output, so saving what precedes damage takes a copy of the state from
     before the call. ISA-L cannot make one: at its first failure, zlib reads the file again.
     """
 
-    _compression: str
-
-    def __init__(self, raw: Readable, reopen: Reopen | None, max_bytes: int) -> None:
-        self._reopen = reopen
+    def __init__(self, compression: str, raw: Readable, reopen: Reopen | None, _: int) -> None:
+        self._compression, self._reopen = compression, reopen
         self._start(raw, _fast_zlib() if reopen else zlib)
 
     def _start(self, raw: Readable, library: Any) -> None:
@@ -216,14 +192,6 @@ class _Inflater(Decompressor):
         self._member = self._failure = None
         self._is_first_member = False
         return bool(self._input)
-
-
-class GzipReader(_Inflater):
-    _compression = "gzip"
-
-
-class ZlibReader(_Inflater):
-    _compression = "zlib"
 
 
 def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:

@@ -13,7 +13,8 @@ from typing import Any
 
 from ...codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, is_valid_header
 from ...errors import Message, import_extra, option_hint
-from ...storage.streams import DecompressionError, PieceDecompressor, Readable, ReadBuffer, Reopen
+from ...storage.files import Readable
+from ..read_buffer import DecompressionError, PieceDecompressor, ReadBuffer, Reopen
 
 _SIZE_BYTES = 4
 _EMPTY_GROUP = bytes(_SIZE_BYTES)

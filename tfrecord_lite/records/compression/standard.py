@@ -13,7 +13,8 @@ from typing import Any
 
 from ...errors import import_extra
 from ...limits import MAX_INFLATED_BYTES
-from ...storage.streams import DecompressionError, PieceDecompressor, Readable, Reopen, read_fully
+from ...storage.files import Readable, read_fully
+from ..read_buffer import DecompressionError, PieceDecompressor, Reopen
 
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 20

@@ -14,9 +14,8 @@ from itertools import islice
 from typing import Any
 
 from ..background import map_requests
-from ..files import SourceFile, State, changed_error, joined
+from ..files import Readable, SourceFile, State, changed_error, joined
 from ..local import LocalFile, local_file
-from ..streams import Readable
 from .retries import response_of, retried, without_query
 from .stores import (
     Info,

@@ -1,14 +1,12 @@
-"""Byte streams: what readers, decompressors and compressors offer, and the read buffer."""
+"""`ReadBuffer`, in which frames are found, and the interface of the decompressors that fill it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from ..codec.wire.spans import PADDING, new_buffer
-from .files import Readable as Readable
-from .files import fill as fill
-from .files import read_fully as read_fully
+from ..storage.files import Readable
 
 _FIRST_GROWTH_BYTES = 1 << 23
 _MIN_BUFFER_BYTES = 1 << 12
@@ -68,18 +66,6 @@ class PieceDecompressor(Decompressor):
                 self._output = memoryview(piece)
                 return True
         return False
-
-
-class Compressor(Protocol):
-    """Each method returns the next compressed bytes, which may be none."""
-
-    def compress(self, data: bytes | bytearray | memoryview, /) -> bytes: ...
-
-    def flush(self) -> bytes:
-        """Make all the input so far readable, and leave the stream open."""
-
-    def finish(self) -> bytes:
-        """End the stream."""
 
 
 class ReadBuffer:
