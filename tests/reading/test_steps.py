@@ -261,7 +261,7 @@ def test_an_inferred_schema_cannot_divide_a_flat_list(tmp_path, schema):
 
 def test_feature_lists_need_no_schema(tmp_path):
     path = write_uneven(tmp_path, 3)
-    assert tfr.Dataset(path).steps()[:]["frames"].tolist() == [[1, 0.5], [2, 0.5], [2, 0.5]]
+    assert tfr.Dataset(path).steps()[:]["frames"].to_list() == [[1, 0.5], [2, 0.5], [2, 0.5]]
 
 
 def test_keys_that_disagree_are_named_with_their_episode(tmp_path):
