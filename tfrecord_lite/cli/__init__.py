@@ -56,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except OSError as error:
         # Windows reports a closed pipe as an invalid argument.
-        if error.errno in (errno.EPIPE, errno.EINVAL) and not error.filename and _is_output_closed():
+        may_be_pipe = error.errno in (errno.EPIPE, errno.EINVAL) and not error.filename
+        if may_be_pipe and _is_output_closed():
             return 0
         if error.filename is not None and error.strerror:
             print_error(f"{os.fsdecode(error.filename)}: " + error.strerror)

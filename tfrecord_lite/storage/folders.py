@@ -10,7 +10,6 @@ from __future__ import annotations
 import errno
 import glob
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,16 +32,24 @@ def without_local_scheme(location: str) -> str:
     return filesystem(location, None)[1]
 
 
+def _related(names: Iterable[str], stem: str) -> list[str]:
+    """In any letter case. A folder may hold many thousands of names, so the first test is cheap."""
+    stem = stem.lower()
+    starts = f"{stem}.", f"{stem}-", f".{stem}.", f".{stem}-"
+    found = [name for name in names if stem in name.lower()]
+    return [name for name in found if f"{name.lower()}.".startswith(starts)]
+
+
 class LocalFolder:
     """Names are relative to the folder, and may have slashes in them."""
 
     def __init__(self, path: str) -> None:
         self.path = os.path.join(os.path.realpath(path), "")
 
-    def entries(self, pattern: str) -> dict[str, bool]:
-        """Whether each entry is a folder, for those whose names start so, in any letter case."""
+    def entries(self, stem: str) -> dict[str, bool]:
+        """Whether each entry is a folder, for those that may belong to a file named `stem`."""
         try:
-            names = filter(re.compile(pattern, re.I).match, os.listdir(self.path))
+            names = _related(os.listdir(self.path), stem)
         except FileNotFoundError:
             return {}
         return {name: os.path.isdir(self.path + name) for name in names}
@@ -91,12 +98,7 @@ class LocalFolder:
             for path in (self.path + inner for inner in self.files(name)):
                 with _naming_lock(path):  # This fails for an open file, before any has moved.
                     os.rename(path, path)
-        if most_private := self.most_private(earlier):
-            for name, path in staged.items():
-                old = name if os.path.exists(self.path + name) else most_private
-                for inner in self.files(old) if os.path.isdir(path) else ():
-                    inherit_access(self.path + inner, path + inner[len(old) :])
-                inherit_access(self.path + old, path)
+        self._inherit_access(staged, earlier)
         (name, path), *others = staged.items()
         if not (others or set(earlier) - {name} or os.path.isdir(path)):
             with _naming_lock(self.path + name):
@@ -111,6 +113,16 @@ class LocalFolder:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+    def _inherit_access(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
+        """Each takes after the entry of its name, or else after the most private that goes."""
+        replaced = staged.keys() & earlier
+        other = self.most_private(earlier) if len(replaced) < len(staged) else None
+        for name, path in staged.items():
+            if old := name if name in replaced else other:
+                for inner in self.files(old) if os.path.isdir(path) else ():
+                    inherit_access(self.path + inner, path + inner[len(old) :])
+                inherit_access(self.path + old, path)
 
     def most_private(self, names: Iterable[str]) -> str | None:
         """The entry that other users may do the least with."""
@@ -207,14 +219,18 @@ class RemoteFolder:
             except FileNotFoundError:
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._url) from None
 
-    def entries(self, pattern: str) -> dict[str, bool]:
+    def entries(self, stem: str) -> dict[str, bool]:
+        listed = self._list()
+        return {name: listed[name] for name in _related(listed, stem)}
+
+    def _list(self) -> dict[str, bool]:
         self._system.invalidate_cache()
         found: dict[str, bool] = {}
         with suppress(FileNotFoundError):
             for info in self._system.ls(self._path, detail=True):
                 name = info["name"].rstrip("/").rpartition("/")[2]
                 # An object store may list the folder's own marker object.
-                if info["name"].strip("/") != self._path.strip("/") and re.match(pattern, name):
+                if info["name"].strip("/") != self._path.strip("/"):
                     found[name] = found.get(name) or info["type"] == "directory"
         return found
 
@@ -222,7 +238,7 @@ class RemoteFolder:
         return False
 
     def existing(self, names: Iterable[str]) -> dict[str, bool]:
-        entries = self.entries("") if (names := list(names)) else {}
+        entries = self._list() if (names := list(names)) else {}
         return {name: entries[name] for name in names if name in entries}
 
     def file(self, name: str) -> File | None:

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from ..errors import Message, option_hint, quoted
 from ..records.compression import compression_of, holds_records
 from ..records.index import INDEX_SUFFIX, valid_bounds
-from ..records.names import SHARD_PLACE, around_numbers, is_template, shard_name
+from ..records.names import SHARD, SHARD_PLACE, around_numbers, is_template, shard_name
 from ..storage.files import File, Location, is_url
 from ..storage.folders import LOCAL_SCHEMES, LocalFolder, RemoteFolder, without_local_scheme
 from ..storage.staging import create, mode_of, partial_name, staging_path, sync_file
@@ -28,7 +28,6 @@ WrittenFiles: TypeAlias = Callable[[Callable[[str], File | None], list[str]], It
 
 # What a conversion needs for the way back. A file with no room for it has it hidden beside it.
 METADATA_NAME = "tfrecord_lite.json"
-_NUMBERS = r"-(?:\d{5}|[1-9]\d{5,})-of-(?:\d{5}|[1-9]\d{5,})"
 # FAISS, MXNet and Git also call their files `.idx`.
 _INDEX_START = re.compile(rb"0 \d+\r?\n|\Z")
 
@@ -103,19 +102,17 @@ class Target:
 
     def require_free(self, sources: Iterable[str], overwrite: bool) -> None:
         """Refuse to replace one of these paths, or without `overwrite` to replace anything."""
-        earlier = self._earlier()
         # A writer that was interrupted left its records where the next one will write.
-        replaced = [self.name, partial_name(self.name), *earlier]
+        replaced = [self.name, partial_name(self.name), *self._earlier()]
         if path := self._folder.first_within(replaced, sources):
             raise ValueError(f"the target would replace its own source, {path!r}: choose another")
         if not overwrite:
-            self.require_new(earlier)
+            self.require_new()
 
-    def require_new(self, earlier: list[str] | None = None) -> None:
+    def require_new(self) -> None:
         """Refuse a target that exists, unless it is an empty folder."""
-        names = [self.name, *(self._earlier() if earlier is None else earlier)]
-        outputs = (name for name in names if name == self.name or not _is_companion(name))
-        for name, is_folder in self._folder.existing(outputs).items():
+        names = [self.name, *self._earlier(with_companions=False)]
+        for name, is_folder in self._folder.existing(names).items():
             if not is_folder or self._folder.files(name):
                 hint = option_hint("overwrite", True, "; to replace it, use {}")
                 message = Message("The target exists", hint)
@@ -136,36 +133,39 @@ class Target:
             index, owner = self._folder.file(name), name.removesuffix(INDEX_SUFFIX)
             if index is None or _describes(index, self._folder.file(owner)):
                 continue
-            others = _by_stem(self._folder.entries(re.escape(owner))).get(owner, [])
+            others = _by_stem(self._folder.entries(owner)).get(owner, [])
             other = next((x for x in others if _describes(index, self._folder.file(x))), None)
             if other or holds_records(index):
                 reason = f"is the index of {other!r}" if other else "holds records"
                 message = f"The new index would replace a file that {reason}; rename that file"
                 raise FileExistsError(errno.EEXIST, message, self.shown(name))
 
-    def _earlier(self) -> list[str]:
-        """The target's earlier output, sorted."""
+    def _earlier(self, with_companions: bool = True) -> list[str]:
+        """The target's earlier output, sorted. Its companions are indexes and metadata."""
         # Shards of any format were once named as those of TFRecord are, with the numbers last.
-        parts = {around_numbers(self.name), (template := around_numbers(self._template()))}
-        shards = (re.escape(stem) + _NUMBERS + re.escape(suffix) for stem, suffix in parts)
-        output = "|".join([re.escape(self.name), *shards])
-        # The folder may hold many thousands of other names, so this first test has to be cheap.
-        entries = self._folder.entries(rf"\.?{re.escape(template[0])}(?:\.|-\d+-of-|\Z)")
-        if not entries:
-            return []
-        is_own = re.compile(
-            rf"(?:{output})(?P<index>\{INDEX_SUFFIX})?|\.(?:{output})\.{re.escape(METADATA_NAME)}",
-            re.I if self._folder.ignores_case(entries) else 0,
-        ).fullmatch
-        by_stem, earlier = _by_stem(entries), []
-        for own in filter(None, map(is_own, sorted(entries))):
-            if entries[name := own[0]]:
-                is_ours = self._is_our_folder(name)
-            else:
-                owner = name[: -len(INDEX_SUFFIX)]
-                is_ours = not own["index"] or self._is_our_index(name, by_stem.get(owner, []))
-            earlier += [name] * is_ours
-        return earlier
+        parts = [around_numbers(each) for each in (self._template(), self.name)]
+        entries = self._folder.entries(parts[0][0])
+        fold = str.lower if self._folder.ignores_case(entries) else str
+        parts = [(fold(stem), fold(suffix)) for stem, suffix in parts]
+        by_stem = _by_stem(entries) if with_companions else {}
+
+        def is_output(name: str) -> bool:
+            shard = SHARD.fullmatch(fold(name))
+            if shard and (shard["stem"], shard["suffix"] or "") in parts:
+                return all(text == f"{int(text):05}" for text in shard.group("index", "count"))
+            return fold(name) == fold(self.name)
+
+        def is_ours(name: str) -> bool:
+            if is_output(name):
+                return not entries[name] or self._is_our_folder(name)
+            if entries[name] or not with_companions:
+                return False
+            if is_output(owner := name.removesuffix(INDEX_SUFFIX)):
+                return self._is_our_index(owner, by_stem.get(owner, []))
+            owner = name[1:].removesuffix(f".{METADATA_NAME}")
+            return name == metadata_name(owner) and is_output(owner)
+
+        return sorted(filter(is_ours, entries))
 
     def _is_our_folder(self, name: str, is_needed: bool = False) -> bool:
         """Whether we wrote all that it holds. Raises if it must be replaced, and we did not."""
@@ -183,12 +183,13 @@ class Target:
         return not stranger and (is_needed or bool(written))
 
     def _is_our_index(self, name: str, other_owners: list[str]) -> bool:
-        index = self._folder.file(name)
+        """Whether `name.idx` is an index of `name`, and not of one of these other files."""
+        index = self._folder.file(name + INDEX_SUFFIX)
         if index is None or not _INDEX_START.match(index.read(0, 32)):
             return False
         if not other_owners:
             return True
-        owner = self._folder.file(name[: -len(INDEX_SUFFIX)])
+        owner = self._folder.file(name)
         others = filter(None, map(self._folder.file, other_owners))
         return bool(owner) and (not any(map(holds_records, others)) or _describes(index, owner))
 
@@ -196,7 +197,9 @@ class Target:
         """The permissions of the earlier output, which staged files must not exceed."""
         if not isinstance(self._folder, LocalFolder):
             return None
-        name = self._folder.most_private(self._earlier()) if is_sharded else self.name
+        name: str | None = self.name
+        if is_sharded:
+            name = self._folder.most_private(self._earlier(with_companions=False))
         return mode_of(self._folder.path + name) if name else None
 
     def partial_path(self, name: str) -> str:
@@ -252,11 +255,6 @@ class Target:
             raise OSError(errno.EINVAL, message, self._given)
         os.makedirs(self._folder.path, exist_ok=True)
         return self._folder.path
-
-
-def _is_companion(name: str) -> bool:
-    """Whether this is the index or the metadata of some output, and not output itself."""
-    return name.lower().endswith((INDEX_SUFFIX, f".{METADATA_NAME}"))
 
 
 def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
