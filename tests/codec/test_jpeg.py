@@ -33,7 +33,7 @@ def test_the_bytes_are_those_of_pillow():
         (PHOTO[:, :, :1], None, "uint8"),
         (PHOTO / 255, "RGB", "float32"),
         (PHOTO * np.uint16(257), "RGB", "uint16"),
-        (PHOTO, "YCbCr", "uint8"),
+        (np.asarray(Image.fromarray(PHOTO).convert("YCbCr")), "YCbCr", "uint8"),
         (np.dstack([PHOTO, PHOTO[:, :, 0]]), "CMYK", "uint8"),
     ],
 )

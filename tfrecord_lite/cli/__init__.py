@@ -1,8 +1,4 @@
-"""The `tfrecord-lite` command. Exit status: 0, 1 for bad data or files, 2 for bad usage.
-
-A command is a module or package named after it, with `SUMMARY`, `EXAMPLES`, `add_arguments(parser)`
-and `run(options)`, and is listed in `_COMMANDS`. `run` may return an exit status.
-"""
+"""The `tfrecord-lite` command. To add one, make a `common.Command` and list it in `COMMANDS`."""
 
 from __future__ import annotations
 
@@ -21,10 +17,26 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import TFRecordError, for_command, message_of, printable
-from . import convert, count, head, index, inspect, preview, repair, verify
+from . import checking, convert, head, inspect, preview
+from .common import Command
 
 PROGRAM = "tfrecord-lite"
-_COMMANDS = (inspect, head, count, convert, preview, index, verify, repair)
+COMMANDS = (
+    inspect.COMMAND,
+    head.COMMAND,
+    checking.COUNT,
+    Command("convert", convert.SUMMARY, convert.EXAMPLES, convert.add_arguments, convert.run),
+    Command("preview", preview.SUMMARY, preview.EXAMPLES, preview.add_arguments, preview.run),
+    checking.INDEX,
+    checking.VERIFY,
+    checking.REPAIR,
+)
+_DESCRIPTION = """Look at, check and convert TFRecord files.
+
+Errors, warnings and progress go to standard error. The exit status is 0 for
+success, 1 for bad data or files, 2 for bad usage, and 130 or 143 after Ctrl-C
+or SIGTERM. For the traceback of an unforeseen error, run
+python -X dev -m tfrecord_lite."""
 _BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
@@ -102,28 +114,24 @@ def _exit_on_sigterm() -> Iterator[None]:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _new_parser(
-        _Parser, PROGRAM, "Look at, check and convert TFRecord files.", inspect.EXAMPLES
-    )
+    parser = _new_parser(_Parser, PROGRAM, _DESCRIPTION, inspect.EXAMPLES)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     commands = {}
-    for module in _COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2], module.SUMMARY
-        command = commands[name] = _new_parser(
-            subparsers.add_parser, name, summary, module.EXAMPLES, help=summary
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for name, text, examples, add_arguments, run in COMMANDS:
+        summary = text.partition("\n")[0]
+        commands[name] = _new_parser(subparsers.add_parser, name, text, examples, help=summary)
+        add_arguments(commands[name])
+        commands[name].set_defaults(run=run)
     if arguments and arguments[0] in commands:
         # Intermixed parsing allows options between the sources, but it does not support subparsers.
         return commands[arguments[0]].parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)
 
 
-def _new_parser(make: Any, name: str, summary: str, examples: Sequence[str], **more: str) -> Any:
+def _new_parser(make: Any, name: str, text: str, examples: Sequence[str], **more: str) -> Any:
     parser = make(
         name,
-        description=summary,
+        description=text,
         epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

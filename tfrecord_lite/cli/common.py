@@ -1,4 +1,4 @@
-"""The arguments that several commands take."""
+"""What a command is, and the arguments that several of them take."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import SchemaError, placed
 from ..reading.options import CheckOptions
@@ -19,6 +19,16 @@ from ..tfds.description import is_description
 from ..tfds.schemas import schema_from_tfds
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+class Command(NamedTuple):
+    """The first line of `description` is its summary. `run` may return an exit status."""
+
+    name: str
+    description: str
+    examples: list[str]
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int | None]
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:
@@ -37,13 +47,19 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         help="by default, found by content",
     )
     group.add_argument(
-        "--storage-options", type=_json_object, metavar="JSON", help="passed to fsspec for a URL"
+        "--storage-options",
+        type=_json_object,
+        metavar="JSON",
+        help=r'passed to fsspec for a URL, such as "{\"anon\": true}"',
     )
     group.add_argument(
-        "--max-record-bytes", type=size, metavar="SIZE", help="refuse longer records"
+        "--max-record-bytes",
+        type=size,
+        metavar="SIZE",
+        help="refuse longer records; 100M is 100 MiB",
     )
     group.add_argument(
-        "--max-inflated-bytes", type=size, metavar="SIZE", help="the same in compressed files"
+        "--max-inflated-bytes", type=size, metavar="SIZE", help="the same in compressed files (1G)"
     )
 
 
@@ -56,7 +72,7 @@ def add_damage_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-error",
         choices=["raise", "skip"],
-        help="whether to continue past damage, with a warning",
+        help="stop at damage (the default), or skip it with a warning",
     )
     parser.add_argument(
         "--no-checksums",

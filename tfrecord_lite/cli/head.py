@@ -22,7 +22,10 @@ from ..reading.options import to_settings
 from . import common
 from .other_messages import format_fields, nested_fields
 
-SUMMARY = "Print the first records."
+DESCRIPTION = """Print the first records.
+
+Long values are shortened, and images and tensors are described. Records that
+are not Examples are shown by field number, as by protoc --decode_raw."""
 EXAMPLES = ["head train.tfrecord -n 2", "head train.tfrecord --keys label,text --json"]
 _MAX_KEY_WIDTH = 40
 _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 70, 16
@@ -39,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     common.add_keys(parser)
     parser.add_argument(
-        "--json", action="store_true", help="one object per line, with values in full"
+        "--json",
+        action="store_true",
+        help='one object per line, with values in full; binary data is {"base64": ...}',
     )
     common.add_damage_options(parser)
 
@@ -57,6 +62,9 @@ def run(options: argparse.Namespace) -> None:
         else:
             print(f"record {number}")
             _print_example(record)
+
+
+COMMAND = common.Command("head", DESCRIPTION, EXAMPLES, add_arguments, run)
 
 
 def _to_json(record: dict[str, Any] | bytes) -> str:

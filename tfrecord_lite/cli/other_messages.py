@@ -6,7 +6,7 @@ Protobuf does the parsing. Its `Empty` message has no fields, so it keeps every 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,18 +16,17 @@ _VARINT, _FIXED64, _DELIMITED, _GROUP, _FIXED32 = 0, 1, 2, 3, 5
 _MAX_DEPTH = 10
 
 
-class KnownMessage(NamedTuple):
-    """A type of message that people often keep in TFRecord files, and where its class is."""
-
-    description: str
-    module: str
-    class_name: str
-
-
-EVENT = KnownMessage("TensorBoard events", "tensorboard.compat.proto.event_pb2", "Event")
-RANKING_LIST = KnownMessage(
-    "ranking lists", "tensorflow_serving.apis.input_pb2", "ExampleListWithContext"
-)
+# The messages that people often keep in TFRecord files, and where their classes are.
+_EVENT = {
+    "description": "TensorBoard events",
+    "module": "tensorboard.compat.proto.event_pb2",
+    "class_name": "Event",
+}
+_RANKING_LIST = {
+    "description": "ranking lists",
+    "module": "tensorflow_serving.apis.input_pb2",
+    "class_name": "ExampleListWithContext",
+}
 
 
 def parse_fields(data: bytes) -> Any:
@@ -42,16 +41,16 @@ def parse_fields(data: bytes) -> Any:
         return ()
 
 
-def recognize(payload: bytes) -> KnownMessage | None:
+def recognize(payload: bytes) -> dict[str, str] | None:
     """The type of the first record of a file, if it is a well-known one."""
     fields = parse_fields(payload)
     if any(
         _is_delimited(field, 3) and field.data.startswith(b"brain.Event:") for field in fields
     ):  # Writers begin each event file with this `file_version`.
-        return EVENT
+        return _EVENT
     # The examples are field 1, and the context is field 2.
     if len(fields) and all(_is_delimited(field, 1, 2) for field in fields):
-        return RANKING_LIST if _are_examples([field.data for field in fields]) else None
+        return _RANKING_LIST if _are_examples([field.data for field in fields]) else None
     return None
 
 

@@ -10,12 +10,15 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..codec.decode.columns import BlobColumn
 from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, columns_of, is_message_class
 from ..codec.decode.schemaless import SchemalessDecoder
+from ..codec.encode.values import leaves
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
 from ..records.block_size import BlockSizer
@@ -24,6 +27,7 @@ from ..records.decoding import decode_events
 from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..records.stream import stream
+from ..schema.features import ImageFeature
 from ..schema.schema import Schema, to_schema
 from ..storage.files import File, peeking
 from .statistics import Statistics, collect_statistics, statistics_of
@@ -109,9 +113,24 @@ def decoder_for(
     if is_message_class(schema):
         return PayloadDecoder(schema)
     if is_declared(schema):
-        return declared_decoder(schema)
+        decoder = declared_decoder(schema)
+        if isinstance(source, Records) or all(file.access != "once" for file in source):
+            for column in decoder.columns:
+                if isinstance(column, BlobColumn) and isinstance(column.feature, ImageFeature):
+                    column.codec.first_values = partial(_first_bytes, source, framing, column.name)
+        return decoder
     names = to_names(schema)
     return InferredDecoder(statistics_to_infer(source, framing, names, sample), names)
+
+
+def _first_bytes(source: FilesOrRecords, framing: Framing, key: str) -> list[bytes]:
+    """The bytes values of a key in the first few records."""
+    decoder, framing = SchemalessDecoder([key]), replace(framing, recovers=True)
+    with first_records(source, framing) as events:
+        results = decode_events(BlockCursor(events).take(16, _KEY_SEARCH_BYTES), decoder, framing)
+        blocks = [result[1] for result in results if isinstance(result, tuple)]
+    lists = [list(record.values()) for block in blocks for record in decoder.to_records(block)]
+    return [value for value in leaves(lists) if isinstance(value, bytes)]
 
 
 class InferredDecoder(Decoder):

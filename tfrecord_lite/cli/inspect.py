@@ -1,15 +1,29 @@
-"""The summary of a dataset, formatted for a terminal."""
+"""`tfrecord-lite inspect`, which prints a dataset's `summary` as JSON or formats it as text."""
 
 from __future__ import annotations
 
+import argparse
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from ...errors import listing, plural, printable, quoted
-from ...schema.schema import Schema
+from ..errors import listing, plural, printable, quoted
+from ..reading.options import to_settings
+from ..records.splits import SplitNeededError
+from ..schema.schema import Schema
+from . import common
+from .summary import Sample, summarize
 
+DESCRIPTION = """Say what a dataset holds, and suggest a schema.
+
+A dataset of up to 16 MiB is read whole. Of a larger one, the statistics and the
+schema describe 1,000 records from up to 8 files, and the count is an estimate.
+In a TFDS folder it also shows the splits, the declared shapes and the class
+names, and looks at all splits unless --split names one."""
+EXAMPLES = ["inspect train.tfrecord", "inspect mnist/3.0.1 --split test --json"]
 _MAX_COLUMN_WIDTH, _COUNTS_WIDTH = 48, 72
 # More values than this are summarized in a line. The JSON has them all.
 _MAX_SHOWN_COUNTS = 20
@@ -18,12 +32,38 @@ _MAX_FLOAT_CLASSES = 10
 _MAX_SHOWN_CLASS_NAMES = 10
 
 
-def format_summary(summary: dict[str, Any], schema: Schema | None) -> str:
-    """The totals, a table of the keys, and Python code for the schema."""
-    return "\n".join(_lines(summary, schema))
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_sources(parser)
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument(
+        "--sample", type=common.at_least(1), metavar="N", help="look at this many records"
+    )
+    amount.add_argument(
+        "--all", dest="sample", action="store_const", const=0, help="look at every record"
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print JSON, with more statistics; saved to a file, it serves as convert --schema",
+    )
+    common.add_damage_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    settings = to_settings(common.read_options(options, shows_progress=options.sample == 0))
+    try:
+        files = settings.files(common.sources(options))
+    except SplitNeededError:  # This command is how one finds out which splits there are.
+        files = replace(settings, split="all").files(common.sources(options))
+    summary, schema = summarize(Sample(files, settings, options.sample))
+    print(json.dumps(summary, indent=2) if options.json else "\n".join(_lines(summary, schema)))
+
+
+COMMAND = common.Command("inspect", DESCRIPTION, EXAMPLES, add_arguments, run)
 
 
 def _lines(summary: dict[str, Any], schema: Schema | None) -> Iterator[str]:
+    """The totals, a table of the keys, and Python code for the schema."""
     first, *others = summary["files"]
     yield f"files        {printable(first)}" + (f" and {len(others):,} more" if others else "")
     yield f"size         {_format_size(summary['bytes'])}"
