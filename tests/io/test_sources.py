@@ -6,6 +6,7 @@ import os
 import threading
 
 import pytest
+from support.http_server import serving
 from support.messages import Trickle
 from support.wire import numbered
 
@@ -114,6 +115,23 @@ def test_a_missing_shard_is_an_error_that_gives_a_glob(source):
         tfr.read(source)
     assert isinstance(raised.value, tfr.TFRecordError)
     assert ids(str(raised.value).split("'")[-2]) == [0, 1]
+
+
+@pytest.mark.parametrize("status", [400, 403, 404])
+@pytest.mark.parametrize("query", ["", "?token=1"])
+def test_shards_on_a_server_that_cannot_list(status, query):
+    pytest.importorskip("aiohttp")
+    with serving() as server:
+        server.files = {f"/d/t-0000{n}-of-00002.rec": numbered(1, n) for n in range(2)}
+        server.files["/d/u-00000-of-00002"] = numbered(1)
+        server.on_request = lambda _, path, __: (status, {}) if path in ("/d", "/d/") else None
+        assert (
+            ids([f"{server.url}/d/{name}{query}" for name in ("t@2.rec", "t.rec@2")]) == [0, 1] * 2
+        )
+        for name, problem in ("u@2", "missing 1 of 2"), ("v@2", "No shard such as"):
+            with pytest.raises(FileNotFoundError, match=problem) as caught:
+                ids(f"{server.url}/d/{name}{query}")
+            assert "token" not in str(caught.value)
 
 
 def test_splits():

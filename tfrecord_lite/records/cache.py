@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import io
 import math
 import os
 import re
@@ -27,6 +28,7 @@ from ..storage.files import File, Location
 from ..storage.local import LocalFile, LocalVersion
 from ..storage.parallel import ordered_map
 from ..storage.read_ahead import read_ahead
+from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
 from ..storage.work_folder import WorkFolder, random_key, sweep
 from .file_map import FileMap, for_mapping, map_file, scan_file
 from .frame_reader import Frames, Framing, OnDamage, ignore_damage, raise_damage
@@ -38,7 +40,6 @@ MAX_CACHE_BYTES = 2**31
 _FORMAT = "v2"
 # A copy's name has its size, since a copy that is cut between two records looks whole.
 _COPY_NAME = re.compile(rf"{_FORMAT}-([0-9a-f]{{32}})-(\d+)\.tfrecord")
-_PARTIAL_SUFFIX = ".partial"
 _READ_ONLY_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS)
 _FULL_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DOWNLOADS = 32
@@ -240,7 +241,7 @@ class LocalCopies:
                     is_shared = files[key].version is not None and not damage
                     path = os.path.join(home, f"{_FORMAT}-{key}-{copy.size}.tfrecord")
                     if not (is_shared and _publish(copy.path, path)):
-                        os.rename(copy.path, path := copy.path.removesuffix(_PARTIAL_SUFFIX))
+                        os.rename(copy.path, path := copy.path.removesuffix(PARTIAL_SUFFIX))
                     copies[key] = copy._replace(path=path)
                     for error in damage:
                         on_damage(error)
@@ -346,12 +347,12 @@ def _digest(*parts: object) -> str:
 
 def _create(work: WorkFolder, original: File) -> tuple[str, BinaryIO]:
     """A new partial file, which nobody may read who may not read a local original."""
-    path, mode = os.path.join(work.path, random_key() + _PARTIAL_SUFFIX), 0o666
+    path, mode = os.path.join(work.path, unique_partial_name("copy")), 0o666
     if isinstance(original, LocalFile):
         status = os.stat(original.path)
         is_same_group = status.st_gid == os.stat(work.path).st_gid
         mode = 0o600 | status.st_mode & (0o044 if is_same_group or status.st_mode & 0o004 else 0)
-    return path, open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+    return path, io.BufferedWriter(create(path, mode))
 
 
 def _publish(partial: str, path: str) -> bool:
@@ -366,7 +367,7 @@ def _publish(partial: str, path: str) -> bool:
 def _remove_partial_files(work: WorkFolder) -> None:
     with suppress(OSError):
         for name in os.listdir(work.path):
-            if name.endswith(_PARTIAL_SUFFIX):
+            if name.endswith(PARTIAL_SUFFIX):
                 os.remove(os.path.join(work.path, name))
 
 

@@ -205,7 +205,9 @@ def _is_data(source: object) -> bool:
 def _resolve_name(system: _System, name: str, split: str | None) -> list[File]:
     if system.is_folder(name):
         return _folder_files(system, name, split)
-    sharded = shard_templates(name)
+    # A token in the query may be good for a whole folder, and then goes with each shard.
+    path = name.partition("?")[0] if name.startswith(("http://", "https://")) else name
+    sharded = shard_templates(path)
     try:
         return [system.file(name)]
     except OSError as error:
@@ -215,7 +217,10 @@ def _resolve_name(system: _System, name: str, split: str | None) -> list[File]:
         if not (isinstance(error, FileNotFoundError) or is_hidden or glob.has_magic(name)):
             raise
     if sharded:
-        files = _listed_set(system, *sharded) or _unlisted_set(system, name, *sharded)
+        count, templates = sharded
+        files = _listed_set(system, count, templates) if path == name else []
+        templates = [template + name[len(path) :] for template in templates]
+        files = files or _unlisted_set(system, name, count, templates)
         require_all_shards(file.name for file in files)
         return files
     if not glob.has_magic(name):
@@ -324,7 +329,7 @@ def _record_files(system: _System, names: Iterable[str], wants_tables: bool = Fa
 def _listed_set(system: _System, count: int, templates: list[str]) -> list[File]:
     """The shards of the first template that has any in the folder's listing."""
     by_stem: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    with suppress(PermissionError):
+    with suppress(OSError):  # A server that cannot list may say so with any status.
         names = system.glob(glob.escape(around_numbers(templates[-1])[0]) + "*-of-*")
         for shard in filter(None, map(SHARD.fullmatch, names)):
             if int(shard["count"]) == count and not _UNFINISHED.fullmatch(shard[0]):

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+PARTIAL_SUFFIX = ".partial"
 # Leaves room for the rest of a unique name within the usual limit of 255 bytes.
 _LONGEST_LABEL = 48
 # The limit of the C runtime on Windows, which has no call that tells it.
@@ -26,7 +27,7 @@ _partial_files: weakref.WeakValueDictionary[str, PartialFile] = weakref.WeakValu
 
 def partial_name(name: str) -> str:
     """The hidden name under which a writer keeps the file `name` until it is complete."""
-    return f".{name}.partial"
+    return f".{name}{PARTIAL_SUFFIX}"
 
 
 def unique_partial_name(label: str) -> str:
@@ -47,30 +48,6 @@ def staging_path(folder: str, label: str) -> Iterator[str]:
     finally:
         with suppress(OSError):  # A failure to tidy up must not hide the result or the real error.
             remove_local(path)
-
-
-@contextmanager
-def staged(path: str, mode: int | None = None, is_shared: bool = False) -> Iterator[str]:
-    """Yield the path of an empty hidden file, which then replaces `path` unless it was moved away.
-
-    Args:
-        path: The final name.
-        mode: The permissions of the new file, which are otherwise those of the one it replaces.
-        is_shared: Whether other processes put equal files at `path`. Windows cannot replace one
-            that is open, and then theirs stays.
-    """
-    folder, name = os.path.split(os.path.abspath(path))
-    with staging_path(folder, name) as partial:
-        create(partial, mode_of(path) if mode is None else mode).close()
-        yield partial
-        if os.path.exists(partial):
-            if mode is None:
-                inherit_access(path, partial)
-            try:
-                os.replace(partial, path)
-            except PermissionError:
-                if not (is_shared and os.path.isfile(path)):
-                    raise
 
 
 def create(path: str, mode: int | None = None) -> io.FileIO:
@@ -142,8 +119,9 @@ class PartialFile:
         if os.path.lexists(path):
             # The new file is made while the old one exists, so that it gets a different inode. The
             # old file's writer uses the inode to detect that its file was replaced.
-            with staged(path, 0o666 if mode is None else mode):
-                pass
+            with staging_path(*os.path.split(path)) as fresh:
+                create(fresh, mode).close()
+                os.replace(fresh, path)
             self._file = io.FileIO(path, "r+b")
         else:
             self._file = create(path, mode)
