@@ -36,6 +36,7 @@ __all__ = [
     "FixedLenFeature",
     "FixedLenSequenceFeature",
     "ImageFeature",
+    "Loader",
     "Ragged",
     "RaggedFeature",
     "RawFeature",
@@ -79,6 +80,7 @@ __all__ = [
 # a file needs crc32c, which alone takes longer to import than everything above.
 _LAZY_MODULES = {
     "Dataset": "reading.dataset",
+    "Loader": "reading.loader",
     "Writer": "writing.writer",
     "build_index": "integrity",
     "class_names": "tfds.labels",
@@ -119,6 +121,7 @@ if _typing.TYPE_CHECKING:
         tf_record_iterator,
     )
     from .reading.dataset import Dataset
+    from .reading.loader import Loader
     from .tfds.labels import class_names
     from .tfds.nesting import nest
     from .tfds.schemas import schema_from_tfds

@@ -12,7 +12,6 @@ from support.wire import example, ints
 
 import tfrecord_lite as tfr
 from tfrecord_lite.conversion.formats import jsonl
-from tfrecord_lite.order.state import restore
 
 
 def npy(shape, dtype="<i8", data=b"", is_fortran=False, version=b"\1\0"):
@@ -134,9 +133,3 @@ def test_a_misshapen_features_json(tmp_path, text):
     (tmp_path / "features.json").write_text(text)
     with pytest.raises(tfr.SchemaError, match=r"features\.json: this does not describe"):
         tfr.schema_from_tfds(tmp_path)
-
-
-def test_a_loader_state_with_misshapen_lanes():
-    own = {"version": 1, "lanes": {"batch_size": 2}}
-    with pytest.raises(ValueError, match="saved with batch_size=None"):
-        restore({"version": 1, "epoch": 0, "position": 3, "lanes": [2]}, own)

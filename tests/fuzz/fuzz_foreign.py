@@ -26,7 +26,9 @@ import tfrecord_lite as tfr
 from tfrecord_lite.conversion.formats import FORMATS
 from tfrecord_lite.conversion.formats.interface import ColumnSelection, LocalSource
 from tfrecord_lite.conversion.importing import read_frames
-from tfrecord_lite.order.state import restore
+from tfrecord_lite.order.division import Schedule
+from tfrecord_lite.order.epochs import EpochPlan
+from tfrecord_lite.order.state import restore_state
 from tfrecord_lite.proto import SequenceExample
 
 SEPARATOR = b"\xef\xef"
@@ -34,7 +36,8 @@ METADATA = "tfrecord_lite.json"
 # Arrays that hold no values may state millions of records.
 MOST_RECORDS = 300
 LISTED_TYPES = ("FixedLenFeature", "VarLenFeature", "RaggedFeature", "FixedLenSequenceFeature")
-STATE = {"version": 1, "files": "1", "seed": 0, "limit": None, "lanes": {"batch_size": 2}}
+LANES = {"world_size": 1, "num_workers": 1, "drop_last": False, "equal_steps": False}
+STATE = {"version": 2, "files": "1", "seed": 0, "limit": None, "lanes": LANES | {"batch_size": 2}}
 TOKENS = [
     re.compile(pattern)
     for pattern in (rb'"[^"]*"', rb"'[^']*'", rb"-?\d+|null|true", rb"\[[^][]*\]", rb"{[^{}]*}")
@@ -263,12 +266,13 @@ def check_loader_state(_, data):
     except (ValueError, RecursionError):
         return
     try:
-        epoch, position = restore(state, STATE)
+        plan, choices = EpochPlan(Schedule(2)), {"files": "1", "seed": 0}
+        epoch, position, *_ = restore_state(plan, choices, 1, state)
     except ValueError:
         return
     assert (epoch, position) == (state["epoch"], state["position"])
     assert isinstance(epoch + position, int) and min(epoch, position) >= 0
-    assert all(state.get(name) == STATE[name] for name in STATE if name != "lanes")
+    assert all(state.get(name) == STATE[name] for name in STATE if name not in ("version", "lanes"))
     assert not position or state["lanes"]["batch_size"] == 2
 
 

@@ -28,7 +28,7 @@ packings = pytest.mark.parametrize("packing", ["plain", "gzip"])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """These files would fit in one block, and the ends of blocks are where mistakes hide."""
-    monkeypatch.setattr("tfrecord_lite.reading.rank_reader._MAX_BLOCK_RECORDS", 9)
+    monkeypatch.setattr("tfrecord_lite.reading.reader._LOADER_BLOCK_RECORDS", 9)
 
 
 def datasets_of(paths, ranks, batch_size=4, **options):

@@ -12,7 +12,7 @@ import pytest
 
 import tfrecord_lite as tfr
 from tfrecord_lite.codec.wire.spans import using_allocator
-from tfrecord_lite.reading import rank_reader
+from tfrecord_lite.reading import reader
 
 torch = pytest.importorskip("torch")
 from tfrecord_lite.torch import TFRecordLoader, packing, shared_memory  # noqa: E402
@@ -65,7 +65,7 @@ def test_batches_that_are_decoded_into_shared_memory(tmp_path, monkeypatch, thre
     with tfr.Writer(path := tmp_path / "data", SCHEMA) as writer:
         for number in range(400):
             writer.write(random_row(number))
-    monkeypatch.setattr(rank_reader, "_MAX_BLOCK_RECORDS", 20)
+    monkeypatch.setattr(reader, "_LOADER_BLOCK_RECORDS", 20)
     kept = {}
     loader = TFRecordLoader(path, SCHEMA, batch_size=10, num_workers=1, threads=threads)
     for step, batch in enumerate(loader):

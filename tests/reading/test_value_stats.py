@@ -8,8 +8,8 @@ from support.wire import example, floats, framed, ints, steps, strings
 
 from tfrecord_lite.inference.statistics import Statistics, collect_statistics
 from tfrecord_lite.inference.values import Detail
-from tfrecord_lite.reading.epochs import read_epochs
 from tfrecord_lite.reading.options import Settings
+from tfrecord_lite.reading.reader import Reader
 from tfrecord_lite.records.block_size import BlockSizer
 
 
@@ -18,7 +18,7 @@ def measure(payloads, per_block=7, key=("x", False)):
     total, settings = Statistics(), Settings()
     for start in range(0, len(payloads), per_block):
         files = settings.files(io.BytesIO(framed(*payloads[start : start + per_block])))
-        events = read_epochs(files, settings, BlockSizer())
+        events = Reader(files, settings).blocks(BlockSizer())
         collect_statistics(
             events, settings.framing, detail=Detail.NUMBERS, allow_mixed=True, into=total
         )

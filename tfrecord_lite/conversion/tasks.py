@@ -23,9 +23,8 @@ from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError
 from ..inference.statistics import Statistics, collect_statistics
-from ..reading.epochs import read_epochs
 from ..reading.options import Settings
-from ..reading.pipeline import decode_blocks
+from ..reading.reader import Reader, decoded_blocks
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
 from ..records.compression import compression_of
@@ -141,7 +140,7 @@ def write_files(
             raise_if_stopped()
         for count in task.counts:
             own = _counted(cursor.take(count), result, on_records)
-            with closing(decode_blocks(own, decoder, settings)) as batches:
+            with closing(decoded_blocks(own, decoder, settings)) as batches:
                 result.files.append(scratch.create(partial(write, batches)))
     return result
 
@@ -215,6 +214,6 @@ def _counted(events: Iterator[Event], result: TaskResult, on_records: OnRecords)
 def _read_chunks(chunks: list[InputChunk], settings: Settings) -> Generator[Event]:
     for files, byte_range in chunks:
         if byte_range == WHOLE_FILE:
-            yield from read_epochs(files, settings, BlockSizer())
+            yield from Reader(files, settings, copies_any=True).blocks(BlockSizer())
         else:
             yield from stream(files, settings.framing, BlockSizer(), byte_range=byte_range)

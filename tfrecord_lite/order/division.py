@@ -7,9 +7,10 @@ on, which is the order in which a DataLoader asks its workers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,75 +26,131 @@ class Schedule:
     """How the positions `start` to `total` of an epoch become each rank's batches.
 
     Each step takes `ranks * batch_size` consecutive positions, so progress is one number whatever
-    the ranks were. What is left at the end is spread evenly over the ranks, as one short step.
+    the ranks were. What is left at the end is spread evenly over the ranks, as one short step. If
+    that would leave a rank without a record, the last two steps share what is left, unless
+    `may_share` is off, as it is for the rest of an epoch that release 0.1 began.
     """
 
-    batch_size: int
-    ranks: int
-    drop_last: bool
-    equal_steps: bool
+    batch_size: int = 1
+    ranks: int = 1
+    drop_last: bool = False
+    equal_steps: bool = False
     total: int = 0
     start: int = 0
+    may_share: bool = True
 
     @property
     def step_size(self) -> int:
         return self.ranks * self.batch_size
 
     @property
-    def full_steps(self) -> int:
-        return max(0, self.total - self.start) // self.step_size
+    def available(self) -> int:
+        return max(0, self.total - self.start)
 
-    def last_sizes(self) -> list[int]:
-        """Each rank's batch size in the short step; 0 where it has none."""
-        rest = max(0, self.total - self.start) % self.step_size
+    @cached_property
+    def short_steps(self) -> list[list[int]]:
+        """Each rank's batch size, or 0, in each of the steps that follow the full ones."""
+        full_steps, rest = divmod(self.available, self.step_size)
+        ranks = range(self.ranks)
         if self.drop_last:
             whole = 0 if self.equal_steps else rest // self.batch_size
-            return [self.batch_size * (rank < whole) for rank in range(self.ranks)]
-        if self.equal_steps and rest < self.ranks:
-            rest = 0
-        return [rest // self.ranks + (rank < rest % self.ranks) for rank in range(self.ranks)]
+            return [[self.batch_size * (rank < whole) for rank in ranks]] if whole else []
+        if rest >= (self.ranks if self.equal_steps else 1):
+            totals = [rest]
+        elif rest and full_steps and self.batch_size > 1 and self.may_share:
+            totals = [(self.step_size + rest + 1) // 2, (self.step_size + rest) // 2]
+        else:
+            totals = []
+        return [[n // self.ranks + (rank < n % self.ranks) for rank in ranks] for n in totals]
 
-    def steps(self, rank: int) -> int:
-        return self.full_steps + (self.last_sizes()[rank] > 0)
-
-    def batches(self, rank: int, steps: range) -> tuple[Array, Array]:
-        """The first position and the size of the rank's batch in each of these steps."""
-        numbers = np.arange(steps.start, steps.stop, steps.step)
-        starts = self.start + (numbers * self.ranks + rank) * self.batch_size
-        sizes = np.full(len(numbers), self.batch_size)
-        if steps and steps[-1] == self.full_steps:
-            last_sizes = self.last_sizes()
-            starts[-1] += sum(last_sizes[:rank]) - rank * self.batch_size
-            sizes[-1] = last_sizes[rank]
-        return starts, sizes
-
-    def for_worker(self, rank: int, worker: int, workers: int) -> WorkerBatches:
-        steps = range(worker, self.steps(rank), workers)
-        return WorkerBatches(steps, self.batch_size, partial(self.batches, rank))
-
-
-@dataclass(frozen=True)
-class WorkerBatches:
-    """The batches that one worker makes. `locate` gives their first positions and their sizes."""
-
-    steps: range
-    batch_size: int
-    locate: Callable[[range], tuple[Array, Array]]
+    @property
+    def full_steps(self) -> int:
+        return self.available // self.step_size - (len(self.short_steps) == 2)
 
     @property
     def records(self) -> int:
-        """The number of records in all of them. Only the last batch can be short."""
-        _, last_size = self.locate(self.steps[-1:])
-        return len(self.steps[:-1]) * self.batch_size + int(last_size.sum())
+        """The number of records that all ranks get together."""
+        return self.full_steps * self.step_size + sum(map(sum, self.short_steps))
+
+    def steps(self, rank: int) -> int:
+        return self.full_steps + sum(sizes[rank] > 0 for sizes in self.short_steps)
+
+    def position_after(self, steps: int) -> int:
+        """Where to resume after this many steps. After the last, it may lie past the end."""
+        if len(self.short_steps) == 2 and steps == self.full_steps + 1:
+            return self.start + self.full_steps * self.step_size + sum(self.short_steps[0])
+        return self.start + steps * self.step_size
+
+
+class WorkerId(NamedTuple):
+    worker: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workers that take their batches from one sequence of records, each in its turn.
+
+    Attributes:
+        members: In the order of their turns.
+        workers: The number of workers of a rank, in this group or not.
+    """
+
+    schedule: Schedule
+    members: list[WorkerId]
+    workers: int = 1
+
+    @property
+    def records(self) -> int:
+        """The number of records in all of the group's batches."""
+        steps = self.schedule.full_steps
+        full = sum(len(range(worker, steps, self.workers)) for worker, _ in self.members)
+        return full * self.schedule.batch_size + sum(size for _, _, size in self.short_batches())
+
+    def short_batches(self) -> Iterator[tuple[int, int, int]]:
+        """The step, the rank and the size of each of its batches after the full steps."""
+        for step, sizes in enumerate(self.schedule.short_steps, self.schedule.full_steps):
+            for worker, rank in self.members:
+                if worker == step % self.workers:
+                    yield step, rank, sizes[rank]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The batches that one worker makes: those of its rank in these steps."""
+
+    group: Group
+    rank: int
+    steps: range
+
+    @property
+    def batch_size(self) -> int:
+        return self.group.schedule.batch_size
+
+    @property
+    def last_sizes(self) -> list[int]:
+        """The sizes of its batches after the full steps."""
+        short = self.group.short_batches()
+        return [size for step, rank, size in short if rank == self.rank and step in self.steps]
+
+    def locate(self, steps: range) -> tuple[Array, Array]:
+        """The first position in the group's sequence, and the size, of some of these batches."""
+        group, schedule = self.group, self.group.schedule
+        turn = group.members.index(WorkerId(self.steps.start % group.workers, self.rank))
+        rounds = np.arange(steps.start, steps.stop, steps.step) // group.workers
+        starts = schedule.start + (rounds * len(group.members) + turn) * self.batch_size
+        sizes, missing = np.full(len(steps), self.batch_size), 0
+        if steps and steps[-1] >= schedule.full_steps:
+            for step, rank, size in group.short_batches():
+                if rank == self.rank and step in steps:
+                    starts[steps.index(step)] -= missing
+                    sizes[steps.index(step)] = size
+                missing += self.batch_size - size
+        return starts, sizes
 
     def positions(self, records_at_a_time: int) -> Iterator[Array]:
-        """Their positions in rising order, in arrays of whole batches."""
+        """The positions of its records in rising order, in arrays of whole batches."""
         count = max(1, records_at_a_time // self.batch_size)
         for first in range(0, len(self.steps), count):
-            yield ranges(*self.locate(self.steps[first : first + count]))
-
-
-def every_nth(first: int, step: int, end: int, at_a_time: int) -> Iterator[Array]:
-    """The positions of `range(first, end, step)`, in arrays of bounded size."""
-    for start in range(first, end, step * at_a_time):
-        yield np.arange(start, min(end, start + step * at_a_time), step)
+            starts, sizes = self.locate(self.steps[first : first + count])
+            yield starts if self.batch_size == 1 else ranges(starts, sizes)

@@ -1,8 +1,8 @@
-"""Which record stands at each position of an epoch, where records can be fetched by number.
+"""Which record stands at each position, where records can be fetched by number.
 
-A *pass* goes once through all records of one source, and a source's *draws* count its records over
-all its passes. A plain epoch is one pass. Positions are worked out as they are asked for, so memory
-does not grow with `steps_per_epoch`.
+The data is one endless sequence of *passes*, each of which goes once through all records of a
+source. A mixture's sources take turns, each with passes of its own. A plain epoch is one pass, and
+any other is the sequence's next stretch. Positions are worked out as they are asked for.
 
 A seed keeps its order in every release. Nothing here may change what it returns.
 """
@@ -17,49 +17,51 @@ import numpy as np
 
 from ..schema.dtypes import Array
 from ..schema.splits import ranges, row_ids, splits_of
-from .shuffling import Purpose, generator, number_dtype, permutation
+from .shuffling import ComputedPermutation, Purpose, generator, number_dtype, permutation
 
 # A mixture's sources are put in order for about this many turns at a time.
 _TURNS_PER_CHUNK = 1 << 14
 # Records are sorted by length in windows of at least this many batches. Evenly spread lengths then
 # waste a fiftieth on padding, and a record still has other neighbours in each epoch.
 _BATCHES_PER_WINDOW = 50
+# A larger source is not shuffled in memory, which would delay each pass in every worker.
+MAX_SHUFFLED_RECORDS = 10_000_000
 
 
-@dataclass(frozen=True)
-class OrderRules:
-    """What decides an epoch's order, apart from the seed.
+@dataclass
+class RecordOrder:
+    """The endless sequence. With no seed, nothing in it is random.
 
     Attributes:
         sizes: The number of records of each source. Records are numbered one source after another.
         weights: Each source's share of the positions, summing to 1. None if there is one source.
         lengths: For each source, the length of each record, if batches are grouped by length.
         batch_size: The size of such a batch.
+        joins_passes: Whether a batch may run from one pass into the next.
+        max_shuffled: The size past which a source's order is computed position by position.
     """
 
     sizes: Sequence[int]
-    weights: Sequence[float] | None = None
-    lengths: Sequence[Array] | None = None
-    batch_size: int = 1
+    seed: int | None
+    weights: Sequence[float] | None
+    lengths: Sequence[Array] | None
+    batch_size: int
+    joins_passes: bool
+    max_shuffled: int
 
-
-class EpochOrder:
-    """One epoch's order. With no seed, nothing in it is random."""
-
-    def __init__(self, rules: OrderRules, seed: int | None, epoch: int) -> None:
-        self._rules, self._seed, self._epoch = rules, seed, epoch
-        self._first_numbers = splits_of(np.array(rules.sizes))
+    def __post_init__(self) -> None:
+        self._first_numbers = splits_of(np.array(self.sizes))
         # For each source, its latest pass and the order of that pass.
-        self._passes: dict[int, tuple[int, Array]] = {}
+        self._passes: dict[int, tuple[int, Array | ComputedPermutation]] = {}
 
     def records_at(self, positions: Array) -> Array:
         """The record number at each of these rising positions."""
-        if self._rules.weights is None:
+        if self.weights is None:
             return self._draw(0, positions)
         # Sources differ in their lengths, so to group by length they take turns by whole batches.
-        turn_size = 1 if self._rules.lengths is None else self._rules.batch_size
+        turn_size = 1 if self.lengths is None else self.batch_size
         turns, within_turn = np.divmod(positions, turn_size)
-        sources, own_turns = self._take_turns(turns, np.array(self._rules.weights))
+        sources, own_turns = self._take_turns(turns, np.array(self.weights))
         draws, numbers = own_turns * turn_size + within_turn, self._first_numbers[sources]
         for source in np.bincount(sources).nonzero()[0].tolist():
             places = (sources == source).nonzero()[0]
@@ -67,9 +69,9 @@ class EpochOrder:
         return numbers
 
     def _draw(self, source: int, draws: Array) -> Array:
-        """The source's own number of the record at each of these rising draws."""
-        size = self._rules.sizes[source]
-        if self._seed is None and self._rules.lengths is None:
+        """The source's own number of the record at these rising places in its passes."""
+        size = self.sizes[source]
+        if self.seed is None and self.lengths is None:
             return draws % size
         numbers = []
         while len(draws):
@@ -79,22 +81,24 @@ class EpochOrder:
             draws = draws[count:]
         return np.concatenate(numbers)
 
-    def _pass(self, source: int, number: int) -> Array:
+    def _pass(self, source: int, number: int) -> Array | ComputedPermutation:
         if self._passes.get(source, (None,))[0] != number:
             self._passes.pop(source, None)  # Freed before its successor is made.
             self._passes[source] = number, self._new_pass(source, number)
         return self._passes[source][1]
 
-    def _new_pass(self, source: int, number: int) -> Array:
-        rules, size = self._rules, self._rules.sizes[source]
-        if rules.weights is None and number == 0:
-            random = self._random(Purpose.RECORDS)
+    def _new_pass(self, source: int, number: int) -> Array | ComputedPermutation:
+        size = self.sizes[source]
+        if self.weights is None:
+            random = self._random(Purpose.RECORDS, number)
         else:
             random = self._random(Purpose.PASSES, source, number)
+        if random and self.lengths is None and size > self.max_shuffled:
+            return ComputedPermutation(size, random)
         order = permutation(size, random) if random else np.arange(size, dtype=number_dtype(size))
-        if rules.lengths is not None:
-            lead = min(size, -number * size % rules.batch_size)
-            _group_by_length(order, rules.lengths[source], rules.batch_size, lead, random)
+        if self.lengths is not None:
+            lead = min(size, -number * size % self.batch_size) if self.joins_passes else 0
+            _group_by_length(order, self.lengths[source], self.batch_size, lead, random)
         return order
 
     def _take_turns(self, turns: Array, weights: Array) -> tuple[Array, Array]:
@@ -126,9 +130,7 @@ class EpochOrder:
         return sources[order], own_turns[order]
 
     def _random(self, purpose: Purpose, *counters: int) -> np.random.RandomState | None:
-        return (
-            None if self._seed is None else generator(self._seed, purpose, self._epoch, *counters)
-        )
+        return None if self.seed is None else generator(self.seed, purpose, *counters)
 
 
 def _turns_before(chunk: int, weights: Array) -> Array:

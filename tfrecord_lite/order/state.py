@@ -1,66 +1,128 @@
-"""A loader's place in its data, as JSON, and the check that a saved one still applies."""
+"""A loader's place in its data as JSON, and the check that a saved one still applies.
+
+Version 2 has these keys. Version 1, which release 0.1 wrote, lacks the last two.
+
+    version, epoch
+    position         How many records of the epoch all ranks have taken, in whole steps.
+    files            A fingerprint of the source.
+    records          Their number, or null if the epoch is streamed.
+    seed, shuffle, shuffle_buffer, limit
+                     The loader's options.
+    weights, steps_per_epoch, group_by_length (with batch_size)
+                     The same, but only if the loader was given them.
+    lanes            If the epoch is streamed, the options that divide it. Otherwise null.
+    stretch          With weights or steps_per_epoch, the epoch's bounds in the endless sequence.
+    order            1, only while an epoch from a state of version 1 is being finished.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from .division import Schedule
+from .epochs import EpochPlan, Start
 
-VERSION = 1
-ORDER_OPTIONS = ("seed", "shuffle", "shuffle_buffer", "limit")
-# The JSON key for how streamed files are divided. That matters only part-way through an epoch.
-_DIVISION = "lanes"
-# Keys that a state has only if the loader was given that argument.
-_OPTIONAL_KEYS = ("weights", "group_by_length", "steps_per_epoch")
+_VERSION = 2
+_OPTIONAL_KEYS = ("weights", "steps_per_epoch", "group_by_length", "batch_size")
 
 
-def describe_order(choices: Mapping[str, Any], schedule: Schedule, workers: int) -> dict[str, Any]:
-    """A state without its epoch and position.
-
-    `choices` has `files`, `records` (None if the files are streamed), the `ORDER_OPTIONS`, and any
-    of the optional keys.
-    """
-    division = {
-        "world_size": schedule.ranks,
-        "num_workers": workers,
-        "batch_size": schedule.batch_size,
-        "drop_last": schedule.drop_last,
-        "equal_steps": schedule.equal_steps,
+def save_state(
+    plan: EpochPlan, choices: Mapping[str, Any], workers: int, start: Start, position: int
+) -> dict[str, Any]:
+    """`choices` has what else decides the order: `files`, and options that the plan lacks."""
+    state = {"version": _VERSION, "epoch": start.epoch, "position": position}
+    state |= {
+        name: value
+        for name, value in _description(plan, choices, start).items()
+        if value is not None or name not in _OPTIONAL_KEYS
     }
-    state: dict[str, Any] = {"version": VERSION}
-    state |= {k: v for k, v in choices.items() if v is not None or k not in _OPTIONAL_KEYS}
-    if "group_by_length" in state:  # The groups are of this size.
-        state["batch_size"] = schedule.batch_size
-    return state | {_DIVISION: division if choices["records"] is None else None}
+    extras: dict[str, Any] = {"lanes": _lanes(plan, workers) if plan.is_streamed(start) else None}
+    if plan.is_endless:
+        extras["stretch"] = list(plan.stretch(start))
+    return state | extras | ({"order": 1} if start.is_old else {})
 
 
-def restore(state: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[int, int]:
-    """The state's epoch and position, if it was saved for the order that `own` describes."""
+def restore_state(
+    plan: EpochPlan, choices: Mapping[str, Any], workers: int, state: Mapping[str, Any]
+) -> Start:
+    """Where to go on, if the state was saved for the same order."""
     if not isinstance(state, Mapping) or "version" not in state:
-        raise ValueError("this is not the state of a TFRecordLoader")
-    if state["version"] != VERSION:
+        raise ValueError("this is not the state of a loader")
+    if state["version"] not in (1, _VERSION):
         raise ValueError(
-            f"the state has version {state['version']!r}, and this release reads version {VERSION}"
+            f"the state has version {state['version']!r}, and this release reads up to {_VERSION}"
         )
-    epoch, position = state.get("epoch"), state.get("position")
-    if not (isinstance(epoch, int) and isinstance(position, int) and min(epoch, position) >= 0):
-        raise ValueError(
-            f"the state's epoch and position are not counts: {epoch!r} and {position!r}"
-        )
-    choices = {name: value for name, value in own.items() if name != _DIVISION}
-    _require_same({**dict.fromkeys(_OPTIONAL_KEYS), **choices}, state, "")
-    if position and own[_DIVISION]:
+    epoch, position, stretch = state.get("epoch"), state.get("position"), state.get("stretch")
+    if not (_are_integers([epoch, position]) and min(state["epoch"], state["position"]) >= 0):
+        raise ValueError(f"the state's epoch and position are not counts: {epoch!r}, {position!r}")
+    if not (stretch is None or (_are_integers(stretch) and stretch[0] <= stretch[1])):
+        raise ValueError(f"the state's stretch is not two rising integers: {stretch!r}")
+    start = Start(state["epoch"], state["position"])
+    is_midway, was_streamed = start.position > 0, state.get("records") is None
+    start = start._replace(
+        is_old=is_midway and 1 in (state["version"], state.get("order")),
+        is_streamed=is_midway and was_streamed and plan.sizes is not None and not plan.is_endless,
+    )
+    own = _description(plan, choices, start)
+    records = own.pop("records")
+    _require_same(own, state, start)
+    if not was_streamed and (is_midway or records is not None):
+        reason = " Raise max_cache_bytes, so that the files are copied as they were then."
+        _require_same({"records": records}, state, start, reason if records is None else "")
+    if is_midway and plan.is_streamed(start):
+        saved = state["lanes"] if isinstance(state.get("lanes"), Mapping) else {}
         reason = " Part-way through an epoch, streamed files resume only with the same numbers."
-        saved = state.get(_DIVISION)
-        _require_same(own[_DIVISION], saved if isinstance(saved, Mapping) else {}, reason)
-    return epoch, position
+        _require_same(_lanes(plan, workers), saved, start, reason)
+    return _in_stretch(plan, start, *stretch or plan.stretch(start)) if plan.is_endless else start
 
 
-def _require_same(own: Mapping[str, Any], saved: Mapping[str, Any], reason: str) -> None:
+def _in_stretch(plan: EpochPlan, start: Start, first: int, end: int) -> Start:
+    """Go on with the very next record of the endless sequence, even if steps have a new size."""
+    position = start.position
+    if plan.steps_per_epoch is None:
+        end = first + min(position, end - first) + plan.schedule(start).records
+        return start._replace(stretch=(first, end))
+    if not start.is_old:  # The epoch keeps the number of steps that it had left.
+        steps = position * plan.steps_per_epoch // max(1, end - first)
+        position = steps * plan.division.step_size
+    first += start.position - position
+    return start._replace(position=position, stretch=(first, first + plan.schedule().records))
+
+
+def _description(plan: EpochPlan, choices: Mapping[str, Any], start: Start) -> dict[str, Any]:
+    return {
+        **choices,
+        "records": None if plan.is_streamed(start) else sum(plan.sizes or ()),
+        "limit": plan.limit,
+        "weights": plan.weights and list(plan.weights),
+        "steps_per_epoch": plan.steps_per_epoch,
+        "batch_size": None if plan.lengths is None else plan.division.batch_size,
+    }
+
+
+def _lanes(plan: EpochPlan, workers: int) -> dict[str, Any]:
+    return {
+        "world_size": plan.division.ranks,
+        "num_workers": workers,
+        "batch_size": plan.division.batch_size,
+        "drop_last": plan.division.drop_last,
+        "equal_steps": plan.division.equal_steps,
+    }
+
+
+def _are_integers(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and list(map(type, pair)) == [int, int]
+
+
+def _require_same(
+    own: Mapping[str, Any], saved: Mapping[str, Any], start: Start, reason: str = ""
+) -> None:
     for name, value in own.items():
         if saved.get(name) != value:
             raise ValueError(
                 f"the state was saved with {name}={saved.get(name)!r}, but this loader has "
-                f"{name}={value!r}.{reason}"
+                f"{name}={value!r}.{reason} To go on with a new epoch of this loader's data, call "
+                f"loader.set_epoch({start.epoch + (start.position > 0)}) in place of "
+                "load_state_dict. If a trainer calls that for you, turn it off first: "
+                "loader.load_state_dict = lambda state: None"
             )

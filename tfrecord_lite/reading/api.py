@@ -1,4 +1,4 @@
-"""The public functions that read files from start to end."""
+"""The public functions that read a whole source."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..arguments import optional_number, whole_number
-from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
+from ..codec.decode.decoder import PayloadDecoder, concatenate
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..inference.schemas import (
-    Names,
     declared_decoder,
-    decoder_for,
     find_keys,
     is_declared,
     read_and_infer,
@@ -27,16 +25,24 @@ from ..inference.statistics import collect_statistics
 from ..progress import Progress
 from ..records.block_size import SCAN_BLOCK_BYTES, BlockSizer
 from ..records.blocks import BlockCursor
-from ..records.sources import Source
+from ..records.numbered import Records
 from ..schema.schema import Schema, SchemaLike
-from ..storage.files import SourceFile, left_in_place
-from ..storage.parallel import map_in_threads
+from ..storage.files import peeking
+from ..storage.parallel import ordered_map
 from .batching import in_batches
-from .collate import Collator, Transform, apply_transform, require_callable, sample_of
+from .collate import (
+    Collator,
+    Transform,
+    apply_transform,
+    empty,
+    require_callable,
+    to_keys,
+    with_origin,
+)
 from .damage import Reporter
-from .epochs import read_epochs, require_repeatable
 from .options import CheckOptions, ReadOptions, Settings, to_settings
-from .pipeline import decode_blocks, decode_files
+from .reader import Reader, decoded_blocks
+from .sources import AnySource, OpenSource, is_inferred, open_source, require_repeatable
 
 if sys.version_info >= (3, 11):
     from typing import Unpack
@@ -49,7 +55,7 @@ Row = dict[str, Any]
 
 
 def read(
-    source: Source,
+    source: AnySource,
     schema: SchemaLike | type[Message] | None = None,
     *,
     transform: Transform | None = None,
@@ -58,7 +64,8 @@ def read(
     """Iterate over the records, one dict each.
 
     Args:
-        source: A path, glob, `name@N`, folder, URL or binary file, or a list of them.
+        source: A path, glob, `name@N`, folder, URL or binary file, or a list of them. Or a
+            `Dataset`, or a list of them, which are read in turn with their schemas and transforms.
         schema: A `Schema` or a dict of features, a list of the keys to read, or None for all keys.
             Or a protobuf message class, to get each record as a message of that class.
         transform: Maps each record. It runs on the `threads`.
@@ -75,8 +82,17 @@ def read(
         checksums: Whether to check both checksums of every record. By default True.
         on_error: "raise" (the default); "skip", to leave out damaged records with one warning for
             each file; or a function, which is called with each `CorruptRecordError` instead.
-        shuffle: Whether to read in a random order.
-        shuffle_buffer: Shuffle within windows of this many records. It implies `shuffle`.
+        cache_dir: Where local copies, record counts and step indexes are kept for later runs. It
+            can be deleted at any time. By default, copies lie in a temporary folder.
+        max_cache_bytes: For `shuffle` and in a loader, compressed and remote files are copied to
+            plain local files if those take no more than this. By default 2**31.
+        origin: Whether to add the keys "origin:path", "origin:record" (the record's number in that
+            file) and, for steps, "origin:step".
+        shuffle: Whether to read in a random order over all records. Pipes, and files above
+            `max_cache_bytes`, are streamed instead, and shuffled within windows of 100,000 records
+            or 64 MiB that are filled from 16 files at a time. Fewer such files are refused.
+        shuffle_buffer: Stream the files, and shuffle within windows of this many records. It
+            implies `shuffle`.
         seed: The same seed gives the same order.
         epochs: The number of passes, or None to repeat for ever. By default 1.
         limit: The most records in an epoch, taken after the shuffle and before `shard`.
@@ -101,19 +117,31 @@ def read(
         >>> list(tfr.read("train.tfrecord", {"name": tfr.FixedLenFeature([], str)}, limit=2))
         [{'name': 'n0'}, {'name': 'n1'}]
     """
-    settings, files = _prepare(source, options)
+    settings, opened = prepare(source, options)
     require_callable("transform", transform)
-    if is_message_class(schema):
-        records = _records(files, PayloadDecoder(schema), settings)
-    elif is_declared(schema):
-        records = _records(files, declared_decoder(schema), settings)
-    else:
-        records = _stored_records(files, to_names(schema), settings)
-    return records if transform is None else _transformed(records, transform, settings.threads)
+    schema = to_names(schema) if is_inferred(schema) else schema
+    if schema is bytes:
+        to_names(schema)  # Its error names `read_records`.
+    is_stored = is_inferred(schema) and not opened.parts
+    collator = None if is_stored else opened.collator(schema, settings, None, stack=False)
+
+    def records() -> Generator[Any]:
+        reader = Reader(opened.data, settings)
+        if collator is None and schema:
+            find_keys(reader.source, settings.framing, schema)
+        decoder: Any = collator.decoder if collator else SchemalessDecoder(schema)
+        with closing(reader.decoded(decoder)) as parts:
+            for part in parts:
+                if collator:
+                    yield from collator.records(part)
+                else:
+                    yield from with_origin(decoder.to_records(part), part)
+
+    return records() if transform is None else _transformed(records(), transform, settings.threads)
 
 
 def read_batches(
-    source: Source,
+    source: AnySource,
     schema: SchemaLike | None = None,
     *,
     batch_size: int,
@@ -121,12 +149,13 @@ def read_batches(
     sample: int | None = 1000,
     transform: Transform | None = None,
     batch_transform: Transform | None = None,
+    ragged: Sequence[str] | None = None,
     **options: Unpack[ReadOptions],
 ) -> Iterator[Any]:
     """Iterate over batches of records. Batches run across files and across epochs.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`.
         schema: A `Schema` or a dict of features. With a list of the keys to read, or None for all
             keys, the schema is inferred.
         batch_size: The number of records in a batch.
@@ -134,6 +163,8 @@ def read_batches(
         sample: A schema is inferred from this many records, in file order; with None, from all.
         transform: Maps each record, before records are stacked. It runs on the `threads`.
         batch_transform: Maps each batch, after any `transform`. It runs on the `threads` too.
+        ragged: Keys whose length varies after a `transform`. A key has the same type in every
+            batch, which is otherwise settled by trying the transform on a few records.
         **options: Those of `read`.
 
     Returns:
@@ -150,28 +181,28 @@ def read_batches(
         >>> batch["scores"].shape, batch["tokens"].to_list()
         ((3, 2), [[0], [0, 1], [0, 1, 2]])
     """
-    settings, files = _prepare(source, options)
+    settings, opened = prepare(source, options)
     batch_size = whole_number("batch_size", batch_size, least=1)
-    sample = optional_number("sample", sample, least=1)
-    declared = declared_decoder(schema) if is_declared(schema) else None
-    names = None if declared else to_names(schema)
+    sample, ragged = optional_number("sample", sample, least=1), to_keys(ragged)
+    schema = _checked_schema(schema)
     require_callable("transform", transform)
     require_callable("batch_transform", batch_transform)
 
     def batches() -> Iterator[Any]:
-        decoder = declared or decoder_for(files, names, settings.framing, sample)
-        tried = sample_of(files, decoder, settings.framing) if transform else None
-        collator = Collator(decoder, transform, batch_transform=batch_transform, sample=tried)
+        reader = Reader(opened.data, settings)
+        collator = replace(opened, data=reader.source).collator(
+            schema, settings, sample, transform, ragged, batch_transform=batch_transform
+        )
         threads = 1 if collator.keeps_columns else settings.threads
-        with closing(decode_files(files, decoder, settings, batch_size)) as parts:
-            decoded = in_batches(parts, decoder, batch_size, drop_last)
-            yield from map_in_threads(collator.batch, decoded, threads)
+        with closing(reader.decoded(collator.decoder, batch_size)) as parts:
+            decoded = in_batches(parts, collator.decoder, batch_size, drop_last)
+            yield from ordered_map(collator.batch, decoded, threads)
 
     return batches()
 
 
 def read_arrow(
-    source: Source,
+    source: AnySource,
     schema: SchemaLike | None = None,
     *,
     batch_size: int | None = None,
@@ -181,7 +212,7 @@ def read_arrow(
     """Stream the records as an Arrow table, for pandas, Polars, DuckDB and the like.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`.
         schema: A `Schema` or a dict of features, in which the dtype `str` gives strings and `bytes`
             gives binary. With a list of the keys to read, or None for all keys, the columns are
             inferred: text is strings, an absent key is null, and one value per record is a scalar.
@@ -205,19 +236,19 @@ def read_arrow(
     """
     from ..tables.arrow_reader import open_reader  # It loads pyarrow.
 
-    settings, files = _prepare(source, options)
+    settings, opened = prepare(source, options)
     batch_size = optional_number("batch_size", batch_size, least=1)
     sample = optional_number("sample", sample, least=1)
-    return open_reader(
-        files, schema if is_declared(schema) else to_names(schema), settings, batch_size, sample
-    )
+    return open_reader(opened.data, _checked_schema(schema), settings, batch_size, sample)
 
 
-def load(source: Source, schema: SchemaLike | None = None, **options: Unpack[ReadOptions]) -> Row:
+def load(
+    source: AnySource, schema: SchemaLike | None = None, **options: Unpack[ReadOptions]
+) -> Row:
     """Read all the records into one batch.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`.
         schema: A `Schema` or a dict of features. With a list of the keys to read, or None for all
             keys, the schema is inferred from all the records that are read.
         **options: Those of `read`, except for `epochs=None`.
@@ -236,25 +267,25 @@ def load(source: Source, schema: SchemaLike | None = None, **options: Unpack[Rea
         >>> tfr.load("train.tfrecord", ["label"], limit=3)
         {'label': array([0, 1, 2])}
     """
-    settings, files = _prepare(source, options)
+    settings, opened = prepare(source, options)
     if settings.epochs is None:
         raise ValueError("load cannot take epochs=None: the data would never end")
-    if is_declared(schema):
-        decoder = declared_decoder(schema)
-        parts = list(decode_files(files, decoder, settings))
+    schema, reader = _checked_schema(schema), Reader(opened.data, settings)
+    if is_declared(schema) or opened.parts:
+        collator = opened.collator(schema, settings, None)
+        parts = list(reader.decoded(collator.decoder))
     else:
-        decoder, events = read_and_infer(
-            read_epochs(files, settings, BlockSizer()), files, settings.framing, to_names(schema)
-        )
-        parts = list(decode_blocks(events, decoder, settings))
-    return decoder.to_batch(concatenate(parts or [decoder.empty()]))
+        events = reader.blocks(BlockSizer())
+        decoder, events = read_and_infer(events, reader.source, settings.framing, schema)
+        collator, parts = Collator(decoder), list(decoded_blocks(events, decoder, settings))
+    return collator.batch(concatenate(parts or [empty(collator.decoder, settings.origin)]))
 
 
-def read_records(source: Source, **options: Unpack[ReadOptions]) -> Iterator[bytes]:
+def read_records(source: AnySource, **options: Unpack[ReadOptions]) -> Iterator[bytes]:
     """Iterate over the payloads without decoding them, whatever they hold.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`.
         **options: Those of `read`.
 
     Returns:
@@ -269,17 +300,19 @@ def read_records(source: Source, **options: Unpack[ReadOptions]) -> Iterator[byt
         >>> tfr.decode_example(payload)["name"]
         [b'n0']
     """
-    settings, files = _prepare(source, options)
-    return _records(files, PayloadDecoder(), settings)
+    settings, opened = prepare(source, options)
+    if options.get("origin"):
+        raise ValueError("origin=True adds keys, and payloads have none: use read")
+    return _records(opened, PayloadDecoder(), settings)
 
 
 def count_records(
-    source: Source, stop_at: int | None = None, **options: Unpack[ReadOptions]
+    source: AnySource, stop_at: int | None = None, **options: Unpack[ReadOptions]
 ) -> int:
     """Count the records, checking their checksums but not decoding them.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`.
         stop_at: Stop counting at this number.
         **options: Those of `read`. `epochs=None` needs `stop_at`.
 
@@ -294,15 +327,14 @@ def count_records(
         >>> tfr.count_records("train.tfrecord"), tfr.count_records("train.tfrecord", stop_at=10)
         (100, 10)
     """
-    settings, files = _prepare(source, options)
+    settings, opened = prepare(source, options)
     stop_at = optional_number("stop_at", stop_at)
     if settings.epochs is None and stop_at is None:
         raise ValueError("count_records cannot take epochs=None: the data would never end")
-    events = read_epochs(files, settings, BlockSizer(target_bytes=SCAN_BLOCK_BYTES))
-    total = 0
+    total, sizer = 0, BlockSizer(target_bytes=SCAN_BLOCK_BYTES)
     with (
-        left_in_place(files),
-        closing(events),
+        _left_in_place(opened),
+        closing(Reader(opened.data, settings).blocks(sizer)) as events,
         Reporter(settings.on_error) as report,
         Progress(settings.progress, "counted") as progress,
     ):
@@ -315,14 +347,14 @@ def count_records(
 
 
 def infer_schema(
-    source: Source, *, sample: int | None = 1000, **options: Unpack[CheckOptions]
+    source: AnySource, *, sample: int | None = 1000, **options: Unpack[CheckOptions]
 ) -> Schema:
     """Infer a schema from the first records.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`.
         sample: The number of records to read, or None for all.
-        **options: Those of `read` from `compression` to `on_error`.
+        **options: Those of `read` from `compression` to `max_cache_bytes`.
 
     Returns:
         A `Schema` that fits those records. A key with the same nonzero number of values in every
@@ -342,16 +374,16 @@ def infer_schema(
     """
     settings = to_settings(options, CheckOptions)
     sample = optional_number("sample", sample, least=1)
-    files = settings.files(source)
+    opened = open_source(source, settings)
     sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
-    events = read_epochs(files, replace(settings, limit=sample), sizer)
-    with left_in_place(files), closing(events), Reporter(settings.on_error) as report:
-        return collect_statistics(
-            warning_if_large(events, sample), settings.framing, on_damage=report
-        ).schema()
+    events = Reader(opened.data, replace(settings, limit=sample)).blocks(sizer)
+    keys = opened.parts[0].keys if opened.parts else None
+    with _left_in_place(opened), closing(events), Reporter(settings.on_error) as report:
+        sampled = warning_if_large(events, sample)
+        return collect_statistics(sampled, settings.framing, keys, on_damage=report).schema(keys)
 
 
-def tf_record_iterator(filename: Source, names: Iterable[str] | None = ()) -> Iterator[Row]:
+def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) -> Iterator[Row]:
     """Iterate over Examples, without their empty features. `read` offers more options.
 
     Args:
@@ -369,33 +401,42 @@ def tf_record_iterator(filename: Source, names: Iterable[str] | None = ()) -> It
         >>> next(tfr.tf_record_iterator("train.tfrecord", ["name"]))
         {'name': [b'n0']}
     """
-    settings, files = _prepare(filename, {})
-    records = _records(files, SchemalessDecoder(name_filter(names), wants_lists=False), settings)
+    settings, opened = prepare(filename, {})
+    decoder = SchemalessDecoder(name_filter(names), wants_lists=False)
+    records = _records(opened, decoder, settings)
     return ({key: value for key, value in record.items() if len(value)} for record in records)
 
 
-def _prepare(source: Source, options: Any) -> tuple[Settings, list[SourceFile]]:
+def prepare(source: AnySource, options: Any) -> tuple[Settings, OpenSource]:
+    """Check a reading call's options and find its files, before its first record is asked for."""
     settings = to_settings(options)
-    files = settings.files(source)
-    if settings.epochs not in (0, 1):
-        require_repeatable(files, "a second epoch")
-    return settings, files
+    opened = open_source(source, settings)
+    if settings.epochs not in (0, 1) and not isinstance(opened.data, Records):
+        require_repeatable(opened.data, "a second epoch")
+    return settings, opened
 
 
-def _records(files: Sequence[SourceFile], decoder: Any, settings: Settings) -> Generator[Any]:
-    with closing(decode_files(files, decoder, settings)) as parts:
+def _checked_schema(schema: Any) -> Any:
+    """A `schema` argument that gives columns, with any names as a list."""
+    if not is_declared(schema):
+        return to_names(schema)
+    declared_decoder(schema)
+    return schema
+
+
+def _left_in_place(opened: OpenSource) -> Any:
+    """Afterwards, file objects that can seek stand where they stood, ready to be read."""
+    files = [] if isinstance(opened.data, Records) else opened.data
+    return peeking([file for file in files if file.access != "once"])
+
+
+def _records(opened: OpenSource, decoder: Any, settings: Settings) -> Generator[Any]:
+    """The records as this decoder alone gives them, whatever a Dataset would make of them."""
+    with closing(Reader(opened.data, replace(settings, origin=False)).decoded(decoder)) as parts:
         for part in parts:
             yield from decoder.to_records(part)
 
 
-def _stored_records(
-    files: Sequence[SourceFile], names: Names, settings: Settings
-) -> Generator[Row]:
-    if names:
-        find_keys(files, settings.framing, names)
-    yield from _records(files, SchemalessDecoder(names), settings)
-
-
 def _transformed(records: Generator[Any], transform: Transform, threads: int) -> Iterator[Any]:
     with closing(records):
-        yield from map_in_threads(partial(apply_transform, transform), records, threads)
+        yield from ordered_map(partial(apply_transform, transform), records, threads)

@@ -6,52 +6,75 @@ only when their batches are used, since a block can hold tens of thousands of sm
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..codec.decode.decoder import Decoded, Decoder, concatenate
 from ..errors import TFRecordError
+from ..order.division import UNCOUNTED
 
 
 class Batcher:
     """Collects decoded blocks, and returns the runs that each one completes.
 
-    If the `total` number of records is known, the last of them completes its batch even if short.
+    After the number of `full_batches`, if that is known, come batches of the `last_sizes`.
     """
 
-    def __init__(self, decoder: Decoder, batch_size: int, total: int | None = None) -> None:
-        self._decoder, self._batch_size, self._total = decoder, batch_size, total
+    def __init__(
+        self,
+        decoder: Decoder,
+        batch_size: int,
+        full_batches: int = UNCOUNTED,
+        last_sizes: Sequence[int] = (),
+    ) -> None:
+        self._decoder, self._batch_size = decoder, batch_size
+        self._full_batches, self._last_sizes = full_batches, list(last_sizes)
+        # The records of the unfinished batch, and their number with those that were skipped.
         self._unfinished: list[Decoded] = []
-        # The number of records that were added or skipped.
-        self.position = 0
+        self._filled = 0
 
     def add(self, block: Decoded) -> list[Decoded]:
-        start = min(-self.position % self._batch_size, len(block))
-        end = len(block) - (len(block) - start) % self._batch_size
-        runs = self._add_to_batch(block[:start]) if start else []
-        if start < end:
-            runs.append(block[start:end])
-            self.position += end - start
-        return runs + (self._add_to_batch(block[end:]) if end < len(block) else [])
+        runs, start = [], 0
+        while rest := len(block) - start:
+            whole = 0 if self._filled else min(self._full_batches, rest // self._batch_size)
+            count = whole * self._batch_size or min(rest, self._size - self._filled)
+            records, start = block[start : start + count], start + count
+            if whole:
+                runs.append(records)
+                self._full_batches -= whole
+            else:
+                self._unfinished.append(records)
+                runs += self._advance(count)
+        return runs
 
     def skip(self) -> list[Decoded]:
         """Pass over one record. Its batch will be short, and may be empty."""
         return self._advance(1)
 
+    def skip_rest(self) -> list[Decoded]:
+        """Pass over all the records that are still to come."""
+        batches = range(self._full_batches + len(self._last_sizes))
+        return [run for _ in batches for run in self._advance(self._size - self._filled)]
+
     def finish(self) -> list[Decoded]:
         """The short batch that is left, if there is one."""
         return [self._join()] if self._unfinished else []
 
-    def _add_to_batch(self, records: Decoded) -> list[Decoded]:
-        self._unfinished.append(records)
-        return self._advance(len(records))
+    @property
+    def _size(self) -> int:
+        return self._batch_size if self._full_batches else self._last_sizes[0]
 
     def _advance(self, count: int) -> list[Decoded]:
-        self.position += count
-        is_complete = self.position % self._batch_size == 0 or self.position == self._total
-        return [self._join()] if is_complete else []
+        self._filled += count
+        if self._filled < self._size:
+            return []
+        if self._full_batches:
+            self._full_batches -= 1
+        else:
+            del self._last_sizes[0]
+        return [self._join()]
 
     def _join(self) -> Decoded:
-        parts, self._unfinished = self._unfinished, []
+        parts, self._unfinished, self._filled = self._unfinished, [], 0
         return concatenate(parts or [self._decoder.empty()])
 
 

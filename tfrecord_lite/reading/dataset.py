@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,21 +13,22 @@ import numpy as np
 
 from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded, concatenate
+from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import plural
-from ..inference.schemas import decoder_for
 from ..order.shuffling import random_parts
-from ..records.cache import Cache
+from ..records.decoding import decode_events, sizer_for
 from ..records.frame_reader import Framing
-from ..records.opening import open_records
-from ..records.sources import Source, system_for
+from ..records.numbered import Records
+from ..records.sources import system_for
+from ..records.steps import open_steps
 from ..schema.dtypes import Array
-from ..schema.schema import SchemaLike
-from ..storage.files import Location, SourceFile, State
-from .collate import Collator, Transform, require_callable, sample_of
+from ..schema.schema import Schema, SchemaLike
+from ..storage.files import File, Location
+from .collate import Collator, Transform, empty, require_callable, require_keys, sample_of, to_keys
 from .damage import Reporter
-from .indexed_source import IndexedSource
-from .options import CheckOptions, to_settings
-from .pickling import pack_state, unpack_state
+from .options import DatasetOptions, Settings, to_settings
+from .reader import Reader
+from .sources import AnySource, Opened, OpenSource, Part, open_part, open_source
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -37,7 +39,7 @@ _KINDS_OF_INDEX = "an index is an int, a slice, a list of ints, or a mask with o
 _FEW_RECORDS = 4
 
 
-class Dataset:
+class Dataset(Opened):
     """Random access to the records of any number of files.
 
     `d[i]` is a record; `d[slice]`, `d[indices]` and `d[mask]` are batches. It holds no open file,
@@ -45,16 +47,18 @@ class Dataset:
     worker processes, but not for storage.
 
     Args:
-        source: A path, glob, folder, URL or binary file, or a list of them.
+        source: As for `read`. Datasets in a list need the same schema and transform.
         schema: As for `read_batches`; or a protobuf message class, or `bytes` for raw payloads.
         transform: Maps each record.
         index: The path of an index, or one for each file. By default, a valid index beside a file
             is used, and none is needed.
-        cache_dir: Where compressed files are inflated to, once, and step indexes are kept. By
-            default, a temporary folder.
-        sample: With no schema, shapes are inferred from this many records; with None, from all.
-        **options: Those of `read` that do not choose an order. With `on_error`, all checksums are
-            checked at the start, and damaged records get no number.
+        cache_dir: As for `read`. Compressed files and pipes are always copied, whatever their size.
+            Plain remote files are copied if this is given and they fit in `max_cache_bytes`, and
+            are otherwise read by range.
+        sample: As for `read_batches`.
+        ragged: As for `read_batches`.
+        **options: Those of `read` from `compression` to `origin`. With `on_error`, all checksums
+            are checked at the start, and damaged records get no number.
 
     Raises:
         FileNotFoundError: If the source has no files.
@@ -70,59 +74,65 @@ class Dataset:
 
     def __init__(
         self,
-        source: Source,
+        source: AnySource,
         schema: SchemaLike | type[bytes | Message] | None = None,
         *,
         transform: Transform | None = None,
         index: Location | Sequence[Location] | None = None,
         cache_dir: Location | None = None,
         sample: int | None = 1000,
-        **options: Unpack[CheckOptions],
+        ragged: Sequence[str] | None = None,
+        **options: Unpack[DatasetOptions],  # type: ignore[misc]
     ) -> None:
-        settings = to_settings(options, CheckOptions)
+        settings = to_settings({"cache_dir": cache_dir, **options}, DatasetOptions)
         sample = optional_number("sample", sample, least=1)
-        self._cache = cache = Cache(cache_dir)
-        files = settings.files(source, cache)
-        indexes = _index_files(index, files, settings.storage_options)
-        decoder = decoder_for(files, schema, settings.framing, sample)
         require_callable("transform", transform)
-        # Damage is skipped while the files are mapped. After that, every number has its record.
-        with Reporter(settings.on_error) as report:
-            records = open_records(files, settings.framing, cache, report, indexes)
-        self._use(IndexedSource(records, decoder, transform))
+        self._cache, opened = settings.cache, open_source(source, settings)
+        if isinstance(opened.data, Records):
+            part = _joined([part.with_schema(schema) for part in opened.parts], transform)
+        else:
+            indexes = _index_files(index, opened.data, settings.storage_options)
+            # Damage is skipped while the files are mapped. After that, every number has its record.
+            with Reporter(settings.on_error) as report:
+                part = open_part(opened.data, schema, settings, sample, report, indexes=indexes)
+        if settings.origin:
+            require_keys(part.decoder)
+        transform = part.transform if transform is None else transform
+        ragged = [*part.ragged, *to_keys(ragged)]
+        self._use(part._replace(transform=transform, origin=settings.origin, ragged=ragged))
 
-    def _use(self, source: IndexedSource) -> None:
-        sample = partial(sample_of, source.records, source.decoder, Framing())
-        self._source, self._collator = (
-            source,
-            Collator(source.decoder, source.transform, sample=sample),
-        )
+    def _use(self, part: Part) -> None:
+        self._part, self._size = part, len(part.records)
+        sample = partial(sample_of, part.records, part.decoder, Framing(), part.origin)
+        self._collator = Collator(part.decoder, part.transform, ragged=part.ragged, sample=sample)
 
-    def _like_this(self, source: IndexedSource) -> Dataset:
+    def _with(self, **changes: Any) -> Dataset:
         """A dataset of the same class, with any attributes that a subclass has added."""
-        dataset = object.__new__(type(self))
-        vars(dataset).update(vars(self))
-        dataset._use(source)
+        dataset = copy(self)
+        dataset._use(self._part._replace(**changes))
         return dataset
 
-    def __getstate__(self) -> State:
-        state = self._source.to_state() | {"cache": self._cache}
-        return pack_state(self, ("_source", "_collator", "_cache"), state)
+    @property
+    def schema(self) -> Schema | None:
+        """The `Schema` that was given or inferred, or None for payloads and protobuf messages.
 
-    def __setstate__(self, state: State) -> None:
-        unpack_state(self, state)
-        self._cache = state["cache"]
-        self._use(IndexedSource.from_state(state))
+        It describes the records before any `transform`.
+
+        Example:
+            >>> tfr.Dataset("train.tfrecord").schema["tokens"] == tfr.RaggedFeature("int64")
+            True
+        """
+        return self._part.decoder.schema
 
     def __repr__(self) -> str:
-        files = plural(len(self._source.records.files), "file")
+        files = plural(len(self._part.records.files), "file")
         return f"<Dataset of {plural(len(self), 'record')} in {files}>"
 
     def __len__(self) -> int:
-        return len(self._source.records)
+        return self._size
 
     def __iter__(self) -> Iterator[Any]:
-        for block in self._source.decode():
+        for block in _all_blocks(self._part):
             yield from self._collator.records(block)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Array) -> Any:
@@ -130,19 +140,25 @@ class Dataset:
             if isinstance(index, slice) or np.ndim(index):
                 return self._collator.batch(self._decode(self._checked(index)))
             index = _to_integer(index)
-        if not 0 <= index < len(self._source.records):
+        if not 0 <= index < self._size:
             index = self._checked([index]).item()
-        if (record := self._source.try_record(index)) is None:
-            return next(self._collator.records(self._decode(np.array([index]))))
-        return self._collator.transformed(record)
+        return self._record(index)
+
+    def _record(self, number: int) -> Any:
+        """One record by the short path, which leaves anything unusual to the path for blocks."""
+        records, decoder, transform, _, origin, _ = self._part
+        if not origin and (frame := records.read_frame(number)) is not None:
+            record = decoder.decode_record(frame, HEADER_BYTES, len(frame) - CHECKSUM_BYTES)
+            if record is not None:
+                return record if transform is None else self._collator.transformed(record)
+        return next(self._collator.records(self._decode(np.array([number]))))
 
     def __getitems__(self, indices: Sequence[int] | Array) -> list[Any]:
         """A list of records, read and decoded together. A DataLoader calls this."""
-        numbers = self._checked(indices)
-        if len(numbers) <= _FEW_RECORDS:
-            records = list(map(self._source.try_record, numbers.tolist()))
-            if all(record is not None for record in records):
-                return list(map(self._collator.transformed, records))
+        numbers, part = self._checked(indices), self._part
+        has_short_path = part.records.are_frames and part.records.files[0].access == "local"
+        if len(numbers) <= _FEW_RECORDS and has_short_path and not part.origin:
+            return list(map(self._record, numbers.tolist()))
         return list(self._collator.records(self._decode(numbers)))
 
     def collate(self, records: Sequence[Any]) -> Any:
@@ -181,7 +197,7 @@ class Dataset:
             >>> len(subset), subset[0]["name"]
             (2, b'n7')
         """
-        return self._like_this(self._source.select(self._checked(indices)))
+        return self._with(records=self._part.records.select(self._checked(indices)))
 
     def filter(
         self, function: Callable[[Any], Any], keys: str | Sequence[str] | None = None
@@ -207,13 +223,14 @@ class Dataset:
         """
         if not callable(function):
             raise TypeError(f"the filter must be callable, not {function!r}")
-        source = self._source
+        part = self._part
         if keys is not None:
-            source = source.only([keys] if isinstance(keys, str) else list(keys))
-        masks = [
-            _to_mask(function(source.decoder.to_batch(block)), len(block))
-            for block in source.decode()
-        ]
+            keys = [keys] if isinstance(keys, str) else list(keys)
+            part = part.only(
+                [key for key in keys if not (part.origin and key.startswith("origin:"))]
+            )
+        to_batch = Collator(part.decoder).batch
+        masks = [_to_mask(function(to_batch(block)), len(block)) for block in _all_blocks(part)]
         return self.select(np.concatenate([np.zeros(0, bool), *masks]))
 
     def random_split(self, fractions: Sequence[float], seed: int = 0) -> list[Dataset]:
@@ -235,7 +252,7 @@ class Dataset:
             (90, 10)
         """
         sizes, seed = _part_sizes(fractions, len(self)), whole_number("seed", seed, least=None)
-        return [self._like_this(self._source.select(part)) for part in random_parts(sizes, seed)]
+        return [self._with(records=self._part.records.select(n)) for n in random_parts(sizes, seed)]
 
     def steps(
         self, offsets: Mapping[str, Iterable[int]] | None = None, prefix: str = "steps"
@@ -266,7 +283,9 @@ class Dataset:
             >>> len(steps), steps[2]["steps/reward"].tolist(), steps[2]["steps/reward:is_pad"]
             (3, [1.0, 1.0], array([False,  True]))
         """
-        return self._like_this(self._source.steps(offsets, prefix, self._cache))
+        part = self._part
+        records, decoder = open_steps(part.records, part.decoder, offsets, prefix, self._cache)
+        return self._with(records=records, decoder=decoder)
 
     def _checked(self, indices: Any) -> Array:
         if isinstance(indices, slice):
@@ -283,8 +302,30 @@ class Dataset:
                 raise IndexError(f"index {extreme} is out of range for {len(self):,} records")
         return array.astype(np.int64) % max(1, len(self))
 
-    def _decode(self, indices: Array) -> Decoded:
-        return concatenate(list(self._source.decode(indices)) or [self._source.decoder.empty()])
+    def _decode(self, numbers: Array) -> Decoded:
+        records, decoder, _, _, origin, _ = self._part
+        sizer, framing = sizer_for(decoder), Framing(checks_payloads=records.checksums)
+        results: Any = decode_events(
+            records.read(numbers, sizer), decoder, framing, sizer, origin=origin
+        )
+        return concatenate([decoded for _, decoded in results] or [empty(decoder, origin)])
+
+
+def _all_blocks(part: Part) -> Iterator[Decoded]:
+    settings = Settings(checksums=part.records.checksums, origin=part.origin)
+    return Reader(part.records, settings).decoded(part.decoder)
+
+
+def _joined(parts: list[Part], transform: Transform | None) -> Part:
+    """One dataset of the records of several."""
+    first = parts[0]
+    if not all(first.decoder.is_like(p.decoder) and first.transform == p.transform for p in parts):
+        raise ValueError("to be joined into one, Datasets need the same schema and transform")
+    if transform is not None and first.transform is not None:
+        raise ValueError("these records have a transform already: give one that does both")
+    data = OpenSource.of(parts).data
+    assert isinstance(data, Records)
+    return first._replace(records=data)
 
 
 def _to_integer(index: Any) -> int:
@@ -318,9 +359,7 @@ def _part_sizes(fractions: Sequence[float], records: int) -> list[int]:
     return sizes.tolist()
 
 
-def _index_files(
-    index: Any, files: list[SourceFile], storage_options: Any
-) -> list[SourceFile | None]:
+def _index_files(index: Any, files: Sequence[File], storage_options: Any) -> list[File | None]:
     if index is None:
         return [None] * len(files)
     names = [index] if isinstance(index, str | os.PathLike) else list(index)

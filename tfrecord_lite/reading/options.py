@@ -6,18 +6,18 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from ..arguments import optional_number, whole_number
 from ..errors import CorruptRecordError, did_you_mean
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
-from ..records.cache import Cache
+from ..records.cache import MAX_CACHE_BYTES, Cache
 from ..records.compression import to_compression
 from ..records.frame_reader import Framing
 from ..records.opening import count_files
 from ..records.sources import Source, resolve
-from ..storage.files import SourceFile
+from ..storage.files import File, Location
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[CorruptRecordError], object]
 
@@ -39,9 +39,15 @@ class ScanOptions(SourceOptions, total=False):
 class CheckOptions(SourceOptions, total=False):
     checksums: bool
     on_error: OnError
+    cache_dir: Location | None
+    max_cache_bytes: int
 
 
-class LoaderOptions(CheckOptions, total=False):
+class DatasetOptions(CheckOptions, total=False):
+    origin: bool
+
+
+class LoaderOptions(DatasetOptions, total=False):
     shuffle_buffer: int | None
     limit: int | None
     threads: int
@@ -66,6 +72,9 @@ class Settings:
     max_inflated_bytes: int = MAX_INFLATED_BYTES
     checksums: bool = True
     on_error: OnError = "raise"
+    cache_dir: Location | None = None
+    max_cache_bytes: int = MAX_CACHE_BYTES
+    origin: bool = False
     shuffle: bool = False
     shuffle_buffer: int | None = None
     seed: int | None = None
@@ -79,6 +88,8 @@ class Settings:
         self.compression = to_compression(self.compression)
         self.max_record_bytes = whole_number("max_record_bytes", self.max_record_bytes)
         self.max_inflated_bytes = whole_number("max_inflated_bytes", self.max_inflated_bytes)
+        self.max_cache_bytes = whole_number("max_cache_bytes", self.max_cache_bytes)
+        self.origin = bool(self.origin)
         self.threads = whole_number("threads", self.threads, least=1)
         self.shuffle_buffer = optional_number("shuffle_buffer", self.shuffle_buffer, least=1)
         self.epochs = optional_number("epochs", self.epochs)
@@ -116,11 +127,13 @@ class Settings:
             recovers=self.skips,
         )
 
-    def files(self, source: Source, cache: Cache | None = None) -> list[SourceFile]:
-        """The source's files. If a slice has to count them, the `cache` keeps the counts."""
-        count = partial(
-            count_files, cache=cache or Cache(None), framing=self.framing, is_shown=self.progress
-        )
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache(self.cache_dir, self.max_cache_bytes)
+
+    def files(self, source: Source) -> list[File]:
+        """The source's files. If a slice has to count them, the cache keeps the counts."""
+        count = partial(count_files, cache=self.cache, framing=self.framing, is_shown=self.progress)
         return resolve(source, self.split, self.storage_options, count)
 
 

@@ -15,7 +15,7 @@ from ..errors import SchemaError
 from ..inference.schemas import declared_decoder, first_records, is_declared, statistics_to_infer
 from ..inference.values import Detail
 from ..reading.options import Settings
-from ..reading.pipeline import decode_blocks, decode_files
+from ..reading.reader import Reader, decoded_blocks
 from ..schema.schema import to_schema
 from ..storage.files import SourceFile
 from .arrow import changed_type_error, pa, to_record_batch
@@ -53,7 +53,7 @@ def open_reader(
         decoder.types = decoder.decode(*pack([])).schema
 
     def batches() -> Iterator[Any]:
-        with closing(decode_files(files, decoder, settings, batch_size or 1)) as blocks:
+        with closing(Reader(files, settings).decoded(decoder, batch_size or 1)) as blocks:
             for block in blocks:
                 size = batch_size or len(block)
                 yield from (block.slice(start, size) for start in range(0, len(block), size))
@@ -110,7 +110,7 @@ def _declared_types(files: Sequence[SourceFile], decoder: _ArrowDecoder, setting
     quiet = replace(settings, on_error=lambda error: None, progress=False, threads=1)
     with (
         first_records(files, quiet.framing) as events,
-        closing(decode_blocks(events, decoder, quiet)) as batches,
+        closing(decoded_blocks(events, decoder, quiet)) as batches,
     ):
         for batch in batches:
             pairs = zip(types, batch.schema, strict=True)

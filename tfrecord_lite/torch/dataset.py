@@ -2,53 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..arguments import optional_number, whole_number
-from ..codec.decode.decoder import Decoded
-from ..order.division import Schedule
+from ..arguments import whole_number
+from ..order.epochs import Start
+from ..order.passes import Pass
 from ..progress import Progress
-from ..reading.batching import slice_runs
 from ..reading.collate import Record, Transform
 from ..reading.damage import Reporter
-from ..reading.dataset import Dataset
-from ..reading.loader_source import SourceOpener
-from ..reading.options import LoaderOptions, to_settings
-from ..reading.pickling import pack_state, unpack_state
-from ..reading.rank_reader import RankReader
-from ..records.cache import Cache
-from ..records.sources import Source
+from ..reading.loader import LoaderCore, arguments_of
+from ..reading.options import LoaderOptions
+from ..reading.reader import Reader
+from ..reading.sources import AnySource
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
 from .frameworks import dataloader_asking_length, refuse_second_sharding
 from .internals import register_collate
-from .ranks import count_together, present_world_size, rank_and_world_size
-from .shared_integers import SharedIntegers
 from .tensors import to_tensors
-from .transport import read_own_share
+from .workers import LoopListener, SharedIntegers, items_per_batch, own_worker
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
     from typing_extensions import Unpack
 
-# Those of a `TFRecordDataset` that hold only builtins and the user's functions.
-_PLAIN_ATTRIBUTES = ("_batch_size", "_follows_distributed", "_collating", "_on_error")
-_REFUSED = {
-    "shard": "records are divided by rank and world_size",
-    "epochs": "each pass is one epoch, so loop over it",
-}
+# The places, among a dataset's shared integers, of its epoch and of how often that has been set.
+_EPOCH, _SERIAL = 0, 1
 
 
-class TFRecordDataset(IterableDataset[Any]):
+class TFRecordDataset(IterableDataset[Any], LoopListener):
     """Records, or with a `batch_size` whole batches, for a DataLoader of your own.
 
-    Each record goes to one worker of one rank. Call `set_epoch` for a new order.
+    Each record goes to one worker of one rank, and uneven records need no `collate_fn`. Loops over
+    the DataLoader move from epoch to epoch as those over a `Loader` do. It cannot resume in
+    mid-epoch, and `on_error` runs in the workers.
 
     Args:
         source: As for `TFRecordLoader`, and so are the arguments that are not listed here.
@@ -69,7 +64,7 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def __init__(
         self,
-        source: Source | Dataset | Sequence[Source | Dataset],
+        source: AnySource | Sequence[AnySource],
         schema: SchemaLike | type[bytes | Message] | None = None,
         *,
         batch_size: int | None = None,
@@ -77,7 +72,7 @@ class TFRecordDataset(IterableDataset[Any]):
         seed: int = 0,
         num_workers: int = 0,
         transform: Transform | None = None,
-        batch_transform: Callable[[Any], Any] | None = None,
+        batch_transform: Transform | None = None,
         drop_last: bool = False,
         equal_steps: bool = True,
         rank: int | None = None,
@@ -87,15 +82,15 @@ class TFRecordDataset(IterableDataset[Any]):
         steps_per_epoch: int | None = None,
         group_by_length: str | None = None,
         stack: bool = True,
+        ragged: Sequence[str] | None = None,
         sample: int | None = 1000,
-        **options: Unpack[LoaderOptions],
+        **options: Unpack[LoaderOptions],  # type: ignore[misc]
     ) -> None:
-        _refuse_what_breaks_order(seed, options)
-        settings = replace(to_settings(options, LoaderOptions), shuffle=shuffle, seed=seed)
-        self._batch_size = optional_number("batch_size", batch_size, least=1)
-        steps_per_epoch = optional_number("steps_per_epoch", steps_per_epoch, least=1)
-        if steps_per_epoch is not None and settings.limit is not None:
-            raise ValueError("limit and steps_per_epoch both set an epoch's length: give one")
+        arguments = arguments_of(locals())
+        if not arguments.pop("in_order", True):
+            raise ValueError(
+                "in_order=False is refused: batches must arrive in order to be resumed from"
+            )
         for name, is_given in (
             ("a batch_transform", batch_transform is not None),
             ("steps_per_epoch", steps_per_epoch is not None),
@@ -104,48 +99,37 @@ class TFRecordDataset(IterableDataset[Any]):
         ):
             if is_given and batch_size is None:
                 raise ValueError(f"{name} needs a batch_size")
-        num_workers = whole_number("num_workers", num_workers)
+        self._gives_records = batch_size is None
         self._follows_distributed = rank is None and world_size is None
-        rank, world_size = rank_and_world_size(rank, world_size)
-        cache, sample = Cache(cache_dir), optional_number("sample", sample, least=1)
-        opener = SourceOpener(schema, settings, sample, cache)
-        opened = opener.open(source, weights, group_by_length, transform)
-        schedule = Schedule(self._batch_size or 1, world_size, bool(drop_last), bool(equal_steps))
-        reader = self._reader = RankReader(opened, settings, schedule, rank, cache, steps_per_epoch)
-        self._collating: dict[str, Any] = {
-            "transform": transform,
-            "batch_transform": batch_transform,
-            "stack": stack,
-        }
-        self._collator = opened.collator(**self._collating)
-        self._on_error = settings.on_error
-        if num_workers:
+        workers = whole_number("num_workers", arguments.pop("num_workers"))
+        if world_size is None:
+            world_size = arguments["world_size"] = _present_world_size()
+        if rank is None and world_size != 1 and _present_world_size() > 1:
+            arguments["rank"] = distributed.get_rank()
+        arguments["batch_size"] = 1 if batch_size is None else batch_size
+        self._core = LoaderCore(**arguments)
+        reader = self._core.reader
+        if workers:
             reader.require_shareable()
-        # Counted here, once, and not by each worker in each epoch.
-        if reader.needs_counts(max(1, num_workers)):
+        if reader.needs_counts(Start(), max(1, workers)):
             if self._follows_distributed and world_size > 1:
-                count_together(reader, rank, world_size)
-            reader.ensure_counts()
-        # Persistent workers would not see an attribute change.
-        self._epoch = SharedIntegers(0)
+                _count_together(reader)
+            reader.ensure_counts(Start())
+        if reader.records is None and steps_per_epoch is not None:
+            reader.seen_counts = SharedIntegers(reader.seen_counts)
+        # Workers that are running would not see an attribute change.
+        self._shared = SharedIntegers([0, 0])
+        # In a worker, the serial number that it last saw, and how many passes it has made since.
+        self._seen = (-1, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker can see neither the process group nor the code that started it.
         if get_spawning_popen() is not None:
             self._prepare_pass()
-        state = {name: getattr(self, name) for name in _PLAIN_ATTRIBUTES}
-        state |= {"reader": self._reader.to_state(), "epoch": self._epoch.to_state()}
-        return pack_state(self, (*_PLAIN_ATTRIBUTES, "_reader", "_collator", "_epoch"), state)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        unpack_state(self, state)
-        vars(self).update({name: state[name] for name in _PLAIN_ATTRIBUTES})
-        self._reader = RankReader.from_state(state["reader"])
-        self._collator = self._reader.source.collator(**self._collating)
-        self._epoch = SharedIntegers.from_state(state["epoch"])
+        return vars(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. It reaches persistent workers too.
+        """Choose the epoch of the next loop. It reaches persistent workers too.
 
         Args:
             epoch: The epoch's number, from 0.
@@ -156,61 +140,114 @@ class TFRecordDataset(IterableDataset[Any]):
         Example:
             >>> dataset = tfr.torch.TFRecordDataset("train.tfrecord", shuffle=True)
             >>> first = [record["name"] for record in dataset]
-            >>> dataset.set_epoch(1)
+            >>> dataset.set_epoch(0)
             >>> [record["name"] for record in dataset] == first
-            False
+            True
         """
         self._prepare_pass()
-        self._epoch.set(whole_number("epoch", epoch))
+        self._core.passes.set_epoch(whole_number("epoch", epoch))
+        self._tell_workers(epoch)
 
     def __len__(self) -> int:
         """The number of records, or of batches, that this rank gets."""
         self._settle_rank()
-        reader = self._reader
-        reader.ensure_counts()
-        items, loader = reader.schedule().steps(reader.rank), dataloader_asking_length(self)
+        items = self._core.whole_epoch().steps(self._core.plan.rank)
+        loader = dataloader_asking_length(self)
         if loader is None or not loader.batch_size or loader.num_workers < 2:
             return items
         return _in_whole_batches(items, loader.batch_size, loader.num_workers, loader.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         self._prepare_pass()
-        return self._items(*self._epoch.get())
+        if get_worker_info() is None:
+            return self._one_pass(self._core.passes.begin())
+        return self._pass_in_worker()
+
+    def _one_pass(self, this: Pass) -> Iterator[Any]:
+        """All that matters of how far the loop gets is whether it asks for a second batch."""
+        passes = self._core.passes
+        with closing(self._items(this.start)) as items:
+            passes.advance(this)
+            yield from islice(items, items_per_batch())
+            passes.advance(this)
+            yield from items
+        passes.end(this)
+
+    def _pass_in_worker(self) -> Iterator[Any]:
+        """The epoch is read only at the first item, since workers start before their loop does."""
+        serial, (last_serial, passes) = self._shared[_SERIAL], self._seen
+        passes = passes if serial == last_serial else 0  # A wrapper may go round by itself.
+        self._seen = serial, passes + 1
+        yield from self._items(Start(self._shared[_EPOCH] + passes))
+
+    def _begin_loop(self) -> Callable[[bool], None]:
+        self._prepare_pass()
+        this = self._core.passes.begin()
+        self._tell_workers(this.start.epoch)
+        return partial(self._follow, this)
+
+    def _follow(self, this: Pass, is_batch: bool) -> None:
+        (self._core.passes.advance if is_batch else self._core.passes.end)(this)
+
+    def _tell_workers(self, epoch: int) -> None:
+        self._shared[_EPOCH] = epoch
+        self._shared[_SERIAL] += 1
 
     def _settle_rank(self) -> int:
         """Take the rank from a process group that is newer than this. Return the world size."""
-        reader = self._reader
-        if self._follows_distributed and reader.schedule().ranks < present_world_size():
-            reader.set_rank(*rank_and_world_size(None, None))
+        plan = self._core.plan
+        if self._follows_distributed and plan.division.ranks < (ranks := _present_world_size()):
+            plan.rank, plan.division = distributed.get_rank(), replace(plan.division, ranks=ranks)
             # Not shared with the other ranks, which may not come here at the same time.
-            reader.ensure_counts()
-        return reader.schedule().ranks
+            self._core.reader.ensure_counts(Start())
+        return plan.division.ranks
 
     def _prepare_pass(self) -> None:
-        if self._settle_rank() == present_world_size() > 1:
+        if self._settle_rank() == _present_world_size() > 1:
             refuse_second_sharding()
 
-    def _items(self, epoch: int) -> Iterator[Any]:
-        reader, worker = self._reader, get_worker_info()
-        with (
-            closing(read_own_share(reader, epoch, 0)) as groups,
-            Reporter(self._on_error) as report,
-            Progress(reader.settings.progress) as progress,
-        ):
-            for error in reader.damage if worker is None or worker.id == 0 else ():
+    def _items(self, start: Start) -> Generator[Any]:
+        core, collator = self._core, self._core.collator
+        worker, workers = own_worker(core.reader)
+        core.prepare(start, workers)
+        with Reporter(core.on_error) as report, Progress(core.reader.settings.progress) as progress:
+            for error in () if worker else core.reader.damage:
                 report(error)
-            for group in groups:
-                for error in group.skipped:
-                    report(error)
-                for run in filter(len, group.runs):
-                    progress.add(len(run))
-                    yield from self._items_of(run)
+            if self._gives_records:
+                with closing(core.runs(start, report, worker, workers)) as runs:
+                    for run in filter(len, runs):
+                        progress.add(len(run))
+                        yield from map(collator.marked, collator.records(run))
+            else:
+                with closing(core.steps(start, report, worker, workers)) as steps:
+                    for size, batch in steps:
+                        progress.add(size)
+                        yield from [to_tensors(batch)] if size else ()
 
-    def _items_of(self, run: Decoded) -> Iterator[Any]:
-        collator = self._collator
-        if self._batch_size is None:
-            return map(collator.marked, collator.records(run))
-        return (to_tensors(collator.batch(each)) for each in slice_runs([run], self._batch_size))
+
+def _present_world_size() -> int:
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_distributed else 1
+
+
+def _count_together(reader: Reader) -> None:
+    """Let each rank count its share of the files. An error is raised on all, so that none hangs."""
+    if all(file.known_count is not None for file in reader.files):
+        return
+    rank, ranks = reader.plan.rank, reader.plan.division.ranks
+    own: list[int] | Exception
+    try:
+        own = reader.count(reader.files[rank::ranks])
+    except (OSError, ValueError) as error:
+        own = error
+    shares: list[Any] = [None] * ranks
+    distributed.all_gather_object(shares, own)
+    counts = [0] * len(reader.files)
+    for other, share in enumerate(shares):
+        if isinstance(share, Exception):
+            raise share
+        counts[other::ranks] = share
+    reader.plan.counts = counts
 
 
 def _in_whole_batches(items: int, batch_size: int, workers: int, drop_last: bool) -> int:
@@ -222,20 +259,6 @@ def _in_whole_batches(items: int, batch_size: int, workers: int, drop_last: bool
     shares = [len(range(worker, items, workers)) for worker in range(workers)]
     batches = sum(share // batch_size if drop_last else -(-share // batch_size) for share in shares)
     return batches * batch_size
-
-
-def _refuse_what_breaks_order(seed: int | None, options: Any) -> None:
-    if seed is None:
-        raise ValueError(
-            "seed=None is refused: ranks, workers and a resumed run must agree on the order"
-        )
-    if not options.pop("in_order", True):
-        raise ValueError(
-            "in_order=False is refused: batches must arrive in order to be resumed from"
-        )
-    for name, reason in _REFUSED.items():
-        if name in options:
-            raise ValueError(f"{name} is refused: {reason}")
 
 
 def _collate_records(records: list[Record], *, collate_fn_map: Any = None) -> Any:

@@ -19,7 +19,7 @@ _ACCELERATE_LOADERS = "accelerate.data_loader"
 _ACCELERATE_SHARDERS = ("DataLoaderDispatcher", "IterableDatasetShard")
 
 
-def _callers_in(*modules: str) -> Iterator[FrameType]:
+def callers_in(*modules: str) -> Iterator[FrameType]:
     """The frames on the call stack whose module's name has one of these endings, nearest first."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -30,7 +30,7 @@ def _callers_in(*modules: str) -> Iterator[FrameType]:
 
 def refuse_second_sharding() -> None:
     """Raise if Accelerate is about to divide among the ranks what is one rank's share already."""
-    for frame in _callers_in(_ACCELERATE_LOADERS):
+    for frame in callers_in(_ACCELERATE_LOADERS):
         if type(frame.f_locals.get("self")).__name__ in _ACCELERATE_SHARDERS:
             raise RuntimeError(
                 "TFRecordDataset and Accelerate would both divide the records among the ranks, and "
@@ -41,7 +41,7 @@ def refuse_second_sharding() -> None:
 
 def refuse_rebuilding() -> None:
     """Raise if Accelerate is making a plain DataLoader out of a TFRecordLoader's attributes."""
-    for frame in _callers_in(_ACCELERATE_LOADERS):
+    for frame in callers_in(_ACCELERATE_LOADERS):
         if frame.f_code.co_name == "skip_first_batches":
             raise RuntimeError(
                 "skip_first_batches cannot resume a TFRecordLoader. Call "
@@ -60,7 +60,7 @@ def lightning_overrides() -> dict[str, Any]:
 
     Lightning gets these effects by swapping the sampler, which it cannot do for an iterable.
     """
-    for frame in _callers_in(".connectors.data_connector", ".loops.prediction_loop"):
+    for frame in callers_in(".connectors.data_connector", ".loops.prediction_loop"):
         if frame.f_code.co_name == "_resolve_overfit_batches":
             return {"shuffle": False, "shuffle_buffer": None}
         if frame.f_globals["__name__"].endswith("prediction_loop"):
@@ -75,15 +75,15 @@ def should_ignore_sampler_epoch() -> bool:
     from an epoch's end names the next epoch, but ends it after one batch. The restored position
     gives it none instead.
     """
-    return any(_callers_in("fabric.wrappers")) or any(
+    return any(callers_in("fabric.wrappers")) or any(
         getattr(frame.f_locals.get("self"), "restarted_on_epoch_end", False)
-        for frame in _callers_in(".loops.fit_loop")
+        for frame in callers_in(".loops.fit_loop")
     )
 
 
 def dataloader_asking_length(dataset: object) -> DataLoader[Any] | None:
     """The DataLoader that is working out its own length from that of `dataset`, if one is."""
-    for frame in _callers_in(DataLoader.__module__):
+    for frame in callers_in(DataLoader.__module__):
         if frame.f_code.co_name == "__len__":
             loader = frame.f_locals["self"]
             return loader if getattr(loader, "dataset", None) is dataset else None

@@ -18,12 +18,14 @@ from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 from ..codec.decode.decoder import Decoded
 from ..codec.wire.spans import using_allocator
 from ..errors import CorruptRecordError, TFRecordError
+from ..order.epochs import Start
 from ..reading.batching import slice_runs
 from ..reading.collate import Collator
-from ..reading.rank_reader import BatchGroup, RankReader
+from ..reading.reader import Reader
 from .internals import stop_workers
 from .packing import Packer
 from .tensors import to_tensors
+from .workers import own_worker
 
 
 class Request(NamedTuple):
@@ -35,8 +37,7 @@ class Request(NamedTuple):
     """
 
     pass_number: int
-    epoch: int
-    position: int
+    start: Start
     paused: frozenset[int] = frozenset()
 
 
@@ -51,19 +52,11 @@ class Reply(NamedTuple):
     is_last: bool = False
 
 
-def read_own_share(reader: RankReader, epoch: int, position: int) -> Generator[BatchGroup]:
-    """The batches of the worker that calls this, or all of them outside a worker."""
-    if (info := get_worker_info()) is None:
-        return reader.read(epoch, position, 0, 1)
-    reader.require_shareable()
-    return reader.read(epoch, position, info.id, info.num_workers)
-
-
 class _Responder(Dataset[Reply]):
     """The workers' side. Each worker has a copy, which remembers how far it has read."""
 
     def __init__(
-        self, reader: RankReader, collator: Collator, collate_fn: Callable[[Any], Any] | None
+        self, reader: Reader, collator: Collator, collate_fn: Callable[[Any], Any] | None
     ) -> None:
         self._reader, self._collator, self._collate_fn = reader, collator, collate_fn
         self._pass_number = -1
@@ -86,13 +79,15 @@ class _Responder(Dataset[Reply]):
             replies.close()
 
     def _reply_to(self, request: Request, worker: int, packer: Packer | None) -> Generator[Reply]:
-        batch_size = self._reader.schedule().batch_size
+        batch_size = self._reader.plan.division.batch_size
         # The user's functions may be slow, may make large arrays, and may keep what they are given.
         # So their batches are sent one by one, and are not decoded into shared memory.
         calls_user_code = not self._collator.keeps_columns or self._collate_fn is not None
         can_share = packer and not calls_user_code and self._reader.settings.threads == 1
+        share = request.start, *own_worker(self._reader)
+        places = self._reader.places(*share)
         try:
-            with closing(read_own_share(self._reader, request.epoch, request.position)) as groups:
+            with closing(self._reader.batches(self._collator.decoder, *share)) as groups:
                 while True:
                     with using_allocator(packer.allocate if packer and can_share else None):
                         group = next(groups, None)
@@ -102,16 +97,20 @@ class _Responder(Dataset[Reply]):
                         yield Reply(worker, [], [], group.skipped)
                     batches = slice_runs(group.runs, batch_size)
                     for some in ([each] for each in batches) if calls_user_code else [[*batches]]:
-                        yield Reply(worker, list(map(len, some)), self._finish(some, packer), [])
+                        finished = self._finish(some, places, packer)
+                        yield Reply(worker, list(map(len, some)), finished, [])
         except TFRecordError as error:
             # A subclass that a transform raises might not be picklable.
             if packer is None or type(error).__module__ != TFRecordError.__module__:
                 raise
             yield Reply(worker, [], [], [], error)
 
-    def _finish(self, decoded: list[Decoded], packer: Packer | None) -> Any:
+    def _finish(self, decoded: list[Decoded], places: Iterator[Any], packer: Packer | None) -> Any:
         """The batches as the user will get them, or with a packer as they are sent."""
-        batches = [self._collator.batch(each) if len(each) else None for each in decoded]
+        pairs = zip(decoded, places, strict=False)
+        batches = [
+            self._collator.batch(each, place) if len(each) else None for each, place in pairs
+        ]
         if collate := self._collate_fn:
             return [None if each is None else _collated(collate, each) for each in batches]
         return packer.pack(batches) if packer else to_tensors(batches)
@@ -135,7 +134,7 @@ class _Requests(Sampler[Request]):
     """Repeats `current`, which the training process keeps up to date."""
 
     def __init__(self) -> None:
-        self.current = Request(-1, 0, 0)
+        self.current = Request(-1, Start())
 
     def __iter__(self) -> Iterator[Request]:
         while True:
@@ -147,7 +146,7 @@ class Transport:
 
     def __init__(
         self,
-        reader: RankReader,
+        reader: Reader,
         collator: Collator,
         collate_fn: Callable[[Any], Any] | None,
         arguments: dict[str, Any],
@@ -158,10 +157,10 @@ class Transport:
         )
 
     def batches(
-        self, epoch: int, position: int, report: Callable[[CorruptRecordError], None]
+        self, start: Start, report: Callable[[CorruptRecordError], None]
     ) -> Generator[tuple[int, Any]]:
         """The size and the batch of each step of one pass, taken from each worker in turn."""
-        self._requests.current = Request(self._requests.current.pass_number + 1, epoch, position)
+        self._requests.current = Request(self._requests.current.pass_number + 1, start)
         inboxes = [_Inbox() for _ in range(max(1, self._loader.num_workers))]
         replies = iter(self._loader)
         try:

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 from ...codec.arrays.pixels import is_image_shape
 from ...errors import SchemaError, plural, printable
 from ...reading.damage import Reporter
-from ...reading.epochs import read_epochs
 from ...reading.options import Settings, to_settings
+from ...reading.reader import Reader
 from ...records.block_size import BlockSizer
 from ...records.blocks import BlockCursor
 from ...records.decoding import decode_events
@@ -103,7 +103,7 @@ def _tiles(
     files: list[SourceFile], settings: Settings, decoder: TileDecoder, max_records: int
 ) -> Generator[Tile]:
     with (
-        closing(read_epochs(files, settings, BlockSizer())) as events,
+        closing(Reader(files, settings).blocks(BlockSizer())) as events,
         Reporter(settings.on_error) as report,
     ):
         results = decode_events(BlockCursor(events).take(max_records), decoder, settings.framing)

@@ -1,0 +1,469 @@
+"""`Loader`: exact epochs that can resume from any step, as NumPy batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arguments import optional_number, to_weights, whole_number
+from ..codec.decode.decoder import Decoded
+from ..errors import CorruptRecordError, SchemaError, quoted
+from ..inference.schemas import is_declared, to_names
+from ..order.division import Schedule
+from ..order.epochs import EpochPlan, Start
+from ..order.passes import Pass, Passes
+from ..order.state import restore_state, save_state
+from ..progress import Progress
+from ..records.decoding import decode_events, sizer_for
+from ..records.frame_reader import raise_damage
+from ..records.numbered import Records, fingerprint
+from ..schema.dtypes import Array
+from ..schema.ragged import Ragged
+from ..schema.schema import SchemaLike
+from ..storage.parallel import ordered_map
+from .batching import slice_runs
+from .collate import Transform
+from .damage import Reporter
+from .options import LoaderOptions, Settings, to_settings
+from .reader import Reader
+from .sources import (
+    AnySource,
+    Opened,
+    OpenSource,
+    Part,
+    is_inferred,
+    open_part,
+    open_source,
+    require_repeatable,
+)
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+    from typing_extensions import Unpack
+
+_REFUSED = {
+    "shard": "records are divided by rank and world_size",
+    "epochs": "each pass is one epoch, so loop over it",
+}
+
+
+class Loader:
+    """Batches for a training loop, with exact epochs, that can resume from any step.
+
+    Each loop over it is one epoch, with a new order. One that is left early gives up the rest of
+    its epoch, but a single look at the first batch, as in `next(iter(loader))`, does not count. On
+    several ranks no such look counts, since one rank often takes it alone.
+
+    Compressed and remote files are copied to plain local files first, if they fit in
+    `max_cache_bytes`. Larger ones are streamed: they are then shuffled within windows, and resume
+    in mid-epoch only with the same ranks, workers and batch size.
+
+    Args:
+        source: As for `read`. A `Dataset`, such as a subset, brings its schema and transform.
+        schema: As for `read_batches`; or a protobuf message class, or `bytes` for raw payloads.
+        batch_size: The number of records in a batch, on each rank.
+        shuffle: Whether to shuffle each epoch.
+        seed: Fixes the order of every epoch, and the draws that the transforms take from `random`,
+            `numpy.random` and torch unless there are several `threads`. All ranks need the same.
+        transform: Maps one NumPy record, before records are stacked.
+        batch_transform: Maps a NumPy batch, after any `transform`.
+        drop_last: Whether to give only full batches.
+        equal_steps: Whether all ranks get the same number of batches. The last two steps share
+            what is left, so that every record comes once. Where they cannot, as with a
+            `batch_size` of 1, a shuffled loader leaves out fewer than `world_size` records at
+            random, and an unshuffled one refuses. A record that `on_error` skips is made up for by
+            repeating a valid one; without `equal_steps` it leaves its batch short.
+        rank: Which of the ranks this process is.
+        world_size: The number of ranks. Each makes a loader with the same source and seed.
+        weights: Makes a mixture. The source is then a list with a source for each weight, and an
+            epoch has as many records as they have together. Each source goes on in the next epoch
+            where it stopped, and repeats no record before it has given them all.
+        steps_per_epoch: Makes an epoch this many full batches on every rank. Each epoch goes on
+            where the last one stopped, and no record comes again before all have come. Streamed
+            files need no counting then, and the promise holds within each stream.
+        group_by_length: A key: a list, a string, or a whole number that states the length. Records
+            of like length share a batch. The key is read once, when the loader is made.
+        stack: With False, a batch is a list of records.
+        ragged: As for `read_batches`.
+        sample: As for `read_batches`.
+        **options: Those of `read`, other than `shard` and `epochs`.
+
+    Raises:
+        ValueError: If an argument would make the order unrepeatable, such as `seed=None`.
+        FileNotFoundError: If the source has no files.
+        CorruptRecordError: If a file is damaged, unless `on_error` says otherwise.
+        SchemaError: If a record does not fit the schema, or a mixture's sources differ in columns.
+
+    Example:
+        >>> loader = tfr.Loader("train.tfrecord", batch_size=60)
+        >>> [len(batch["label"]) for batch in loader]
+        [60, 40]
+    """
+
+    def __init__(
+        self,
+        source: AnySource | Sequence[AnySource],
+        schema: SchemaLike | type[bytes | Message] | None = None,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        transform: Transform | None = None,
+        batch_transform: Transform | None = None,
+        drop_last: bool = False,
+        equal_steps: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        weights: Sequence[float] | None = None,
+        steps_per_epoch: int | None = None,
+        group_by_length: str | None = None,
+        stack: bool = True,
+        ragged: Sequence[str] | None = None,
+        sample: int | None = 1000,
+        **options: Unpack[LoaderOptions],
+    ) -> None:
+        self._core = LoaderCore(**arguments_of(locals()))
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in a whole epoch."""
+        self._settle_rank()
+        return self._core.whole_epoch().steps(self._core.plan.rank)
+
+    def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
+        """Choose the epoch of the next loop.
+
+        Args:
+            epoch: The loop begins at this epoch's start. Naming the present epoch keeps a
+                position that `load_state_dict` restored.
+            skip_batches: Begin after this many of the epoch's batches, without decoding them.
+                It resumes a run that saved its step but not the loader's state. Nothing checks
+                that the files, seed, batch size, ranks and workers are the same.
+
+        Raises:
+            ValueError: If a number is negative.
+
+        Example:
+            >>> loader = tfr.Loader("train.tfrecord", batch_size=16)
+            >>> loader.set_epoch(3, skip_batches=len(loader) - 1)
+            >>> len(list(loader))
+            1
+        """
+        self._settle_rank()
+        epoch, plan, passes = whole_number("epoch", epoch), self._core.plan, self._core.passes
+        if skip_batches is None:
+            return passes.set_epoch(epoch)
+        start = plan.start_of(epoch, passes.present.start)
+        position = plan.schedule(start).position_after(whole_number("skip_batches", skip_batches))
+        passes.move_to(start._replace(position=position))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Save the place after the last batch that the loop received.
+
+        Returns:
+            JSON values, which are the same on all ranks at the same step. `"epoch"` is the epoch
+            to go on with. A state from an epoch's last batch resumes with an empty loop, and then
+            the next epoch.
+
+        Example:
+            >>> loader = tfr.Loader("train.tfrecord", batch_size=16)
+            >>> first_batch = next(iter(loader))
+            >>> loader.state_dict()["position"]
+            16
+        """
+        self._settle_rank()
+        core, this = self._core, self._core.passes.present
+        position = this.start.position if this.position is None else this.position
+        return save_state(core.plan, core.choices, self._workers, this.start, position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next loop go on from a saved place.
+
+        The files may have moved, since they are known by their names, sizes and, if they are
+        local, their first and last KiB. To go on with other data, call `set_epoch` instead.
+
+        Args:
+            state: What `state_dict` returned, in this release or an earlier one, from a `Loader`
+                or a `TFRecordLoader`.
+
+        Raises:
+            ValueError: If the state was saved for other files or another order.
+
+        Example:
+            >>> loader = tfr.Loader("train.tfrecord", batch_size=60)
+            >>> first_batch = next(iter(loader))
+            >>> loader.load_state_dict(loader.state_dict())
+            >>> [len(batch["label"]) for batch in loader]
+            [40]
+        """
+        self._settle_rank()
+        self._restore(state)
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        core = self._core
+        core.passes.move_to(restore_state(core.plan, core.choices, self._workers, state))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._settle_rank()
+        return self._one_pass(self._core.passes.begin())
+
+    def _one_pass(self, this: Pass) -> Generator[Any]:
+        core, start = self._core, this.start
+        try:
+            core.prepare(start, self._workers)
+            schedule = core.plan.schedule(start)
+            with (
+                Reporter(core.on_error) as report,
+                Progress(core.reader.settings.progress) as progress,
+                closing(self._steps(start, report)) as steps,
+            ):
+                for error in core.reader.damage:
+                    report(error)
+                for step, (size, batch) in enumerate(steps, 1):
+                    if size:
+                        core.passes.advance(this, schedule.position_after(step))
+                        progress.add(size)
+                        yield batch
+            core.passes.end(this)
+        finally:
+            this.is_open = False
+
+    def _steps(
+        self, start: Start, report: Callable[[CorruptRecordError], None]
+    ) -> Generator[tuple[int, Any]]:
+        """The size and the batch of each step. One whose records were all skipped has size 0."""
+        return self._core.steps(start, report)
+
+    @property
+    def _workers(self) -> int:
+        return 1
+
+    def _settle_rank(self) -> None:
+        """For a subclass whose rank may be known only after it is made."""
+
+
+def arguments_of(variables: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of an `__init__`, from its `locals()`, to pass them on."""
+    others = ("self", "__class__", "options")
+    arguments: dict[str, Any] = {k: v for k, v in variables.items() if k not in others}
+    return arguments | dict(variables["options"])
+
+
+class LoaderCore:
+    """What `Loader` and the classes for PyTorch share: the opened source, and the epoch."""
+
+    def __init__(
+        self,
+        source: Any,
+        schema: Any,
+        *,
+        batch_size: int,
+        shuffle: bool,
+        seed: int | None,
+        drop_last: bool,
+        equal_steps: bool,
+        rank: int | None,
+        world_size: int | None,
+        weights: Sequence[float] | None,
+        steps_per_epoch: int | None,
+        group_by_length: str | None,
+        **options: Any,
+    ) -> None:
+        names = "transform", "batch_transform", "stack", "ragged"
+        collating = {name: options.pop(name) for name in names}
+        sample = optional_number("sample", options.pop("sample"), least=1)
+        _refuse_what_breaks_order(seed, options)
+        settings = replace(to_settings(options, LoaderOptions), shuffle=shuffle, seed=seed)
+        # A callable stays here, out of the reader, since it need not be picklable.
+        self.on_error, settings.on_error = settings.on_error, "skip" if settings.skips else "raise"
+        rank, world_size = checked_rank(rank, world_size)
+        batch_size = whole_number("batch_size", batch_size, least=1)
+        division = Schedule(batch_size, world_size, bool(drop_last), bool(equal_steps))
+        plan = self.plan = EpochPlan(division, rank)
+        plan.steps_per_epoch = optional_number("steps_per_epoch", steps_per_epoch, least=1)
+        if steps_per_epoch is not None and settings.limit is not None:
+            raise ValueError("limit and steps_per_epoch both set an epoch's length: give one")
+        if not (group_by_length is None or isinstance(group_by_length, str)):
+            raise TypeError(f"group_by_length is the name of a key, not {group_by_length!r}")
+        self._length_key, self.passes = group_by_length, Passes(plan)
+        schema = to_names(schema) if is_inferred(schema) else schema  # It may be an iterator.
+        sources = _open_sources(source, weights, settings, plan)
+        damage: list[CorruptRecordError] = []
+        opened = next(iter(sources.values()))
+        self._is_plain = weights is None and group_by_length is None and not opened.parts
+        if not self._is_plain:
+            opened = self._by_number(sources, schema, settings, sample, damage)
+        reader = self.reader = Reader(opened.data, settings, plan)
+        reader.damage += damage
+        if reader.damage and not settings.skips:
+            raise reader.damage[0]
+        if steps_per_epoch is not None and plan.sizes == [0]:
+            raise ValueError("the source is empty: it has no record to fill steps_per_epoch with")
+        if self._is_plain:
+            opened = OpenSource(reader.source)
+        self.collator = opened.collator(
+            schema if self._is_plain else None, settings, sample, **collating
+        )
+
+    def _by_number(
+        self,
+        sources: dict[int, OpenSource],
+        schema: Any,
+        settings: Settings,
+        sample: int | None,
+        damage: list[CorruptRecordError],
+    ) -> OpenSource:
+        """Open the sources of a loader that cannot stream, and tell the plan their sizes."""
+        if settings.shuffle_buffer is not None:
+            raise ValueError(
+                "shuffle_buffer is for streamed files. A mixture and length groups are shuffled "
+                "over all their records: pass shuffle=True."
+            )
+        is_for_datasets = all(source.parts for source in sources.values())
+        if is_for_datasets and is_declared(schema):
+            raise ValueError("a Dataset is open already: give schema to Dataset(...)")
+        note, by_source = damage.append if settings.skips else raise_damage, {}
+        for number, source in sources.items():
+            if isinstance(source.data, Records):
+                parts = [p.with_schema(schema) if is_for_datasets else p for p in source.parts]
+            else:
+                parts = [open_part(source.data, schema, settings, sample, note, copies_remote=True)]
+            if not any(len(part.records) for part in parts):
+                which = "the source" if self.plan.weights is None else f"source {number}"
+                raise ValueError(f"{which} is empty: it has no record to put in a batch")
+            by_source[number] = parts
+        self.plan.sizes = [sum(len(part.records) for part in each) for each in by_source.values()]
+        if key := self._length_key:
+            self.plan.lengths = [_lengths(each, key, settings) for each in by_source.values()]
+        numbers = [number for number, parts in by_source.items() for _ in parts]
+        parts = [part for parts in by_source.values() for part in parts]
+        return OpenSource.of(parts, numbers if self.plan.weights else None)
+
+    @cached_property
+    def choices(self) -> dict[str, Any]:
+        """What a saved state must agree on, apart from the plan."""
+        reader, settings = self.reader, self.reader.settings
+        records = None if self._is_plain else reader.records
+        return {
+            "files": fingerprint(reader.files) if records is None else records.describe(),
+            "seed": settings.seed,
+            "shuffle": settings.shuffle,
+            "shuffle_buffer": settings.shuffle_buffer,
+            "group_by_length": self._length_key,
+        }
+
+    def whole_epoch(self) -> Schedule:
+        self.reader.ensure_counts(Start())
+        return self.plan.schedule()
+
+    def prepare(self, start: Start, workers: int) -> None:
+        """Count streamed files here, once, and not in each worker in each epoch."""
+        if self.reader.needs_counts(start, workers):
+            self.reader.ensure_counts(start)
+        self.plan.require_no_loss(start)
+
+    def runs(
+        self, start: Start, report: Callable[[CorruptRecordError], None], *worker: int
+    ) -> Generator[Decoded]:
+        """The runs of `Reader.batches`, for a worker's number and the number of workers."""
+        with closing(self.reader.batches(self.collator.decoder, start, *worker)) as groups:
+            for group in groups:
+                for error in group.skipped:
+                    report(error)
+                yield from group.runs
+
+    def steps(
+        self, start: Start, report: Callable[[CorruptRecordError], None], *worker: int
+    ) -> Generator[tuple[int, Any]]:
+        """As `runs`, but the size and the finished batch of each step."""
+        collator = self.collator
+        threads = 1 if collator.keeps_columns else self.reader.settings.threads
+
+        def finish(step: tuple[Decoded, tuple[int, ...]]) -> tuple[int, Any]:
+            # The generators are global, so threads cannot each have their own seed.
+            decoded, seed = step[0], step[1] if threads == 1 else None
+            return len(decoded), collator.batch(decoded, seed) if len(decoded) else None
+
+        with closing(self.runs(start, report, *worker)) as runs:
+            batches = slice_runs(runs, self.plan.division.batch_size)
+            places = self.reader.places(start, *worker)
+            yield from ordered_map(finish, zip(batches, places, strict=False), threads)
+
+
+def checked_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    world_size = whole_number("world_size", 1 if world_size is None else world_size, least=1)
+    if rank is None and world_size > 1:
+        raise ValueError("world_size needs a rank: the number of this process, from 0")
+    if not (rank := whole_number("rank", rank or 0)) < world_size:
+        raise ValueError(f"rank {rank} is not below the world_size of {world_size}")
+    return rank, world_size
+
+
+def _refuse_what_breaks_order(seed: int | None, options: dict[str, Any]) -> None:
+    if seed is None:
+        raise ValueError(
+            "seed=None is refused: ranks, workers and a resumed run must agree on the order"
+        )
+    for name, reason in _REFUSED.items():
+        if name in options:
+            raise ValueError(f"{name} is refused: {reason}")
+
+
+def _open_sources(
+    source: Any, weights: Any, settings: Settings, plan: EpochPlan
+) -> dict[int, OpenSource]:
+    """Each source that has a weight above 0, by its place in the user's list."""
+    sources = {0: source}
+    if weights is not None:
+        is_one = isinstance(source, str | bytes | Opened | Mapping | set | frozenset)
+        if is_one or hasattr(source, "read") or not isinstance(source, Iterable):
+            raise TypeError("with weights, the source is a list with a source or Dataset for each")
+        if not (listed := list(source)):
+            raise ValueError("the list of sources is empty")
+        shares = to_weights(weights, len(listed), "sources")
+        # Rounded, so that [1, 3] and [0.1, 0.3] are the same weights to a saved state.
+        plan.weights = [float(f"{share:.12g}") for share in shares[shares > 0] / shares.sum()]
+        sources = {number: listed[number] for number in shares.nonzero()[0].tolist()}
+    is_alone = all(isinstance(each, Opened) for each in sources.values()) or weights is None
+    opened = {n: open_source(each, settings, is_alone) for n, each in sources.items()}
+    for each in opened.values():
+        if not isinstance(each.data, Records):
+            require_repeatable(each.data, "a loader")
+            for file in each.data:  # Each epoch's workers are new, and must read the same version.
+                file.pin_version()
+    return opened
+
+
+def _lengths(parts: list[Part], key: str, settings: Settings) -> Array:
+    """One pass that decodes the key alone. A record that will be skipped has length 0."""
+    lengths = [np.zeros(0, np.uint32)]
+    for part in (each.only([key]) for each in parts):
+        sizer = sizer_for(part.decoder)
+        events = Reader(part.records, Settings()).blocks(sizer)
+        with closing(decode_events(events, part.decoder, settings.framing, sizer)) as results:
+            for result in results:
+                is_skipped = isinstance(result, CorruptRecordError)
+                found = np.zeros(1) if is_skipped else _lengths_of(result[1].columns[0], key)
+                lengths.append(found.astype(np.uint32))
+    return np.concatenate(lengths)
+
+
+def _lengths_of(column: Array | Ragged, key: str) -> Array:
+    if isinstance(column, Ragged):
+        return column.lengths
+    if column.ndim > 1 and column.shape[1:] != (1,):
+        return np.full(len(column), column.shape[1])
+    column = column.reshape(-1)
+    if column.dtype == object:
+        return np.fromiter(map(len, column), np.int64, len(column))
+    if column.dtype.kind not in "iu":
+        raise SchemaError(
+            f"group_by_length needs a list, a string or a whole number, but {quoted(key)} is a "
+            f"single {column.dtype}.",
+            key=key,
+        )
+    return column.clip(0, None).astype(np.uint64).clip(0, np.iinfo(np.uint32).max)

@@ -1,0 +1,391 @@
+"""`Reader`: fetches, decodes and batches the records that an `EpochPlan` names.
+
+Every reading call, loader and conversion has one. There are two kinds of source. From `Records`,
+any record is fetched by its number, so a shuffle covers them all. Other files are streamed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codec.decode.decoder import BlockDecoder, Decoded, Decoder, concatenate
+from ..errors import CorruptRecordError, TFRecordError, plural
+from ..inference.schemas import first_records
+from ..order.division import UNCOUNTED, Schedule, Share
+from ..order.epochs import EpochPlan, Start, StreamPlan
+from ..order.shuffling import Purpose, file_order, generator
+from ..order.streams import RecordRange, bundles
+from ..progress import Progress
+from ..records.block_size import BLOCK_RECORDS, BlockSizer
+from ..records.blocks import Block, BlockCursor, Event
+from ..records.decoding import decode_events, sizer_for
+from ..records.numbered import Records
+from ..records.opening import count_files, open_records, records_if_they_fit, stored_count
+from ..records.stream import stream, stream_shuffled
+from ..schema.dtypes import Array
+from ..storage.files import File
+from .batching import Batcher
+from .damage import Reporter
+from .options import Settings
+
+# Fewer streamed files than a window is filled from would be shuffled poorly.
+_MIN_SHUFFLED_FILES = 16
+# A loader takes fewer at a time than other readers, so that its batches arrive early and evenly.
+_LOADER_BLOCK_RECORDS = 8192
+# A batch with no valid record is filled from the first this many. Saved states depend on it.
+_SUBSTITUTE_RECORDS = 64
+
+
+class BatchGroup(NamedTuple):
+    """Consecutive batches of one worker as runs (see `batching`), and the records just skipped."""
+
+    runs: list[Decoded]
+    skipped: list[CorruptRecordError]
+
+
+class Reader:
+    """Reads one rank's share of each epoch. A reading call is rank 0 of 1, or its `shard`.
+
+    It holds no open file, so it can be pickled and sent to workers.
+
+    Args:
+        source: Files are mapped, or copied, if they are to be shuffled or read by a loader.
+        settings: The user's options.
+        plan: A loader's. Without one, it follows from the settings.
+        copies_any: Copy the files for a shuffle, however large they are.
+
+    Attributes:
+        files: The source's files, not their copies.
+        records: The records by number, or None if the files are streamed.
+        damage: What was found while the files were mapped, and so will not be found again.
+        seen_counts: The number of records of each file that an endless stream has read through,
+            or -1. Workers share it where they can, since each epoch's workers are new.
+    """
+
+    def __init__(
+        self,
+        source: Records | Sequence[File],
+        settings: Settings,
+        plan: EpochPlan | None = None,
+        *,
+        copies_any: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.damage: list[CorruptRecordError] = []
+        self.records = source if isinstance(source, Records) else None
+        self.files = source.files if isinstance(source, Records) else source
+        if self.records is None and settings.shuffle_buffer is None and (settings.shuffle or plan):
+            self.records = self._open_by_number(copies_any)
+        rank, ranks = settings.shard or (0, 1)
+        self.plan = plan or EpochPlan(Schedule(ranks=ranks), rank, is_one_stream=True)
+        self.plan.seed, self.plan.limit = settings.shuffle_seed, settings.limit
+        self.plan.file_sizes = [file.size or 0 for file in self.files]
+        if self.records is not None and self.plan.sizes is None:
+            self.plan.sizes = [len(self.records)]
+        self.seen_counts: Any = [-1] * len(self.files)
+
+    def _open_by_number(self, copies_any: bool) -> Records | None:
+        files, settings = self.files, self.settings
+        arguments = files, settings.framing, settings.cache, self.damage.append
+        if copies_any:
+            return open_records(*arguments, copies_remote=True, is_shown=settings.progress)
+        records = records_if_they_fit(*arguments, is_shown=settings.progress)
+        is_too_large = records is None and all(file.access != "once" for file in files)
+        if is_too_large and settings.shuffle and len(files) < _MIN_SHUFFLED_FILES:
+            raise ValueError(
+                f"a true shuffle needs a plain local copy of {plural(len(files), 'file')}, which "
+                f"would take more than max_cache_bytes={settings.max_cache_bytes:,}. Raise that, "
+                "with a cache_dir that has the room. Or give a shuffle_buffer, which mixes only "
+                "that many neighbouring records."
+            )
+        return records
+
+    @property
+    def source(self) -> Records | Sequence[File]:
+        """Where to look at the first records, so that nothing is downloaded a second time."""
+        has_error = self.damage and not self.settings.skips  # Only the files would show it.
+        return self.files if self.records is None or has_error else self.records
+
+    def blocks(self, sizer: BlockSizer) -> Generator[Event]:
+        """The records of all the epochs that the settings ask for."""
+        epochs, skips = self.settings.epochs, self.settings.skips
+        whole_batches = -(-BLOCK_RECORDS // sizer.batch_size) * sizer.batch_size
+        for epoch in count() if epochs is None else range(epochs):
+            has_records = False
+            yield from self.damage if skips else ()
+            with closing(self._fetch(Start(epoch), 0, 1, sizer, whole_batches)[1]) as events:
+                for event in events:
+                    has_records |= isinstance(event, Block) and len(event) > 0
+                    yield event
+            yield from () if skips else self.damage[:1]  # The valid records come before the error.
+            if not has_records:
+                return  # Or an endless read of nothing would never return.
+
+    def numbers(self) -> Array:
+        """The numbers, in `records`, of the first epoch's records."""
+        _, numbers = self.plan.by_number(Start(), 0, 1, BLOCK_RECORDS)
+        return np.concatenate([np.zeros(0, np.int64), *numbers])
+
+    def decoded(
+        self,
+        decoder: BlockDecoder[Any],
+        batch_size: int = 1,
+        finish: Callable[[Any], Any] | None = None,
+    ) -> Generator[Any]:
+        """The `blocks`, decoded. Where it can, a block ends where a batch does."""
+        sizer = sizer_for(decoder, batch_size)
+        with closing(self.blocks(sizer)) as events:
+            yield from decoded_blocks(events, decoder, self.settings, sizer, finish)
+
+    def needs_counts(self, start: Start, workers: int) -> bool:
+        """One rank that reads one stream, and has no gaps to fill, can make batches as it goes."""
+        plan = self.plan
+        is_alone = plan.division.ranks == 1 == len(plan.groups(plan.division, workers))
+        return plan.is_uncounted(start) and (not is_alone or self.settings.skips)
+
+    def count(self, files: Sequence[File]) -> list[int]:
+        settings, remedy = (
+            self.settings,
+            ", give steps_per_epoch, or keep the counts in a cache_dir",
+        )
+        return list(count_files(files, settings.cache, settings.framing, settings.progress, remedy))
+
+    def ensure_counts(self, start: Start) -> None:
+        if self.plan.is_uncounted(start):
+            self.plan.counts = self.count(self.files)
+
+    def require_shareable(self) -> None:
+        for file in self.files if self.records is None else self.records.files:
+            if not file.is_picklable:
+                raise ValueError(f"workers cannot share the file object {file.name}: give its path")
+
+    def batches(
+        self, decoder: Decoder, start: Start, worker: int = 0, workers: int = 1
+    ) -> Generator[BatchGroup]:
+        """A loader's batches from the start on, of which this worker makes every `workers`-th."""
+        if self.needs_counts(start, workers):
+            self.ensure_counts(start)
+        sizer = sizer_for(decoder, self.plan.division.batch_size, _LOADER_BLOCK_RECORDS)
+        share, events = self._fetch(start, worker, workers, sizer, _LOADER_BLOCK_RECORDS)
+        groups = self._in_batches(events, decoder, share, sizer, self.plan.is_streamed(start))
+        with closing(events), closing(groups):
+            is_filled = self.settings.skips and self.plan.division.equal_steps
+            yield from self._filled(groups, decoder, share) if is_filled else groups
+
+    def places(self, start: Start, worker: int = 0, workers: int = 1) -> Iterator[tuple[int, ...]]:
+        """For each of the `batches`, the numbers that seed its random transforms."""
+        schedule, seed = self.plan.schedule(start), self.settings.seed or 0
+        for step in count(worker, workers):
+            yield seed, start.epoch, schedule.position_after(step), self.plan.rank
+
+    def _fetch(
+        self, start: Start, worker: int, workers: int, sizer: BlockSizer, at_a_time: int
+    ) -> tuple[Share, Generator[Event]]:
+        if (records := self.records) is not None and not start.is_streamed:
+            share, numbers = self.plan.by_number(start, worker, workers, at_a_time)
+            return share, (event for some in numbers for event in records.read(some, sizer))
+        share, plan = self.plan.streamed(start, worker, workers)
+        if len(share.group.members) > 1:  # The records of others are passed over without decoding.
+            sizer.large_records = None
+        if self.plan.steps_per_epoch is None:
+            events = self._stream(plan.ranges, sizer, start.epoch, plan.number)
+        else:
+            events = self._endless_stream(plan, sizer)
+        return share, self._pick(events, plan, share, at_a_time)
+
+    def _stream(self, ranges: list[RecordRange], sizer: BlockSizer, *counters: int) -> Any:
+        framing, window = self.settings.framing, self.settings.shuffle_buffer
+        if self.plan.seed is None:
+            return stream(self.files, framing, sizer, ranges)
+        random = generator(self.plan.seed, Purpose.WINDOWS, *counters)
+        return stream_shuffled(self.files, framing, sizer, ranges, window, random)
+
+    def _pick(
+        self, events: Generator[Event], plan: StreamPlan, share: Share, at_a_time: int
+    ) -> Generator[Event]:
+        """A worker's own records of its group's stream."""
+        skips = self.settings.skips
+        with closing(events):
+            is_silent = skips and plan.end is None
+            cursor = BlockCursor(
+                (e for e in events if isinstance(e, Block)) if is_silent else events
+            )
+            cursor.position = plan.first
+            if len(share.group.members) == 1 and plan.size is None and share.steps.start == 0:
+                yield from cursor.take(plan.end or 0)  # All of them, which is the common case.
+                return
+            for positions in share.positions(at_a_time):
+                yield from cursor.pick(positions)
+                if cursor.is_spent:
+                    # Skipped records were counted too, so with `on_error` a stream may end early.
+                    if plan.size is not None and not skips:
+                        yield self._miscount_error("fewer")
+                    return
+            # Some damage, such as a wrong gzip trailer, shows only after the last record.
+            rest = cursor.take((plan.end or 0) - cursor.position)
+            yield from (event for event in rest if not isinstance(event, Block))
+            if plan.size is not None and cursor.position > plan.size:
+                yield self._miscount_error("more")
+
+    def _miscount_error(self, how: str) -> TFRecordError:
+        return TFRecordError(
+            f"the files hold {how} records than were counted. They have changed since, or their "
+            "dataset_info.json or index is out of date.",
+            path=self.files[0].name if len(self.files) == 1 else None,
+        )
+
+    def _endless_stream(self, plan: StreamPlan, sizer: BlockSizer) -> Generator[Event]:
+        """Pass after pass over a stream's files, from the position `plan.first` on."""
+        files, skip, number = [each.file for each in plan.ranges], plan.first, 0
+        seed, everything = self.plan.seed, list(range(len(self.files)))
+        while True:
+            total, order = 0, file_order(files, seed, number)
+            for place, bundle in enumerate(bundles(order, self.plan.file_sizes, seed is not None)):
+                if not skip or (size := self._known_count(bundle)) > skip:
+                    counters = (number, plan.number, place) if place else (number, plan.number)
+                    events = self._stream(list(map(RecordRange, bundle)), sizer, *counters)
+                    size = yield from self._counted(events, bundle, skip)
+                total, skip = total + size, max(0, skip - size)
+            if total:
+                whole_passes, skip = divmod(skip, total)
+                number += 1 + whole_passes
+            elif files != everything:  # This stream was dealt only empty files.
+                files = everything
+            else:
+                yield TFRecordError("there is no record to fill steps_per_epoch batches with.")
+                return
+
+    def _known_count(self, files: list[int]) -> int:
+        """The number of records in these files, or `UNCOUNTED` if that takes reading them."""
+        settings, total = self.settings, 0
+        for file in files:
+            # A stored count includes damaged records, which a stream that skips them does not.
+            if self.seen_counts[file] < 0 and not settings.skips:
+                stored = stored_count(self.files[file], settings.cache, settings.framing)
+                self.seen_counts[file] = -1 if stored is None else stored
+            if self.seen_counts[file] < 0:
+                return UNCOUNTED
+            total += self.seen_counts[file]
+        return total
+
+    def _counted(
+        self, events: Generator[Event], files: list[int], skip: int
+    ) -> Generator[Event, None, int]:
+        """Pass on the events after the first `skip` records. Returns the number of all records."""
+        counts, total = np.zeros(len(self.files), np.int64), 0
+        with closing(events):
+            for event in events:
+                if isinstance(event, Block):
+                    counts += np.bincount(event.files, minlength=len(counts))
+                    first, total = max(0, skip - total), total + len(event)
+                    if first < len(event):
+                        yield event[first:]
+                elif not self.settings.skips:
+                    yield event
+                    raise event  # Threads may read on past an error, and must not count on it.
+                elif total >= skip:
+                    yield event
+        for file in files:
+            self.seen_counts[file] = int(counts[file])
+        return total
+
+    def _in_batches(
+        self,
+        events: Iterable[Event],
+        decoder: Decoder,
+        share: Share,
+        sizer: BlockSizer,
+        is_streamed: bool,
+    ) -> Generator[BatchGroup]:
+        """A skipped record leaves its batch short, so that every later record keeps its step."""
+        settings, last_sizes = self.settings, share.last_sizes
+        batcher = Batcher(decoder, share.batch_size, len(share.steps) - len(last_sizes), last_sizes)
+        with closing(_decode(events, decoder, settings, sizer)) as results:
+            for result in results:
+                if isinstance(result, CorruptRecordError):
+                    # In a stream, only records with valid frames have positions.
+                    has_position = not is_streamed or result.kind == "content"
+                    yield BatchGroup(batcher.skip() if has_position else [], [result])
+                elif runs := batcher.add(result[1]):
+                    yield BatchGroup(runs, [])
+        if settings.skips:  # A stream is short by as many records as had damaged frames.
+            runs = batcher.skip_rest()
+        else:  # A stream that was not counted may end in the middle of a batch.
+            runs = [] if self.plan.division.drop_last else batcher.finish()
+        if runs:
+            yield BatchGroup(runs, [])
+
+    def _filled(
+        self, groups: Iterable[BatchGroup], decoder: Decoder, share: Share
+    ) -> Iterator[BatchGroup]:
+        """Bring each batch to its planned size by repeating valid records.
+
+        The choice depends on the batch alone, so a resumed run makes the same one.
+        """
+        steps, substitutes = share.steps, None
+        for group in groups:
+            for number, run in enumerate(group.runs):
+                if len(run) < share.batch_size:
+                    (start,), (size,) = share.locate(steps[:1])
+                    if not len(run) and substitutes is None:
+                        substitutes = self._first_valid(decoder)
+                    source, first = (run, 0) if len(run) else (substitutes or run, start)
+                    group.runs[number] = source[np.arange(first, first + size) % len(source)]
+                steps = steps[max(1, len(run) // share.batch_size) :]
+            yield group
+
+    def _first_valid(self, decoder: Decoder) -> Decoded:
+        source = self.files if self.records is None else self.records
+        with first_records(source, self.settings.framing) as events:
+            cursor = BlockCursor(events)
+            while not cursor.is_spent:
+                results = _decode(cursor.take(_SUBSTITUTE_RECORDS), decoder, self.settings)
+                if parts := [result[1] for result in results if isinstance(result, tuple)]:
+                    return concatenate(parts)
+        raise CorruptRecordError(
+            "every record is damaged, so there is none to repeat.", path=self.files[0].name
+        )
+
+
+def decoded_blocks(
+    events: Iterable[Event],
+    decoder: BlockDecoder[Any],
+    settings: Settings,
+    sizer: BlockSizer | None = None,
+    finish: Callable[[Any], Any] | None = None,
+) -> Generator[Any]:
+    """The result for each block, with progress. Skipped records go to `on_error`."""
+    with (
+        closing(_decode(events, decoder, settings, sizer, finish)) as results,
+        Reporter(settings.on_error) as report,
+        Progress(settings.progress) as progress,
+    ):
+        for block, decoded in report.without_errors(results):
+            if not settings.shuffle:  # Earlier files are finished, so their warnings are complete.
+                report.flush(except_path=block.sources[block.files[0]].name)
+            progress.add(len(block))
+            yield decoded
+
+
+def _decode(
+    events: Iterable[Event],
+    decoder: BlockDecoder[Any],
+    settings: Settings,
+    sizer: BlockSizer | None = None,
+    finish: Callable[[Any], Any] | None = None,
+) -> Generator[tuple[Block, Any] | CorruptRecordError]:
+    return decode_events(
+        events,
+        decoder,
+        settings.framing,
+        sizer,
+        finish=finish,
+        threads=settings.threads,
+        origin=settings.origin,
+        starts_small=settings.epochs != 1,
+    )

@@ -1,0 +1,200 @@
+"""Opening what a reader is given: files, or Datasets with their own schemas and transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from ..codec.decode.decoder import Decoder, is_message_class
+from ..errors import SchemaError, did_you_mean, listing, quoted
+from ..inference.schemas import decoder_for, is_declared, to_names
+from ..records.frame_reader import OnDamage
+from ..records.numbered import Concatenation, Records
+from ..records.opening import open_records
+from ..records.sources import Source
+from ..storage.files import File
+from .collate import Collator, Transform, apply_transform, require_keys, to_keys
+from .mixtures import mix
+from .options import Settings
+
+# They say how to open files, which a Dataset has done already.
+_OPENING_OPTIONS = ("compression", "split", "max_record_bytes", "max_inflated_bytes", "checksums")
+
+
+class Part(NamedTuple):
+    """Records by number, and how they become what the user gets. A `Dataset` is one.
+
+    `keys` is the list of keys that it was given in place of a schema, if any.
+    """
+
+    records: Records
+    decoder: Decoder
+    transform: Transform | None = None
+    keys: list[str] | None = None
+    origin: bool = False
+    ragged: Sequence[str] = ()
+
+    def only(self, keys: Sequence[str]) -> Part:
+        """The same records, with no transform, of which only these keys are decoded."""
+        _require_all(keys, [column.name for column in self.decoder.columns], "the schema")
+        decoder = self.decoder.only(keys)
+        stored = {request.key for column in decoder.columns for request in column.requests()}
+        return Part(self.records.only(stored), decoder, None, list(keys), self.origin)
+
+    def with_schema(self, schema: Any) -> Part:
+        """The same records as a reader gives them that has a `schema` argument of its own."""
+        if schema is None:
+            return self
+        if not is_inferred(schema):
+            if self.transform is not None or not self.records.are_frames:
+                raise ValueError(
+                    "a Dataset with steps or a transform is decoded by its own schema: give schema "
+                    "to Dataset(...), or a list of keys here"
+                )
+            decoder = decoder_for(self.records, schema, Settings().framing, None)
+            return Part(self.records, decoder, origin=self.origin)
+        keys = to_names(schema) or []
+        if self.transform is None:
+            return self.only(keys)
+        ragged = [key for key in self.ragged if key in keys]
+        return self._replace(transform=partial(_keeping, keys, self.transform), ragged=ragged)
+
+
+def is_inferred(schema: Any) -> bool:
+    """Whether a `schema` argument leaves the features to be inferred: it is None or lists keys."""
+    return not (is_declared(schema) or schema is bytes or is_message_class(schema))
+
+
+def _keeping(keys: list[str], transform: Transform, record: Any) -> dict[str, Any]:
+    result = apply_transform(transform, record)
+    _require_all(keys, list(result) if isinstance(result, dict) else [], "the transform's result")
+    return {key: result[key] for key in keys}
+
+
+def _require_all(keys: Sequence[str], names: list[str], owner: str) -> None:
+    for key in keys:
+        if key not in names:
+            raise SchemaError(
+                f"{owner} has no key {quoted(key)}. It has {listing(names) or 'none'}."
+                f"{did_you_mean(key, names)}",
+                key=key,
+            )
+
+
+def open_part(
+    files: Sequence[File],
+    schema: Any,
+    settings: Settings,
+    sample: int | None,
+    on_damage: OnDamage,
+    **options: Any,
+) -> Part:
+    """The records of any files by number. The `options` are those of `open_records`."""
+    keys, framing = to_names(schema) if is_inferred(schema) else None, settings.framing
+    records = open_records(files, framing, settings.cache, on_damage, **options)
+    # Copies save a second download, but records by range would each take a request.
+    first = records if all(file.access == "local" for file in records.files) else files
+    decoder = decoder_for(first, schema if keys is None else keys, framing, sample)
+    return Part(records, decoder, keys=keys, origin=settings.origin)
+
+
+class Opened:
+    """The base of `Dataset`, by which the readers know one."""
+
+    _part: Part
+
+
+AnySource: TypeAlias = Source | Opened | Sequence[Opened]
+
+
+@dataclass
+class OpenSource:
+    """A source whose files have been found.
+
+    Attributes:
+        data: The files, or all the parts' records in turn.
+        parts: The Datasets, if the source is one or a list of them.
+        numbers: The place of each part in the user's list, if that differs from its place here.
+    """
+
+    data: Records | Sequence[File]
+    parts: list[Part] = field(default_factory=list)
+    numbers: list[int] | None = None
+
+    @classmethod
+    def of(cls, parts: list[Part], numbers: list[int] | None = None) -> OpenSource:
+        records = [part.records for part in parts]
+        return cls(records[0] if len(parts) == 1 else Concatenation(records), parts, numbers)
+
+    def collator(
+        self,
+        schema: Any,
+        settings: Settings,
+        sample: int | None,
+        transform: Transform | None = None,
+        ragged: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Collator:
+        """What makes records and batches of the data. Decode that with its `decoder`.
+
+        The `options` are those of `Collator`.
+        """
+        parts = [part.with_schema(schema) for part in self.parts]
+        sources: list[Any] = [part[:3] for part in parts] or [
+            (self.data, decoder_for(self.data, schema, settings.framing, sample), None)
+        ]
+        for _, decoder, _ in sources if settings.origin else ():
+            require_keys(decoder)
+        # A further transform may rename what a Dataset's own has made.
+        inherited = [key for part in parts for key in part.ragged if transform is None]
+        return mix(
+            sources,
+            self.data.part_of_file if isinstance(self.data, Concatenation) else None,
+            transform,
+            settings.framing,
+            numbers=self.numbers,
+            origin=settings.origin,
+            ragged=to_keys(ragged) + inherited,
+            **options,
+        )
+
+
+def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenSource:
+    """Find a source's files, or take its Datasets apart. One with `origin` sets that option.
+
+    Unless `is_alone`, the settings are for other sources too, so a Dataset may leave some unused.
+    """
+    listed = list(source) if isinstance(source, list | tuple) else [source]
+    if not (datasets := [each for each in listed if isinstance(each, Opened)]):
+        return OpenSource(settings.files(source))
+    if len(datasets) < len(listed):
+        raise TypeError("a list holds files or Datasets, not both: open the files as a Dataset too")
+    if settings.shuffle_buffer is not None:
+        raise ValueError(
+            "shuffle_buffer is for streamed files. A Dataset is shuffled over all its records: "
+            "pass shuffle=True."
+        )
+    for name in _OPENING_OPTIONS if is_alone else ():
+        if getattr(settings, name) != getattr(Settings, name):
+            raise ValueError(f"a Dataset is open already: give {name} to Dataset(...)")
+    parts = list(map(_part_of, datasets))
+    settings.origin |= any(part.origin for part in parts)
+    return OpenSource.of(parts)
+
+
+def _part_of(dataset: Opened) -> Part:
+    for method in "__getitem__", "__getitems__", "__len__":
+        if getattr(type(dataset), method).__module__ != f"{__package__}.dataset":
+            raise TypeError(
+                f"a Dataset is read in blocks here, which would bypass {type(dataset).__name__}."
+                f"{method}. Use a transform or a subset for it, or a DataLoader."
+            )
+    return dataset._part
+
+
+def require_repeatable(files: Sequence[File], purpose: str) -> None:
+    for file in files:
+        if file.access == "once":
+            raise ValueError(f"{file.name} can be read only once, and {purpose} needs it again")
