@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..codec.decode.columns import Column, PaddedColumn, ragged
+from ..codec.decode.columns import LENGTH_SUFFIX, Column, PaddedColumn, ragged
 from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, concatenate, concatenate_values
 from ..errors import SchemaError, TFRecordError, did_you_mean, listing, quoted
 from ..inference.schemas import FilesOrRecords, first_records
@@ -42,6 +42,7 @@ Trial: TypeAlias = tuple[Any, Any]
 _FEWEST_CANDIDATES, _CANDIDATES, _CANDIDATE_BYTES = 3, 1000, 16 << 20
 # Of records by number, the smallest and the largest of this many come first.
 _SIZES_TO_COMPARE = 1 << 16
+_NUMBERS = np.number, np.bool_
 # Trials borrow the global random generators, so threads must take turns.
 _TRIAL_LOCK = threading.RLock()
 
@@ -335,19 +336,19 @@ def _layout(
 
 
 def _stacked(items: list[Any], name: str, layouts: Mapping[str, Layout | EmptyColumn]) -> Any:
+    """The batch of the values that go by this name in `leaves`."""
+    if callable(layout := layouts.get(name)) and not isinstance(items[0], dict):
+        return layout(items)
     if not isinstance(items[0], Mapping):
-        layout = layouts.get(name, stack)
-        return layout(items) if callable(layout) else stack(items)
+        return stack(items)
     batch: dict[Any, Any] = {}
     for key, values in _by_key(items).items():
-        inner = _inner_name(name, key)
-        layout = layouts.get(inner, stack)
+        layout = layouts.get(inner := _inner_name(name, key))
         if isinstance(layout, EmptyColumn) and not isinstance(values[0], Sparse):
-            columns = layout.column.to_batch(_like(layout.values, values))
-            batch[key] = columns.pop(inner)
+            batch[key], *lengths = layout.column.to_batch(_like(layout.values, values)).values()
             # Padding adds a "k:length" column. If the records have that key too, theirs wins.
-            added = {f"{key}{extra.removeprefix(inner)}": each for extra, each in columns.items()}
-            batch |= {extra: each for extra, each in added.items() if extra not in items[0]}
+            if lengths and key + LENGTH_SUFFIX not in items[0]:
+                batch[key + LENGTH_SUFFIX] = lengths[0]
         else:
             batch[key] = _stacked(values, inner, layouts)
     return batch
@@ -362,9 +363,8 @@ def _by_key(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _as_array(name: str, items: list[Any]) -> Array:
-    if isinstance(items[0], np.number | np.bool_):
-        with suppress(ValueError):
-            return np.array(items)
+    if isinstance(items[0], _NUMBERS):
+        return np.array(items)
     arrays = list(map(_to_array, items))
     if len(shapes := sorted({array.shape for array in arrays})) > 1:
         raise SchemaError(
@@ -425,7 +425,7 @@ def _like(empty: Any, items: list[Any]) -> Any:
 def stack(items: list[Any]) -> Any:
     """With no layout to go by: an array if the shapes agree, and else a `Ragged` or objects."""
     first = items[0]
-    if isinstance(first, np.number | np.bool_):
+    if isinstance(first, _NUMBERS):
         return np.array(items)
     if isinstance(first, Sparse):
         rows = row_ids(np.array([len(item.values) for item in items]))
@@ -464,4 +464,4 @@ def _scalars_as_arrays(value: Any) -> Any:
         return {key: _scalars_as_arrays(item) for key, item in value.items()}
     if type(value) is tuple:
         return tuple(map(_scalars_as_arrays, value))
-    return np.array(value) if isinstance(value, np.number | np.bool_) else value
+    return np.array(value) if isinstance(value, _NUMBERS) else value
