@@ -13,6 +13,7 @@ import numpy as np
 from ...errors import SchemaError, did_you_mean, listing, quoted
 from ...schema import features
 from ...schema.dtypes import Array, Kind
+from ...schema.schema import Schema
 from ..decode.columns import (
     BlobColumn,
     Column,
@@ -124,6 +125,42 @@ class StepDecoder(Decoder):
         self.stored = _distinct(stored)
         super().__init__(columns, is_inferred=episodes.is_inferred)
         self.require_distinct_names()
+
+    @property
+    def schema(self) -> Schema:
+        """The features that store one step, with its windows, as a record of its own."""
+        groups: list[dict[str, features.Feature]] = [{}, {}]
+        for column in self.columns:
+            feature, has_steps = column.feature, column.has_steps
+            if isinstance(column, StepColumn):
+                feature, has_steps = _in_window(_one_step(column.steps), column.window)
+            groups[has_steps][column.name] = feature
+        return Schema(*groups)
+
+
+def _one_step(column: Column[Any]) -> features.Feature:
+    """The feature of one item, in a column that gives a row of steps."""
+    feature = column.feature
+    if isinstance(feature, features.FixedLenSequenceFeature):
+        return features.FixedLenFeature(feature.shape, feature.dtype)
+    if column.has_steps:
+        return feature
+    if isinstance(feature, features.BlobFeature):
+        return replace(feature, sequence=False)
+    if not (partitions := getattr(feature, "partitions", ())):
+        return features.FixedLenFeature([], feature.dtype)
+    if feature.element and len(partitions) == 1:
+        return replace(feature.element, sequence=True)
+    return replace(feature, partitions=partitions[1:])
+
+
+def _in_window(feature: features.Feature, window: Window | None) -> tuple[features.Feature, bool]:
+    """The feature of a window of such steps, and whether that is a feature list."""
+    if window and isinstance(feature, features.FixedLenFeature):
+        return features.FixedLenFeature([len(window), *feature.shape], feature.dtype), False
+    if window and isinstance(feature, features.BlobFeature) and not feature.sequence:
+        return replace(feature, sequence=True), False
+    return feature, bool(window)
 
 
 def _has_steps(column: Column[Any], prefix: str) -> bool:
