@@ -6,6 +6,8 @@ The folder `run` gets made-up episodes in the layout of RLDS, their step indexes
 In each episode an arm moves to a goal that only the camera shows. The policy sees the last two
 frames and its own position, and predicts the next actions. Stop it at any time, or with
 --stop-after, and start it again: it goes on from the same step of the same shuffle.
+
+With --data it trains on RLDS folders instead, such as the one that publish_episodes.py writes.
 """
 
 import argparse
@@ -21,8 +23,8 @@ from tfrecord_lite.torch import TFRecordLoader
 SIDE, CHUNK, STEPS_PER_CHECKPOINT = 8, 4, 20
 IMAGE, STATE, ACTION = "steps/observation/image", "steps/observation/state", "steps/action"
 PAIRS = tfr.RaggedFeature("float32", partitions=[tfr.RaggedFeature.UniformRowLength(2)])
-# For a dataset that TFDS has built, this is `tfr.schema_from_tfds(folder)`.
-SCHEMA = {IMAGE: tfr.ImageFeature("L", (SIDE, SIDE), sequence=True), STATE: PAIRS, ACTION: PAIRS}
+FRAMES = tfr.ImageFeature("L", (SIDE, SIDE), sequence=True, resample="bilinear")
+SCHEMA = {IMAGE: FRAMES, STATE: PAIRS, ACTION: PAIRS}
 OFFSETS = {IMAGE: [-1, 0], ACTION: range(CHUNK)}
 
 
@@ -53,8 +55,8 @@ def write_episodes(path: Path, robot: Robot) -> None:
 class Normalize:
     """Scales one dataset's states and actions by its own statistics. It must pickle."""
 
-    def __init__(self, path: Path) -> None:
-        columns = tfr.load(path, {key: SCHEMA[key] for key in (STATE, ACTION)})
+    def __init__(self, path: Path, schema: dict, split: str | None) -> None:
+        columns = tfr.load(path, {key: schema[key] for key in (STATE, ACTION)}, split=split)
         steps = {key: episodes.values for key, episodes in columns.items()}
         self.moments = {key: (values.mean(0), values.std(0)) for key, values in steps.items()}
 
@@ -62,34 +64,54 @@ class Normalize:
         return step | {key: (step[key] - mean) / std for key, (mean, std) in self.moments.items()}
 
 
-def open_steps(folder: Path, robot: Robot) -> tfr.Dataset:
+def open_steps(path: Path, schema: dict, split: str | None, cache: Path) -> tfr.Dataset:
+    normalize = Normalize(path, schema, split)
+    episodes = tfr.Dataset(path, schema, split=split, transform=normalize, cache_dir=cache)
+    return episodes.steps(OFFSETS)
+
+
+def made_up_steps(folder: Path, robot: Robot) -> tfr.Dataset:
     path = folder / f"{robot.name}.tfrecord"
     if not path.exists():
         write_episodes(path, robot)
-    episodes = tfr.Dataset(path, SCHEMA, transform=Normalize(path), cache_dir=folder / "cache")
-    return episodes.steps(OFFSETS)
+    return open_steps(path, SCHEMA, None, folder / "cache")
+
+
+def published_steps(folder: Path, dataset: Path) -> tfr.Dataset:
+    described = tfr.schema_from_tfds(dataset)
+    schema = {IMAGE: FRAMES, STATE: described[STATE], ACTION: described[ACTION]}
+    return open_steps(dataset, schema, "train", folder / "cache")
 
 
 def chunk_loss(policy: torch.nn.Module, batch: dict) -> torch.Tensor:
     """The mean error of the predicted actions, leaving out those past the end of an episode."""
     inputs = torch.cat([batch[IMAGE].flatten(1) / 255, batch[STATE]], dim=1)
-    errors = policy(inputs).view(-1, CHUNK, 2) - batch[ACTION]
+    errors = policy(inputs).view_as(batch[ACTION]) - batch[ACTION]
     return errors[~batch[f"{ACTION}:is_pad"]].abs().mean()
 
 
-def train(folder: Path, epochs: int, workers: int, stop_after: int | None) -> None:
+def train(
+    folder: Path, data: list[Path], epochs: int, workers: int, stop_after: int | None
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    if data:
+        sources, weights = [published_steps(folder, dataset) for dataset in data], [1] * len(data)
+    else:
+        sources = [made_up_steps(folder, robot) for robot in ROBOTS]
+        weights = [robot.weight for robot in ROBOTS]
     loader = TFRecordLoader(
-        [open_steps(folder, robot) for robot in ROBOTS],
-        weights=[robot.weight for robot in ROBOTS],
+        sources,
+        weights=weights,
         steps_per_epoch=50,
         batch_size=32,
         shuffle=True,
         num_workers=workers,
     )
     torch.manual_seed(0)
+    step = sources[0][0]
+    inputs, outputs = step[IMAGE].size + step[STATE].size, step[ACTION].size
     policy = torch.nn.Sequential(
-        torch.nn.Linear(2 * SIDE * SIDE + 2, 64), torch.nn.ReLU(), torch.nn.Linear(64, CHUNK * 2)
+        torch.nn.Linear(inputs, 64), torch.nn.ReLU(), torch.nn.Linear(64, outputs)
     )
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.01)
     parts = {"loader": loader, "policy": policy, "optimizer": optimizer}
@@ -125,11 +147,11 @@ def train(folder: Path, epochs: int, workers: int, stop_after: int | None) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description="Clone the behaviour of two made-up robots.")
     parser.add_argument("folder", type=Path, nargs="?", default=Path("run"))
+    parser.add_argument("--data", type=Path, nargs="+", default=[], metavar="RLDS_FOLDER")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--stop-after", type=int, metavar="STEPS")
-    arguments = parser.parse_args()
-    train(arguments.folder, arguments.epochs, arguments.workers, arguments.stop_after)
+    train(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -74,6 +74,7 @@ __all__ = [
     "serialize_tensor",
     "tf_record_iterator",
     "verify",
+    "write_tfds_metadata",
 ]
 
 # Imported on first use, so that a program waits only for the parts that it calls. Whatever touches
@@ -91,7 +92,7 @@ _LAZY_MODULES = {
     "infer_schema": "reading.api",
     "load": "reading.api",
     "mix": "order.mixing",
-    "nest": "tfds.nesting",
+    "nest": "tfds.description",
     "parse_tensor": "codec.arrays.tensors",
     "read": "reading.api",
     "read_arrow": "reading.api",
@@ -102,6 +103,7 @@ _LAZY_MODULES = {
     "serialize_tensor": "codec.arrays.tensors",
     "tf_record_iterator": "reading.api",
     "verify": "integrity",
+    "write_tfds_metadata": "tfds.publishing",
 }
 
 if _typing.TYPE_CHECKING:
@@ -122,8 +124,9 @@ if _typing.TYPE_CHECKING:
     )
     from .reading.dataset import Dataset
     from .reading.loader import Loader
+    from .tfds.description import nest
     from .tfds.labels import class_names
-    from .tfds.nesting import nest
+    from .tfds.publishing import write_tfds_metadata
     from .tfds.schemas import schema_from_tfds
     from .writing.writer import Writer
 else:

@@ -21,7 +21,7 @@ CountFiles: TypeAlias = Callable[[Sequence[File]], Generator[int]]
 _TERM = re.compile(r"(?P<name>[^\[\]]*)(?:\[(?P<slice>[^\[\]]*)\])?")
 _BOUND = re.compile(r"(?P<number>-?\d+(?:_\d+)*(?P<decimals>\.\d+)?)(?P<unit>%|shard|)")
 INFO_NAME = "dataset_info.json"
-_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 # `mnist-train.tfrecord-00000-of-00001`. A dataset's name has no dash, and a split's may.
 _SHARD_NAME = re.compile(r"[^-]+-(?P<split>.+)\.tfrecords?-(?P<index>\d+)-of-(?P<count>\d+)")
 # What JSON of another shape raises when it is taken for a dataset_info.json.
@@ -61,7 +61,7 @@ def custom_named_shards(info: File | None) -> list[ListedShard]:
 
 def _custom_shards(dataset: Mapping[str, Any], split: Mapping[str, Any]) -> Iterator[ListedShard]:
     template = split.get("filepathTemplate", split.get("filepath_template"))
-    if not template or template == _DEFAULT_TEMPLATE:
+    if not template or template == DEFAULT_TEMPLATE:
         return
     lengths = _lengths_of(split)
     count = f"{len(lengths):05}"

@@ -1,5 +1,6 @@
-"""What a TensorFlow Datasets folder says about its records.
+"""The files with which a TensorFlow Datasets folder describes its records.
 
-`description` parses `features.json`, `schemas` turns that into a `Schema`, `labels` finds the names
-of classes, and `nesting` restores the dicts that TFDS flattens. Splits are in `io.sources`.
+To read, `description` parses `features.json` into leaves, `schemas` turns those into a `Schema`,
+and `labels` finds the names of classes. To write, `describing` goes from a `Schema` to leaves and
+their JSON, `checking` tries them on the records, and `publishing` writes the files.
 """

@@ -13,12 +13,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from ..errors import SchemaError, quoted
 from ..records.sources import system_for
 from ..records.splits import read_json
-from ..storage.files import Location, SourceFile
+from ..storage.files import File, Location
 
 FEATURES_NAME = "features.json"
+# The dict that holds the steps of an RLDS episode.
+STEPS = "steps"
+CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 # What parsing raises for JSON that has another structure.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 # Before TFDS 4.5 a feature named its Python class. These are the later names for each.
@@ -49,6 +54,7 @@ class Leaf:
         lengths: The lengths of the sequences around it, outermost first.
         encoding: How a tensor is stored: "none" for a plain list, "bytes" or "zlib".
         has_classes: Whether its values are class numbers, as in a label or a segmentation mask.
+        classes: How many classes there are. Only set for writing, as is `image_format`.
         problem: Why its kind is "unknown", as the rest of a sentence that starts with its key.
     """
 
@@ -60,6 +66,8 @@ class Leaf:
     encoding: str = "none"
     is_optional: bool = False
     has_classes: bool = False
+    classes: int = 0
+    image_format: str = "png"
     problem: str = ""
 
     @property
@@ -78,6 +86,16 @@ class Leaf:
             return self.child("value").values_key
         return self.child("ragged_flat_values").key if len(self.lengths) > 1 else self.key
 
+    @property
+    def row_lengths_keys(self) -> list[str]:
+        """The stored keys that divide its values among nested sequences."""
+        levels = range(len(self.lengths) - 1)
+        return [self.child(f"ragged_row_lengths_{level}").key for level in levels]
+
+    @property
+    def is_step(self) -> bool:
+        return len(self.path) > 1 and self.path[0] == STEPS
+
     def child(self, name: str, **fields: Any) -> Leaf:
         return Leaf((*self.path, name), self.lengths, **fields)
 
@@ -85,7 +103,49 @@ class Leaf:
         return replace(self, lengths=(*self.lengths, length))
 
 
-def features_file(folder: Location, storage_options: Mapping[str, Any] | None) -> SourceFile:
+def nest(record_or_batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Divide each key at its slashes, to make nested dicts. The values are not copied.
+
+    Args:
+        record_or_batch: A dict with keys such as "steps/observation/image".
+
+    Returns:
+        A new dict, such as `{"steps": {"observation": {"image": ...}}}`.
+
+    Raises:
+        SchemaError: If one key is also the start of another, as "a" is of "a/b".
+
+    Example:
+        >>> tfr.nest({"id": 7, "steps/action": [0.5], "steps/reward": [1]})
+        {'id': 7, 'steps': {'action': [0.5], 'reward': [1]}}
+    """
+    if not isinstance(record_or_batch, Mapping):
+        raise TypeError(f"nest takes a dict, not a {type(record_or_batch).__name__}")
+    nested: dict[str, Any] = {}
+    for key, value in record_or_batch.items():
+        *parents, name = key.split("/")
+        level = nested
+        for depth, parent in enumerate(parents, 1):
+            if (prefix := "/".join(parents[:depth])) in record_or_batch:
+                raise SchemaError(
+                    f"{quoted(prefix)} cannot be both a value and the dict that holds "
+                    f"{quoted(key)}. Rename one of them, or leave it out.",
+                    key=key,
+                )
+            level = level.setdefault(parent, {})
+        level[name] = value
+    return nested
+
+
+def lowest(dtype: Any) -> Any:
+    """What TFDS gives for an optional value that is absent."""
+    kind = "O" if dtype in (bytes, str, "string", "object") else np.dtype(dtype).kind
+    if kind in "Ob":
+        return b"" if kind == "O" else False
+    return np.finfo(dtype).min if kind == "f" else np.iinfo(dtype).min
+
+
+def features_file(folder: Location, storage_options: Mapping[str, Any] | None) -> File:
     """The description in a folder, or the JSON file that is given in place of the folder."""
     name = os.fsdecode(folder)
     name = name if name.endswith(".json") else f"{name.rstrip('/')}/{FEATURES_NAME}"
@@ -102,7 +162,7 @@ def is_description(document: Any) -> bool:
     return isinstance(document, dict) and not marks.isdisjoint(document)
 
 
-def read_leaves(file: SourceFile) -> list[Leaf]:
+def read_leaves(file: File) -> list[Leaf]:
     description = read_json(file)
     try:
         return list(_leaves(Leaf(), description))

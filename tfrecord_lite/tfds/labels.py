@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import TFRecordError, printable
 from ..records.sources import system_for
-from ..storage.files import Location, SourceFile
+from ..storage.files import File, Location
 from .description import FEATURES_NAME, Leaf, read_leaves
 
 _NAMES_SUFFIX = ".labels.txt"
@@ -62,14 +62,14 @@ def class_names(
     return names_beside(description)
 
 
-def names_beside(description: SourceFile) -> dict[str, list[str]]:
+def names_beside(description: File) -> dict[str, list[str]]:
     """The names in the files beside a `features.json`. Classes that were only counted have none."""
     leaves = [leaf for leaf in read_leaves(description) if leaf.has_classes]
-    files = {leaf.key: description.beside(_file_name(leaf)) for leaf in leaves}
+    files = {leaf.key: description.beside(names_file(leaf)) for leaf in leaves}
     return {key: _read_names(file) for key, file in files.items() if file}
 
 
-def _file_name(leaf: Leaf) -> str:
+def names_file(leaf: Leaf) -> str:
     return "-".join(name.replace("/", ".") for name in leaf.path) + _NAMES_SUFFIX
 
 
@@ -77,19 +77,19 @@ def _key_of(file_name: str) -> str:
     return file_name.removesuffix(_NAMES_SUFFIX).replace("-", "/").replace(".", "/")
 
 
-def _read_text(file: SourceFile) -> str:
+def _read_text(file: File) -> str:
     try:
-        return file.read_all().decode("utf-8-sig")
+        return file.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise TFRecordError(f"this is not UTF-8 text: {error}.", path=file.name) from None
 
 
-def _read_names(file: SourceFile) -> list[str]:
+def _read_names(file: File) -> list[str]:
     """One name on each line. Blank lines take no number, as in TFDS."""
     return list(filter(None, map(str.strip, _read_text(file).split("\n"))))
 
 
-def _read_label_map(file: SourceFile) -> list[str]:
+def _read_label_map(file: File) -> list[str]:
     from google.protobuf import text_format
 
     try:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any, Literal
 
-import numpy as np
-
 from ..errors import SchemaError, TFRecordError, quoted, warn
 from ..inference.schemas import find_keys
 from ..reading.options import Settings
@@ -25,10 +23,10 @@ from ..schema.features import (
 )
 from ..schema.schema import Schema
 from ..storage.files import Location
-from .description import MALFORMED, Leaf, features_file, read_leaves
+from .description import CHANNELS, MALFORMED, Leaf, features_file, lowest, read_leaves
 
 _Entries = Iterator[tuple[str, Feature]]
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_MODES = {channels: mode for mode, channels in CHANNELS.items()}
 # What a feature of unknown kind stores is looked up in this many records. TFDS writes every key to
 # every record, and an episode may take tens of megabytes, so a few are enough.
 _SAMPLE_RECORDS = 4
@@ -83,6 +81,12 @@ def schema_from_tfds(
     if translator.notes:
         warn(f"{file.name}: {' '.join(translator.notes)}")
     return Schema(features)
+
+
+def schema_of(leaves: list[Leaf], decodes_images: bool = True) -> Schema:
+    """The schema that decodes all that it can of these leaves."""
+    translator = _Translator(decodes_images, decodes_all=True, decodes_text=True)
+    return Schema(dict(entry for leaf in leaves for entry in translator.entries(leaf)))
 
 
 def _belongs_to(key: str, leaf: Leaf) -> bool:
@@ -181,30 +185,18 @@ def _blobs(leaf: Leaf, element: Any) -> Feature:
     """An `ImageFeature` or a `RawFeature`, in as many sequences as the leaf has."""
     if len(leaf.lengths) < 2:
         return replace(element, sequence=bool(leaf.lengths))
-    return RaggedFeature(bytes, leaf.values_key, _levels(leaf), element=element)
+    return RaggedFeature(
+        bytes, leaf.values_key, map(RowLengths, leaf.row_lengths_keys), element=element
+    )
 
 
 def _plain_list(leaf: Leaf, dtype: Any) -> Feature:
     """Values that are stored in a plain list."""
     if _is_fixed(leaf):
-        default = _lowest(dtype) if leaf.is_optional else None
+        default = lowest(dtype) if leaf.is_optional else None
         return FixedLenFeature([*leaf.lengths, *leaf.shape], dtype, default)
     inner = leaf.shape if leaf.lengths else leaf.shape[1:]
     rows = [] if -1 in inner else [UniformRowLength(size) for size in inner]
     if len(leaf.lengths) < 2:
         return RaggedFeature(dtype, partitions=rows)
-    return RaggedFeature(dtype, leaf.values_key, [*_levels(leaf), *rows])
-
-
-def _levels(leaf: Leaf) -> list[RowLengths]:
-    """How TFDS stores the rows of nested sequences."""
-    levels = range(len(leaf.lengths) - 1)
-    return [RowLengths(leaf.child(f"ragged_row_lengths_{level}").key) for level in levels]
-
-
-def _lowest(dtype: Any) -> Any:
-    """What TFDS gives for an optional value that is absent."""
-    kind = "O" if dtype in (bytes, str, "string", "object") else np.dtype(dtype).kind
-    if kind in "Ob":
-        return b"" if kind == "O" else False
-    return np.finfo(dtype).min if kind == "f" else np.iinfo(dtype).min
+    return RaggedFeature(dtype, leaf.values_key, [*map(RowLengths, leaf.row_lengths_keys), *rows])
