@@ -263,6 +263,13 @@ def test_new_output_has_the_mode_of_the_old(tmp_path, source, mode):
     assert modes(tmp_path) == {mode}
 
 
+@pytest.mark.skipif(os.name == "nt" or os.geteuid() != 0, reason="Only root can give a file away")
+def test_new_output_has_the_owners_of_the_old(tmp_path):
+    os.chown(write(tmp_path / "a")[0], 1234, 5678)
+    status = os.stat(write(tmp_path / "a")[0])
+    assert (status.st_uid, status.st_gid) == (1234, 5678)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
 def test_a_private_folder_stays_private(tmp_path, source):
     tfr.convert(source, tmp_path / "a.npy")

@@ -61,13 +61,18 @@ def test_other_folders_are_read_whatever_their_names(root):
     assert ids(f"{root}.cache/**") == [0, 1, 2]
 
 
+def test_an_everyday_word_is_no_sign_of_an_unfinished_copy():
+    make("d/first.part", "d/second.partial")
+    assert ids("d") == [0, 1]
+
+
 def test_finding_only_unfinished_output_says_so():
     make("out/_temporary/0/part")
     with pytest.raises(FileNotFoundError, match="unfinished output"):
         tfr.read("out/**")
 
 
-@pytest.mark.parametrize("suffix", ["._COPYING_", "_.gstmp", ".crdownload"])
+@pytest.mark.parametrize("suffix", ["._COPYING_", "_.gstmp", ".crdownload", ".rec.part"])
 @pytest.mark.parametrize("source", ["d", "d/*"])
 def test_an_unfinished_copy_is_refused(source, suffix):
     make("d/a", f"d/a{suffix}")

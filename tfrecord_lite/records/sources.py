@@ -60,8 +60,13 @@ _METADATA = re.compile(
     re.I | re.S,
 )
 _TABLE = re.compile(r".*\.[ct]sv", re.I | re.S)
-# Hadoop, gsutil, Chrome, WinSCP, Hugging Face and TensorFlow rename a file once it is complete.
-_UNFINISHED = re.compile(r".*\.(_COPYING_|gstmp|crdownload|filepart|incomplete|tempstate\d+)", re.S)
+# Hadoop, gsutil, browsers, WinSCP, rclone, Hugging Face and TensorFlow rename a file once it is
+# complete. The everyday words count only after another suffix, since `a.part` may be a user's name.
+_UNFINISHED = re.compile(
+    r".*\.(_COPYING_|gstmp|(cr|op)download|filepart|aria2|incomplete|tempstate\d+)"
+    r"|(.*\.[^/\\]+|.*-of-\d+)\.(part|partial|download)",
+    re.S,
+)
 
 
 class _Local:
@@ -300,7 +305,7 @@ def _record_files(system: _System, names: Iterable[str], wants_tables: bool = Fa
         raise TFRecordError(
             f"found {plural(len(unfinished), 'file')} named like an unfinished download, so data "
             f"may be missing: {listing(unfinished, 3)}. Let it finish, or delete what is left of "
-            "it. To read the other files, give a glob that matches only those."
+            "it. To read the files anyway, give their own paths, or a glob that leaves it out."
         )
     if system.is_concurrent:  # Sniffing the index of every shard would double the requests.
         for index in kept.keys() & {name + INDEX_SUFFIX for name in kept}:

@@ -64,15 +64,17 @@ def mode_of(path: str) -> int | None:
 
 
 def inherit_access(old: str, new: str) -> None:
-    """Give a new file or folder the mode and the group of the old one, where there is one."""
+    """Give a new file or folder the mode and the owners of the old one, where there is one."""
     with suppress(OSError):  # Mounted buckets and FAT disks have one mode for all files.
         before, now = os.stat(old), os.stat(new)
-        mode = stat.S_IMODE(before.st_mode)
+        # A folder that its owner cannot write could be neither moved nor tidied away.
+        mode = stat.S_IMODE(before.st_mode) | stat.S_IRWXU * stat.S_ISDIR(now.st_mode)
         if stat.S_IFMT(before.st_mode) != stat.S_IFMT(now.st_mode):
             return
-        if before.st_gid != now.st_gid:
+        owner = before.st_uid if now.st_uid == 0 else now.st_uid  # Only root can give a file away.
+        if (owner, before.st_gid) != (now.st_uid, now.st_gid):
             try:
-                os.chown(new, -1, before.st_gid)
+                os.chown(new, owner, before.st_gid)
             except OSError:  # What the old group was allowed must not pass to another.
                 mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
         if mode != stat.S_IMODE(now.st_mode):

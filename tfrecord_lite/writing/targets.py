@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -194,13 +195,14 @@ class Target:
         return bool(owner) and (not any(map(holds_records, others)) or _describes(index, owner))
 
     def mode(self, is_sharded: bool = False) -> int | None:
-        """The permissions of the earlier output, which staged files must not exceed."""
+        """The mode for staged files: private, unless everyone may read the earlier output."""
         if not isinstance(self._folder, LocalFolder):
             return None
         name: str | None = self.name
         if is_sharded:
             name = self._folder.most_private(self._earlier(with_companions=False))
-        return mode_of(self._folder.path + name) if name else None
+        mode = mode_of(self._folder.path + name) if name else None
+        return None if mode is None or mode & stat.S_IROTH else 0o600
 
     def partial_path(self, name: str) -> str:
         """The local path at which a writer keeps the file that will have this name."""
