@@ -14,7 +14,7 @@ PACKAGE = Path(tfrecord_lite.__file__).parent
 MODULES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it. Parts joined by `+` may import each other.
 LAYERS = """
-    __main__ cli torch __init__ conversion tfds integrity writing
+    __main__ cli torch __init__ previews conversion tfds integrity writing
     tables+reading+inference+records+storage order codec schema proto
     progress arguments limits errors
 """

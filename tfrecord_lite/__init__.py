@@ -65,6 +65,7 @@ __all__ = [
     "parse_single_example",
     "parse_single_sequence_example",
     "parse_tensor",
+    "preview",
     "read",
     "read_arrow",
     "read_batches",
@@ -94,6 +95,7 @@ _LAZY_MODULES = {
     "mix": "order.mixing",
     "nest": "tfds.description",
     "parse_tensor": "codec.arrays.tensors",
+    "preview": "previews",
     "read": "reading.api",
     "read_arrow": "reading.api",
     "read_batches": "reading.api",
@@ -112,6 +114,7 @@ if _typing.TYPE_CHECKING:
     from .conversion.api import convert
     from .integrity import build_index, repair, verify
     from .order.mixing import mix
+    from .previews import preview
     from .reading.api import (
         count_records,
         infer_schema,

@@ -86,3 +86,30 @@ def test_preview_finds_the_layout_of_raw_pixels(run, record, flags):
 
 def test_preview_refuses_a_raw_shape_without_channels(run, data):
     assert "1, 3 or 4 channels" in run("preview", data, "s.png", "--raw", "5x8x8", status=2)
+
+
+def test_a_picture_with_no_boxes(run):
+    with tfr.Writer("f") as writer:
+        for count in 0, 1:
+            sides = ("xmin", "ymin", "xmax", "ymax")
+            row = {f"image/object/bbox/{side}": np.full(count, 0.5) for side in sides}
+            writer.write(row | {"image/object/class/label": np.ones(count, int), "image": jpeg()})
+    assert run("preview", "f", "sheet.png").startswith("drew 2 images")
+
+
+def test_the_call_gives_the_sheet_that_the_command_writes(run, data):
+    run("preview", data, "sheet.png", "-n", 3, "--label", "text", "--shuffle", "--seed", 1)
+    options = {"limit": 3, "label": "text", "shuffle": True, "seed": 1}
+    with Image.open("sheet.png") as sheet:
+        for source in data, tfr.Dataset(data, ["label"]):
+            assert np.array_equal(tfr.preview(source, **options), sheet)
+    assert tfr.preview(data)._repr_png_().startswith(b"\x89PNG")
+
+
+def test_the_call_draws_a_subset_and_advises_its_own_option(run):
+    with tfr.Writer("f") as writer:
+        writer.write_batch({"pixels": [bytes([shade] * 6) for shade in (10, 20, 30)]})
+    sheet = np.asarray(tfr.preview(tfr.Dataset("f").select([2, 0]), raw=(2, 3)))
+    assert sheet[50, 50::264, 0].tolist() == [30, 10]
+    with pytest.raises(tfr.SchemaError, match=r"raw=\(height, width\)"):
+        tfr.preview("f")

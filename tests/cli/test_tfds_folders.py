@@ -12,7 +12,7 @@ from support.wire import example, floats, framed, ints, strings
 
 import tfrecord_lite as tfr
 from tfrecord_lite.cli import main
-from tfrecord_lite.cli.preview import contact_sheet
+from tfrecord_lite.previews import contact_sheet
 
 
 def record(species, steps):
@@ -128,6 +128,6 @@ def test_files_of_two_folders_have_no_one_description(run, folder):
 def test_preview_uses_the_names(run, folder, monkeypatch):
     drawn, draw = [], contact_sheet.draw
     monkeypatch.setattr(contact_sheet, "draw", lambda tiles: drawn.extend(tiles) or draw(tiles))
-    run("preview", folder, "sheet.png", "--split", "train[:1]+test")
-    labels = [(tile.label, tile.boxes[0].label) for tile in drawn]
+    tfr.preview(folder, split="train[:1]+test")
+    labels = [(tile.label, tile.boxes[0][1]) for tile in drawn]
     assert labels == [("cat", "tail"), ("-1", "tail")]

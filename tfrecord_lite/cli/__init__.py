@@ -26,7 +26,7 @@ COMMANDS = (
     head.COMMAND,
     checking.COUNT,
     Command("convert", convert.SUMMARY, convert.EXAMPLES, convert.add_arguments, convert.run),
-    Command("preview", preview.SUMMARY, preview.EXAMPLES, preview.add_arguments, preview.run),
+    preview.COMMAND,
     checking.INDEX,
     checking.VERIFY,
     checking.REPAIR,

@@ -32,9 +32,9 @@ from ..schema.dtypes import KIND_NAMES, Array, Kind
 from ..schema.schema import Schema
 from ..storage.files import SourceFile
 from ..tfds.description import FEATURES_NAME, Leaf
+from ..tfds.folder import TfdsFolder, find_tfds_folder
 from ..tfds.schemas import schema_from_tfds
 from .other_messages import recognize
-from .tfds_folder import TfdsFolder, find_tfds_folder
 
 # By default, a dataset that takes no more than this on disk is read to its end.
 _SMALL_BYTES = 16 << 20

@@ -1,4 +1,4 @@
-"""What the TensorFlow Datasets folder around some files says about them, for the commands."""
+"""What the TensorFlow Datasets folder around some files says of them, to show to a user."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 from ..errors import TFRecordError, message_of, warn
 from ..records.splits import INFO_NAME, shard_lengths
-from ..storage.files import SourceFile
-from ..tfds.description import FEATURES_NAME, Leaf, read_leaves
-from ..tfds.labels import class_names
+from ..storage.files import File
+from .description import FEATURES_NAME, Leaf, read_leaves
+from .labels import class_names
 
 
 @dataclass
@@ -32,7 +32,7 @@ class TfdsFolder:
 
 
 def find_tfds_folder(
-    files: Sequence[SourceFile], storage_options: Mapping[str, Any] | None
+    files: Sequence[File], storage_options: Mapping[str, Any] | None
 ) -> TfdsFolder:
     """A description that cannot be read is a warning, since the records can be shown without it."""
     path, *other_paths = {os.path.dirname(file.name) or os.curdir for file in files}

@@ -1,16 +1,17 @@
-"""Draws tiles in a grid, with a legend for the colours of their boxes."""
+"""Draws tiles in a grid, with a legend for the colours of their boxes. This loads Pillow."""
 
 from __future__ import annotations
 
 import colorsys
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ...errors import printable
-from .tiles import STEPS_SHOWN, TILE_PIXELS, Tile
+from ..errors import printable
+from ..schema.dtypes import Array
 
+TILE_PIXELS, _COLUMNS = 256, 6
 _GAP, _CAPTION_HEIGHT = 8, 20
 _BACKGROUND, _FOREGROUND = (24, 26, 31), (232, 234, 238)
 # Labels on more boxes than this would hide the image, so only the legend gives them.
@@ -18,11 +19,29 @@ _MAX_LABELLED_BOXES = 6
 _MAX_LEGEND_ENTRIES = 60
 
 
+class Tile(NamedTuple):
+    """A box is its left, top, right and bottom, as fractions of the image, and its label."""
+
+    image: Image.Image
+    label: str
+    boxes: list[tuple[list[float], str]]
+    step: int | None
+    record: int = 0
+
+
+def thumbnail(pixels: Array) -> Image.Image:
+    image = Image.fromarray(pixels).convert("RGB")
+    scale = TILE_PIXELS / max(image.size)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    resampling = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BILINEAR
+    return image.resize((width, height), resampling)
+
+
 def draw(tiles: list[Tile]) -> Image.Image:
     font = ImageFont.load_default(12)
-    labels = sorted({box.label for tile in tiles for box in tile.boxes})
+    labels = sorted({label for tile in tiles for _, label in tile.boxes})
     colours = {label: _colour(number) for number, label in enumerate(labels)}
-    columns = min(STEPS_SHOWN, len(tiles))
+    columns = min(_COLUMNS, len(tiles))
     height = max(tile.image.height for tile in tiles)
     cell_width, cell_height = TILE_PIXELS + _GAP, height + _CAPTION_HEIGHT + _GAP
     grid_height = _GAP + -(-len(tiles) // columns) * cell_height
