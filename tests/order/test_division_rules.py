@@ -1,53 +1,96 @@
 """The integer functions that divide an epoch among ranks and workers."""
 
+from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 
-from tfrecord_lite.order.division import Schedule
-from tfrecord_lite.order.shuffling import Purpose, generator, permutation
-from tfrecord_lite.order.streams import StreamDivision, record_ranges, stream_bounds
+from tfrecord_lite.order.division import Group, Schedule, Share, WorkerId
+from tfrecord_lite.order.shuffling import ComputedPermutation, Purpose, generator, permutation
+from tfrecord_lite.order.streams import (
+    bundles,
+    deal_files,
+    record_ranges,
+    stream_bounds,
+    worker_groups,
+)
 
 RULES = list(product([False, True], repeat=2))
 
 
-def positions(starts, sizes):
+def batches_of(group, worker, rank):
+    """The positions of each batch that the worker makes."""
+    share = Share(group, rank, range(worker, group.schedule.steps(rank), group.workers))
+    starts, sizes = share.locate(share.steps)
     return [list(range(start, start + size)) for start, size in zip(starts, sizes, strict=True)]
+
+
+def shares_of(schedule):
+    everyone = Group(schedule, [WorkerId(0, rank) for rank in range(schedule.ranks)])
+    return [batches_of(everyone, 0, rank) for rank in range(schedule.ranks)]
 
 
 @pytest.mark.parametrize(("drop_last", "equal_steps"), RULES)
 def test_ranks_share_the_positions_and_drop_no_more_than_they_must(drop_last, equal_steps):
     for total, start, size, ranks in product(range(30), [0, 5], [1, 2, 5], [1, 2, 3, 4]):
         schedule = Schedule(size, ranks, drop_last, equal_steps, total, start)
-        shares = [
-            positions(*schedule.batches(rank, range(schedule.steps(rank)))) for rank in range(ranks)
-        ]
+        shares, available = shares_of(schedule), max(0, total - start)
         given = sorted(position for share in shares for batch in share for position in batch)
-        assert given == list(range(start, start + len(given)))
+        assert given == list(range(start, start + schedule.records))
         most_dropped = (size if drop_last else 1) * (ranks if equal_steps else 1) - 1
-        assert 0 <= max(0, total - start) - len(given) <= most_dropped
+        can_give_all = not drop_last and size > 1 and available >= ranks
+        assert 0 <= available - len(given) <= (0 if can_give_all else most_dropped)
         assert max(map(len, shares)) - min(map(len, shares)) <= (not equal_steps)
         for share in shares:
-            assert all(len(batch) == size for batch in (share if drop_last else share[:-1]))
+            assert all(len(batch) == size for batch in (share if drop_last else share[:-2]))
             assert all(0 < len(batch) <= size for batch in share)
+        for step in range(len(shares[0]) + 1):
+            rest = shares_of(replace(schedule, start=schedule.position_after(step)))
+            assert rest == [share[step:] for share in shares]
 
 
 @pytest.mark.parametrize(("drop_last", "equal_steps"), RULES)
 def test_the_workers_of_a_group_use_up_its_stream(drop_last, equal_steps):
     for total, ranks, workers, files in product(range(32), [1, 2, 3], [1, 2, 3], [1, 8, 13, 40]):
         schedule = Schedule(3, ranks, drop_last, equal_steps, total)
-        division = StreamDivision(schedule, workers, files, None, 0)
-        groups = division.groups
-        assert sorted(sum(groups, [])) == list(product(range(workers), range(ranks)))  # noqa: RUF017
+        groups, shares = worker_groups(schedule, workers, files), shares_of(schedule)
+        members = [member for group in groups for member in group.members]
+        assert sorted(members) == list(product(range(workers), range(ranks)))
         for group in groups:
             taken = []
-            for worker, rank in group:
-                batches = division.batches(rank, worker)
-                starts, sizes = batches.locate(batches.steps)
-                assert sizes.tolist() == schedule.batches(rank, batches.steps)[1].tolist()
-                assert sizes.sum() == batches.records
-                taken += [position for batch in positions(starts, sizes) for position in batch]
-            assert sorted(taken) == list(range(division.records_needed(group)))
+            for worker, rank in group.members:
+                batches = batches_of(group, worker, rank)
+                assert list(map(len, batches)) == list(map(len, shares[rank][worker::workers]))
+                taken += [position for batch in batches for position in batch]
+            assert sorted(taken) == list(range(group.records))
+
+
+def test_endless_streams_get_like_shares_of_the_bytes():
+    assert deal_files([1, 1, 1, 1, 4], 2) == [[4], [0, 1, 2, 3]]
+
+
+def test_bundles_are_large_enough_to_mix():
+    files, sizes = list(range(40)), [100 << 20] * 40
+    assert list(map(len, bundles(files, sizes, is_shuffled=True))) == [16, 24]
+    assert list(map(len, bundles(files[:10], sizes, is_shuffled=False))) == [3, 3, 4]
+    assert list(bundles(files, [1000] * 40, is_shuffled=True)) == [files]
+
+
+@pytest.mark.parametrize("count", [1, 2, 17, 1000, 65_537])
+def test_a_computed_order_has_each_number_once(count):
+    order = ComputedPermutation(count, generator(0, Purpose.RECORDS, 0))[np.arange(count)]
+    assert np.array_equal(np.sort(order), np.arange(count))
+
+
+def test_a_computed_order_mixes_sorted_data_and_never_changes():
+    count = 30_000_000
+    orders = [ComputedPermutation(count, generator(0, Purpose.RECORDS, epoch)) for epoch in (0, 1)]
+    first, second = (order[np.arange(100_000)] for order in orders)
+    for neighbours in first[1:], second[:-1]:  # At the next position, and in the next epoch.
+        pairs = np.bincount(first[:-1] * 10 // count * 10 + neighbours * 10 // count)
+        assert len(pairs) == 100 and np.abs(pairs - 1000).max() < 130
+    assert first[:3].tolist() == [10298142, 22118498, 16023390]
 
 
 def test_spare_records_go_last_or_are_spread():

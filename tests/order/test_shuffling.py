@@ -33,6 +33,13 @@ def shuffled(request, tmp_path):
     return lambda **options: ids(tfr.read(paths, SCHEMA, shuffle=True, **way, **options))
 
 
+@pytest.fixture
+def streamed(monkeypatch):
+    """The options that shuffle compressed files in windows, however few they are."""
+    monkeypatch.setattr("tfrecord_lite.reading.reader._MIN_SHUFFLED_FILES", 0)
+    return {"shuffle": True, "max_cache_bytes": 0}
+
+
 def test_a_seed_fixes_the_order(shuffled):
     first = shuffled(seed=1)
     assert sorted(first) == list(range(60)) != first
@@ -109,10 +116,10 @@ def test_a_buffer_bounds_how_far_a_record_moves(tmp_path):
     assert order != sorted(order)
 
 
-def test_a_window_is_bounded_in_bytes_too(tmp_path, monkeypatch):
+def test_a_window_is_bounded_in_bytes_too(tmp_path, monkeypatch, streamed):
     monkeypatch.setattr(streams, "WINDOW_BYTES", 1000)
     paths = write_parts(tmp_path, [wire.framed(*(bytes([n]) * 100 for n in range(50)))], "gzip")
-    order = [payload[0] for payload in tfr.read_records(paths, shuffle=True, seed=0)]
+    order = [payload[0] for payload in tfr.read_records(paths, seed=0, **streamed)]
     assert [number // 10 for number in order] == [place // 10 for place in range(50)]
 
 
@@ -169,12 +176,12 @@ for folder in sys.argv[1:]:
     assert output.split() == ["4000", "True", "2000", "True"]
 
 
-def digest_of_order(paths):
-    order = tfr.load(paths, SCHEMA, shuffle=True, seed=3)["id"]
+def digest_of_order(paths, options):
+    order = tfr.load(paths, SCHEMA, seed=3, **options)["id"]
     return zlib.crc32(order.astype("<i8").tobytes())
 
 
-def test_windows_keep_their_released_bounds(tmp_path):
+def test_windows_keep_their_released_bounds(tmp_path, streamed):
     """Saved loader states depend on them, and the files in `saved` are too small to reach them."""
     many_files = write_numbered(tmp_path / "files", [9] * 20, "gzip")
     with tfr.Writer(many_records := tmp_path / "records.gz") as writer:
@@ -183,4 +190,5 @@ def test_windows_keep_their_released_bounds(tmp_path):
         writer.write_batch({"id": np.arange(70), "padding": [bytes(1 << 20)] * 70})
     (tmp_path / "bytes.gz").write_bytes(gzip.compress(many_bytes.getvalue(), 1))
     sources = many_files, many_records, tmp_path / "bytes.gz"
-    assert list(map(digest_of_order, sources)) == [1739964287, 3695504961, 1928035866]
+    digests = [digest_of_order(source, streamed) for source in sources]
+    assert digests == [1739964287, 3695504961, 1928035866]

@@ -7,6 +7,7 @@ import numpy as np
 import tfrecord_lite as tfr
 
 SCHEMA = {"id": tfr.FixedLenFeature([], "int64"), "tokens": tfr.RaggedFeature("int64")}
+STEP_SCHEMA = {"id": tfr.RaggedFeature("int64")}
 FIRST, SECOND, STEPS = range(60), range(1000, 1024), range(2000, 2048)
 
 
@@ -34,7 +35,7 @@ def choices(folder):
     kept = [number for number in FIRST if number % 5]
     groups, files = {"group_by_length": "tokens"}, {"schema": SCHEMA}
     mixed = {"weights": [2, 1], **files}
-    steps = tfr.Dataset(folder / "episodes.tfrecord").steps(prefix="")
+    steps = tfr.Dataset(folder / "episodes.tfrecord", STEP_SCHEMA).steps(prefix="")
     ids_only = tfr.Dataset(second, ["id"])
     return {
         "episodes": Choice(steps, {}, [STEPS]),

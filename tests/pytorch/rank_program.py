@@ -15,6 +15,7 @@ from tfrecord_lite.torch import TFRecordLoader
 
 def one_epoch(source, workers, equal_steps):
     options = {"num_workers": workers, "equal_steps": equal_steps, "on_error": lambda error: None}
+    options["shuffle_buffer"] = 100 if source.name.endswith("streamed") else None
     loader = TFRecordLoader(source, batch_size=4, shuffle=True, **options)
     batches, states = [], []
     for batch in loader:
@@ -29,10 +30,10 @@ def main(folder):
     distributed.init_process_group("gloo")
     counted, walk_frames = [], opening.walk_frames
     opening.walk_frames = lambda file, *rest: counted.append(file.name) or walk_frames(file, *rest)
-    TFRecordLoader(folder / "data" / "many", batch_size=4)
+    TFRecordLoader(folder / "data" / "many", batch_size=4, max_cache_bytes=0)
     results = {"counted": list(counted)}
     try:
-        TFRecordLoader(folder / "cut", batch_size=4, sample=1)
+        TFRecordLoader(folder / "cut", batch_size=4, sample=1, max_cache_bytes=0)
     except tfr.CorruptRecordError as error:
         results["cut"] = error.path
     for source, workers, equal_steps in product(

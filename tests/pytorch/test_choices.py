@@ -160,7 +160,12 @@ def test_each_source_of_a_mixture_has_its_own_transform(folder, tmp_path):
 def test_streamed_files_go_round_and_resume_with_steps_per_epoch(tmp_path, workers):
     files = write_numbered(tmp_path, [5, 9, 0, 7] * 4, "gzip")
     options = {"schema": record_files.SCHEMA, "batch_size": 4, "shuffle": True}
-    options |= {"steps_per_epoch": 40, "num_workers": workers, "world_size": 2}
+    options |= {
+        "max_cache_bytes": 0,
+        "steps_per_epoch": 40,
+        "num_workers": workers,
+        "world_size": 2,
+    }
     made = [TFRecordLoader(files, rank=rank, **options) for rank in range(2)]
     whole = steps(made)
     assert np.shape(whole) == (40, 8) and set(flat(whole)) == set(range(84))
@@ -201,7 +206,7 @@ def test_bad_arguments_are_refused_before_any_step(folder):
         ([whole, narrow], {"weights": [1, 1]}, "only one of the sources 0 and 1 has 'tokens'"),
         ([whole, short_ids], {"weights": [1, 1]}, "'id' is int64 .* but int32"),
         ([whole, whole], {"weights": [1]}, "weight"),
-        ([whole, whole], {}, "give weights="),
+        ([whole, path], {}, "files or Datasets, not both"),
         (path, {"weights": [1]}, "the source is a list"),
         (whole, {"schema": SCHEMA}, "give schema to Dataset"),
         (whole, {"group_by_length": "token"}, "Did you mean 'tokens'"),

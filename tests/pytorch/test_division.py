@@ -21,6 +21,8 @@ LAYOUTS = {
     "two records": [1, 0, 1],
     "empty": [0, 0],
 }
+# Compressed files are then not copied.
+STREAMED = {"max_cache_bytes": 0}
 WORLDS = list(product([1, 2, 3], repeat=2))
 packings = pytest.mark.parametrize("packing", ["plain", "gzip"])
 
@@ -29,9 +31,11 @@ packings = pytest.mark.parametrize("packing", ["plain", "gzip"])
 def small_blocks(monkeypatch):
     """These files would fit in one block, and the ends of blocks are where mistakes hide."""
     monkeypatch.setattr("tfrecord_lite.reading.reader._LOADER_BLOCK_RECORDS", 9)
+    monkeypatch.setattr("tfrecord_lite.reading.reader._MIN_SHUFFLED_FILES", 0)
 
 
 def datasets_of(paths, ranks, batch_size=4, **options):
+    options |= STREAMED
     return [
         TFRecordDataset(paths, SCHEMA, batch_size=batch_size, rank=r, world_size=ranks, **options)
         for r in range(ranks)
@@ -55,7 +59,7 @@ def loader_of(paths, rank=0, ranks=1, workers=1, **options):
     """One worker divides an epoch as none does. More are real processes, started once."""
     if workers > 1:
         options |= {"num_workers": workers, "persistent_workers": True}
-    options = {"batch_size": 4, **options}
+    options = {"batch_size": 4, **STREAMED, **options}
     return TFRecordLoader(paths, SCHEMA, rank=rank, world_size=ranks, **options)
 
 
@@ -103,7 +107,7 @@ def test_limit_counts_the_records_of_all_ranks(tmp_path, packing, limit):
 @packings
 def test_one_stream_has_the_order_of_read(tmp_path, packing, options):
     paths = write_numbered(tmp_path, LAYOUTS["uneven"], packing)
-    expected = ids(tfr.read(paths, SCHEMA, shuffle=True, seed=5, epochs=2, **options))
+    expected = ids(tfr.read(paths, SCHEMA, shuffle=True, seed=5, epochs=2, **STREAMED, **options))
     (dataset,) = datasets_of(paths, 1, shuffle=True, seed=5, threads=2, **options)
     for workers in (1, 2, 3):
         assert flat(batches_of(dataset, workers, 0) + batches_of(dataset, workers, 1)) == expected
@@ -260,12 +264,11 @@ def test_one_stream_is_not_counted(tmp_path):
 def test_counts_are_kept_until_a_file_changes(tmp_path):
     paths, folder = write_numbered(tmp_path / "data", [5, 6], "gzip"), tmp_path / "cache"
     assert count_of(paths, cache_dir=folder) == 11
-    spoil(paths[1])
-    assert count_of(paths, cache_dir=folder) == 11
-    with pytest.raises(tfr.CorruptRecordError):
-        count_of(paths)
+    for stored in folder.glob("*.count"):
+        stored.write_text("20\n")
+    assert (count_of(paths, cache_dir=folder), count_of(paths)) == (40, 11)
     write_numbered(tmp_path / "data", [50], "gzip")
-    assert count_of(paths, cache_dir=folder) == 56
+    assert count_of(paths, cache_dir=folder) == 70
 
 
 def test_counts_come_from_an_index(tmp_path):

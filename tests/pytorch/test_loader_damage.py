@@ -14,6 +14,7 @@ import tfrecord_lite as tfr
 pytestmark = ABOUT_THE_MACHINE
 DataLoader = torch.utils.data.DataLoader
 packings = pytest.mark.parametrize("packing", ["plain", "gzip"])
+STREAMED = {"max_cache_bytes": 0}
 with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 
@@ -23,10 +24,17 @@ with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 def test_damage_reaches_the_loop_after_the_batches_before_it(tmp_path, packing, workers, kind):
     paths, given = write_numbered(tmp_path, [10, 10], packing, {13: kind}), []
     with pytest.raises(tfr.CorruptRecordError) as caught:
-        for batch in TFRecordLoader(paths, SCHEMA, batch_size=4, num_workers=workers):
+        for batch in TFRecordLoader(paths, SCHEMA, batch_size=4, num_workers=workers, **STREAMED):
             given += batch["id"].tolist()
     assert (caught.value.path, caught.value.record) == (paths[1], 3)
     assert given == list(range(12))
+
+
+def test_damage_in_a_file_that_is_copied_is_raised_at_the_start(tmp_path):
+    paths = write_numbered(tmp_path, [10, 10], "gzip", {13: "payload"})
+    with pytest.raises(tfr.CorruptRecordError) as caught:
+        TFRecordLoader(paths, SCHEMA, batch_size=4)
+    assert (caught.value.path, caught.value.record) == (paths[1], 3)
 
 
 def test_a_schema_error_keeps_its_key(tmp_path):
@@ -72,8 +80,9 @@ def test_skipping_tells_the_training_process_once(tmp_path, packing, workers, ki
 @packings
 def test_a_dataset_skips_too(tmp_path, packing):
     paths, errors = write_numbered(tmp_path, [6], packing, {4: "payload"}), []
-    assert ids(TFRecordDataset(paths, on_error=errors.append, equal_steps=False)) == [0, 1, 2, 3, 5]
-    given = ids(TFRecordDataset(paths, on_error=errors.append))
+    options = {"on_error": errors.append, **STREAMED}
+    assert ids(TFRecordDataset(paths, equal_steps=False, **options)) == [0, 1, 2, 3, 5]
+    given = ids(TFRecordDataset(paths, **options))
     assert (len(given), set(given)) == (6, {0, 1, 2, 3, 5})
     assert [error.record for error in errors] == [4, 4]
 
@@ -103,7 +112,7 @@ def test_a_loop_that_ends_early_leaves_nothing_behind(tmp_path, packing, workers
     paths = write_numbered(
         tmp_path, [300] * 3, packing, {7: "payload"} if ending == "damage" else {}
     )
-    options = {"transform": int} if ending == "transform" else {}
+    options = STREAMED | ({"transform": int} if ending == "transform" else {})
     loader = TFRecordLoader(paths, SCHEMA, batch_size=4, num_workers=workers, threads=2, **options)
     gc.collect()
     before = held()

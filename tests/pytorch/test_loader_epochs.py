@@ -7,11 +7,11 @@ from itertools import islice
 import pytest
 from pytorch.loaders import ABOUT_THE_MACHINE, TFRecordDataset, TFRecordLoader, id_batches, torch
 from support.record_files import SCHEMA, flat, ids, write_numbered
-from support.saved_states import CASES, paths_of
 
 pytestmark = ABOUT_THE_MACHINE
 DataLoader = torch.utils.data.DataLoader
 MANY = [3, 0, 5, 1, 0, 7, 2, 2, 4, 1, 6, 3, 0]
+STREAMED = {"max_cache_bytes": 0}
 packings = pytest.mark.parametrize("packing", ["plain", "gzip"])
 
 
@@ -87,15 +87,15 @@ def test_spawned_persistent_workers(tmp_path):
     assert id_batches(loader) == epochs[0][3:]
 
 
-def test_only_a_whole_pass_moves_to_the_next_epoch(tmp_path):
+def test_a_pass_that_is_left_early_moves_persistent_workers_on(tmp_path):
     paths = write_numbered(tmp_path, [30])
     loader, twin = shuffled(paths, num_workers=1, persistent_workers=True), shuffled(paths)
-    epochs = [id_batches(twin) for _ in range(2)]
+    epochs = [id_batches(twin) for _ in range(3)]
     assert id_batches(islice(loader, 3)) == epochs[0][:3]
-    assert id_batches(islice(loader, len(loader))) == epochs[0]
     assert id_batches(islice(loader, len(loader))) == epochs[1]
-    loader.set_epoch(1)
-    assert id_batches(loader) == epochs[1]
+    assert id_batches(islice(loader, len(loader))) == epochs[2]
+    loader.set_epoch(2)
+    assert id_batches(loader) == epochs[2]
 
 
 def test_a_look_at_the_first_batch_does_not_disturb_a_pass(tmp_path):
@@ -161,16 +161,16 @@ def test_files_that_seek_resume_on_other_numbers_and_in_another_folder(tmp_path)
     ],
 )
 def test_a_state_of_another_order_is_refused(tmp_path, options, both):
-    paths = write_numbered(tmp_path, [30], "gzip")
-    loader = shuffled(paths)
+    paths = write_numbered(tmp_path, [2] * 16, "gzip")
+    loader = shuffled(paths, **STREAMED)
     next(iter(loader))
     with pytest.raises(ValueError, match=both):
-        shuffled(paths, **options).load_state_dict(loader.state_dict())
+        shuffled(paths, **STREAMED, **options).load_state_dict(loader.state_dict())
 
 
 def test_streamed_files_take_other_numbers_between_epochs(tmp_path):
-    paths = write_numbered(tmp_path, [30], "gzip")
-    loader, other = shuffled(paths), shuffled(paths, rank=0, world_size=2)
+    paths = write_numbered(tmp_path, [2] * 16, "gzip")
+    loader, other = shuffled(paths, **STREAMED), shuffled(paths, rank=0, world_size=2, **STREAMED)
     list(loader)
     other.load_state_dict(loader.state_dict())
     assert other.state_dict()["epoch"] == 1
@@ -191,17 +191,9 @@ def test_a_state_of_other_files_is_refused(tmp_path):
 def test_what_is_no_state_is_refused(tmp_path):
     loader = shuffled(write_numbered(tmp_path, [3]))
     own = loader.state_dict()
-    for state in (None, {}, {**own, "version": 2}, {**own, "position": -1}, {**own, "epoch": "1"}):
+    for state in (None, {}, {**own, "version": 3}, {**own, "position": -1}, {**own, "epoch": "1"}):
         with pytest.raises(ValueError, match="state"):
             loader.load_state_dict(state)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_states_of_version_1_still_resume(name):
-    case = CASES[name]
-    loader = TFRecordLoader(paths_of(case), SCHEMA, **case["arguments"])
-    loader.load_state_dict(case["state"])
-    assert [id_batches(loader), id_batches(loader)] == [case["rest"], case["next_epoch"]]
 
 
 @packings
@@ -227,10 +219,9 @@ def test_set_epoch_of_a_dataset_reaches_persistent_workers(tmp_path, method):
     loader = DataLoader(
         dataset, None, num_workers=1, persistent_workers=True, multiprocessing_context=method
     )
-    first = ids(loader)
-    assert ids(loader) == first
-    dataset.set_epoch(1)
-    assert ids(loader) == ids(dataset) != first
+    first, second = ids(loader), ids(loader)
+    dataset.set_epoch(0)
+    assert ids(loader) == first != second == ids(dataset)
 
 
 @pytest.mark.parametrize("kind", [TFRecordLoader, TFRecordDataset])

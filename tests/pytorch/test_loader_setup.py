@@ -51,7 +51,7 @@ def test_spawned_workers_get_a_rank_that_came_late(tmp_path, become_rank_1_of_2)
 
 
 def test_a_streamed_position_of_one_rank_is_refused_on_two(tmp_path, become_rank_1_of_2):
-    loader = shuffled(write_numbered(tmp_path, [30], "gzip"))
+    loader = shuffled(write_numbered(tmp_path, [30], "gzip"), shuffle_buffer=8)
     loader.load_state_dict({**loader.state_dict(), "position": 4})
     become_rank_1_of_2()
     with pytest.raises(ValueError, match=r"world_size=1.*world_size=2"):
@@ -148,8 +148,10 @@ os.statvfs = lambda path: os.statvfs_result([0] * 10)
 dataset = TFRecordDataset(sys.argv[1], shuffle=True)
 loader = DataLoader(dataset, None, num_workers=1, persistent_workers=True, collate_fn=str)
 first = list(loader)
-dataset.set_epoch(1)
-print(first != list(loader) == list(map(str, dataset)))
+dataset.set_epoch(5)
+later = list(loader)
+dataset.set_epoch(5)
+print(first != later == list(map(str, dataset)))
 maps = open("/proc/self/maps").read().splitlines()
 print([line for line in maps if "/dev/shm/" in line and "/dev/shm/sem." not in line])
 """

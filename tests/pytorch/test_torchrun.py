@@ -18,6 +18,7 @@ DATASETS = {
     "tiny": ([1, 0, 1], "zlib", {}),
     "damaged-plain": (MANY, "plain", {3: "payload", 20: "header"}),
     "damaged-gzip": (MANY, "gzip", {3: "payload", 20: "header"}),
+    "damaged-streamed": (MANY, "gzip", {3: "payload", 20: "header"}),
 }
 
 

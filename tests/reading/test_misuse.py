@@ -38,7 +38,6 @@ def test_binary_data_in_place_of_a_schema_is_not_quoted_back():
     assert len(str(caught.value)) < 200
 
 
-def test_a_dataset_is_not_taken_for_a_list_of_paths():
-    dataset = tfr.Dataset(io.BytesIO(numbered(2)))
-    with pytest.raises(TypeError, match="this Dataset gives records"):
-        tfr.load(dataset)
+def test_records_are_not_taken_for_a_list_of_paths():
+    with pytest.raises(TypeError, match="gives records"):
+        tfr.load(tfr.read(io.BytesIO(numbered(2))))

@@ -93,10 +93,13 @@ def open_part(
 ) -> Part:
     """The records of any files by number. The `options` are those of `open_records`."""
     keys, framing = to_names(schema) if is_inferred(schema) else None, settings.framing
+    infer = partial(decoder_for, schema=schema if keys is None else keys, framing=framing)
+    # A schema's errors should come before the work, but not at the price of a second download.
+    is_remote = any(file.access == "remote" for file in files)
+    decoder = None if is_remote else infer(files, sample=sample)
     records = open_records(files, framing, settings.cache, on_damage, **options)
-    # Copies save a second download, but records by range would each take a request.
-    first = records if all(file.access == "local" for file in records.files) else files
-    decoder = decoder_for(first, schema if keys is None else keys, framing, sample)
+    is_copied = all(file.access == "local" for file in records.files)
+    decoder = decoder or infer(records if is_copied else files, sample=sample)
     return Part(records, decoder, keys=keys, origin=settings.origin)
 
 
