@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import TFRecordError, for_command, message_of, printable
-from . import checking, convert, head, inspect, preview
+from . import checking, convert, head, inspect, preview, publish
 from .common import Command
 
 PROGRAM = "tfrecord-lite"
@@ -30,6 +30,7 @@ COMMANDS = (
     checking.INDEX,
     checking.VERIFY,
     checking.REPAIR,
+    publish.COMMAND,
 )
 _DESCRIPTION = """Look at, check and convert TFRecord files.
 

@@ -46,12 +46,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "none", *compression_names()],
         help="by default, found by content",
     )
-    group.add_argument(
-        "--storage-options",
-        type=_json_object,
-        metavar="JSON",
-        help=r'passed to fsspec for a URL, such as "{\"anon\": true}"',
-    )
+    add_storage_options(group)
     group.add_argument(
         "--max-record-bytes",
         type=size,
@@ -60,6 +55,15 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--max-inflated-bytes", type=size, metavar="SIZE", help="the same in compressed files (1G)"
+    )
+
+
+def add_storage_options(parser: Any) -> None:
+    parser.add_argument(
+        "--storage-options",
+        type=_json_object,
+        metavar="JSON",
+        help=r'passed to fsspec for a URL, such as "{\"anon\": true}"',
     )
 
 
