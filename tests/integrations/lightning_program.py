@@ -43,7 +43,21 @@ class Validated(Model):
         pass
 
     def val_dataloader(self):
-        return loader(shuffle=False, num_workers=0, equal_steps=False)
+        return loader(shuffle=False, num_workers=0)
+
+
+class Evaluated(Model):
+    def validation_step(self, batch):
+        self.seen.append(batch["id"].tolist())
+        self.log("mean", batch["id"].float().mean(), batch_size=len(batch["id"]), sync_dist=True)
+
+    test_step = validation_step
+
+
+def evaluate(method, batch_size, shuffle):
+    model, data = Evaluated(), TFRecordLoader("odd", batch_size=batch_size, shuffle=shuffle)
+    (metrics,) = getattr(trainer(), method)(model, data, verbose=False)
+    return model.seen, metrics["mean"]
 
 
 def loader(source="plain", **options):
@@ -120,6 +134,11 @@ if __name__ == "__main__":
             "overfit hook": lambda: fit(overfit_batches=2),
             "predict given": lambda: trainer().predict(Model(), odd()),
             "predict hook": lambda: trainer().predict(Model(odd)),
+            **{
+                f"{method} {size} {shuffle}": partial(evaluate, method, size, shuffle)
+                for method in ("validate", "test")
+                for size, shuffle in ((6, False), (1, False), (1, True))
+            },
             "each epoch": lambda: resumed("each epoch", {}),
             "each epoch by steps": lambda: resumed("by steps", {}, max_epochs=-1, max_steps=15),
             "each step": lambda: resumed("each step", every_step),

@@ -77,6 +77,14 @@ def test_predict_leaves_out_no_record(results, made):
     assert sorted(flat(flat(results[f"predict {made}"]))) == list(range(RECORDS + 1))
 
 
+@pytest.mark.parametrize("method", ["validate", "test"])
+@pytest.mark.parametrize("size_and_shuffle", ["6 False", "1 False", "1 True"])
+def test_evaluation_counts_every_record_once(results, method, size_and_shuffle):
+    seen, means = zip(*results[f"{method} {size_and_shuffle}"], strict=True)
+    assert sorted(flat(flat(seen))) == list(range(RECORDS + 1))
+    assert means == pytest.approx([RECORDS / 2] * 2)
+
+
 def test_the_short_batches_of_all_workers_are_trained_on(results):
     assert sorted(flat(flat(results["own dataloader"]))) == list(range(RECORDS))
 

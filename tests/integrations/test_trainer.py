@@ -1,7 +1,7 @@
 """The Trainer of transformers on two ranks: each use is exact, or is refused with its remedy."""
 
 import pytest
-from integrations.two_ranks import PACKINGS, RECORDS, STEPS, expected, launch
+from integrations.two_ranks import PACKINGS, RECORDS, STEPS, UNEVEN, expected, launch
 from pytorch.loaders import ABOUT_THE_MACHINE
 from support.record_files import flat
 
@@ -37,12 +37,19 @@ def test_resuming_with_gradient_accumulation(folder, results):
         ("dispatched", "get_train_dataloader"),
         ("sharded", "get_train_dataloader"),
         ("skipped", "get_resumed_dataloader"),
+        ("evaluated dataset", "tfrecord_lite.Dataset"),
+        ("evaluated loader", "tfrecord_lite.Dataset"),
     ],
 )
 def test_what_would_lose_records_stops_before_the_first_step(results, scenario, remedy):
     for rank in results[scenario]:
         assert remedy in rank["error"]
         assert rank["seen"] == []
+
+
+@pytest.mark.parametrize(("source", "records"), [*UNEVEN.items(), ("undivided", UNEVEN["odd"])])
+def test_evaluate_and_predict_count_every_record_once(results, source, records):
+    assert results[f"evaluated {source}"] == [[list(range(records))] * 2] * 2
 
 
 def test_trainer_may_divide_an_undivided_dataset(results):

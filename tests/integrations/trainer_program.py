@@ -5,9 +5,10 @@ import sys
 from functools import partial
 
 import torch
-from integrations.two_ranks import OPTIONS, PACKINGS, run_documented, run_scenarios
+from integrations.two_ranks import OPTIONS, PACKINGS, UNEVEN, run_documented, run_scenarios
 from transformers import Trainer, TrainingArguments
 
+import tfrecord_lite as tfr
 from tfrecord_lite.torch import TFRecordDataset, TFRecordLoader
 
 
@@ -55,6 +56,26 @@ def train(kind=Trainer, dataset=None, checkpoint=None, **options):
     return model.seen
 
 
+class Echo(Model):
+    def forward(self, id):
+        return super().forward(id) | {"logits": id}
+
+
+class WithEvaluationLoader(Trainer):
+    def get_eval_dataloader(self, dataset=None):
+        return TFRecordLoader("odd", batch_size=6)
+
+
+def evaluate(dataset, kind=Trainer):
+    """The records that the metrics of `evaluate` cover, and what `predict` gives."""
+    args = arguments("other", per_device_eval_batch_size=6, label_names=["id"])
+    trainer = kind(Echo(), args, compute_metrics=lambda result: {"ids": result.label_ids.tolist()})
+    try:
+        return trainer.evaluate(dataset)["eval_ids"], trainer.predict(dataset).predictions.tolist()
+    except RuntimeError as error:
+        return {"error": str(error), "seen": trainer.model.seen}
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     early = TFRecordDataset("plain")
@@ -69,6 +90,10 @@ if __name__ == "__main__":
                 dataset=TFRecordDataset("plain", shuffle=True, rank=0, world_size=1)
             ),
             **{name: partial(documented, name, [2, 7, 10]) for name in PACKINGS},
+            **{f"evaluated {name}": partial(evaluate, tfr.Dataset(name)) for name in UNEVEN},
+            "evaluated undivided": lambda: evaluate(TFRecordDataset("odd", rank=0, world_size=1)),
+            "evaluated dataset": lambda: evaluate(TFRecordDataset("odd")),
+            "evaluated loader": lambda: evaluate(None, WithEvaluationLoader),
             "accumulated": lambda: documented("plain", [4], accumulation=2),
             "skipped": lambda: train(WithoutResuming, checkpoint="run-plain-1/checkpoint-7"),
         }

@@ -21,11 +21,16 @@ OPTIONS = {"batch_size": 6, "shuffle": True, "num_workers": 2}
 PACKINGS = ["plain", "gzip"]
 
 
+# With batches of 6, the ranks share the last two steps of the one, and the last step of the other.
+UNEVEN = {"odd": RECORDS + 1, "short": RECORDS + 5}
+
+
 def launch(program, folder):
     """Run a program on two ranks. Return each scenario's results, as a list by rank."""
     write_numbered(folder / "plain", [RECORDS])
     write_numbered(folder / "gzip", [5, 10] * 4, "gzip")
-    write_numbered(folder / "odd", [RECORDS + 1])
+    for name, records in UNEVEN.items():
+        write_numbered(folder / name, [records])
     torchrun(2, "-m", f"integrations.{program}", folder)
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as distributed
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..arguments import whole_number
 from ..order.epochs import Start
@@ -26,7 +27,6 @@ from ..reading.sources import AnySource
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
 from .frameworks import dataloader_asking_length, refuse_second_sharding
-from .internals import register_collate
 from .tensors import to_tensors
 from .workers import LoopListener, SharedIntegers, items_per_batch, own_worker
 
@@ -266,4 +266,4 @@ def _collate_records(records: list[Record], *, collate_fn_map: Any = None) -> An
 
 
 # With this, a DataLoader stacks records of varying length with no collate_fn from its user.
-register_collate(Record, _collate_records)
+default_collate_fn_map[Record] = _collate_records

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,14 @@ from ..reading.sources import AnySource
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
 from .dataset import TFRecordDataset
-from .frameworks import lightning_overrides, refuse_rebuilding, should_ignore_sampler_epoch
+from .frameworks import (
+    AccelerateGuard,
+    is_lightning_evaluating,
+    lightning_overrides,
+    refuse_rebuilding,
+    refuse_uneven_evaluation,
+    should_ignore_sampler_epoch,
+)
 from .transport import Transport
 
 if TYPE_CHECKING:
@@ -98,8 +106,6 @@ class TFRecordLoader(Loader, DataLoader[Any]):
     """
 
     dataset: TFRecordDataset
-    # Has `accelerator.prepare` return the loader as it is, since it is divided and batched already.
-    _is_accelerate_prepared = True
 
     def __init__(
         self,
@@ -147,6 +153,8 @@ class TFRecordLoader(Loader, DataLoader[Any]):
         self._user_collate_fn = None if self.collate_fn is default_convert else self.collate_fn
         self._world_size = dataset._settle_rank()
         self._persistent: Transport | None = None
+        self._accelerate = AccelerateGuard()
+        self._wants_equal_steps = self._core.plan.division.equal_steps
         # The last state that was loaded, and the start that it gave.
         self._loaded: tuple[Mapping[str, Any], Start | None] = {}, None
 
@@ -170,6 +178,37 @@ class TFRecordLoader(Loader, DataLoader[Any]):
     @sampler.setter
     def sampler(self, unused: Any) -> None:
         """Ignore the placeholder that `DataLoader.__init__` assigns."""
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Has `accelerator.prepare` return the loader as it is, divided and batched already."""
+        self._settle_rank()
+        self._accelerate.note_prepare(self._world_size)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, unused: bool) -> None:
+        """Ignore what `prepare` assigns."""
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in a whole epoch."""
+        self._settle_rank()
+        self._accelerate.note_length(self._world_size)
+        self._settle_evaluation()
+        return super().__len__()
+
+    def _settle_evaluation(self) -> None:
+        """While Lightning evaluates, give up equal steps if they would cost a record."""
+        plan = self._core.plan
+        if self._world_size == 1 or not self._wants_equal_steps or plan.division.drop_last:
+            return
+        loses_records = False
+        if is_lightning_evaluating():
+            epoch = replace(self._core.whole_epoch(), equal_steps=True)
+            loses_records = epoch.records < epoch.total
+        if plan.division.equal_steps == loses_records:
+            plan.division = replace(plan.division, equal_steps=not loses_records)
+            self._persistent = None
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         super()._restore(state)
@@ -200,4 +239,9 @@ class TFRecordLoader(Loader, DataLoader[Any]):
         return transport.batches(start, report)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._settle_rank()
+        if self._world_size > 1:
+            self._accelerate.refuse_short_schedule()
+            refuse_uneven_evaluation(self._core.whole_epoch)
+            self._settle_evaluation()
         return super().__iter__()

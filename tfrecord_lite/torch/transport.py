@@ -20,9 +20,8 @@ from ..codec.wire.spans import using_allocator
 from ..errors import CorruptRecordError, TFRecordError
 from ..order.epochs import Start
 from ..reading.batching import slice_runs
-from ..reading.collate import Collator
+from ..reading.collate import Collator, seeded
 from ..reading.reader import Reader
-from .internals import stop_workers
 from .packing import Packer
 from .tensors import to_tensors
 from .workers import own_worker
@@ -107,12 +106,15 @@ class _Responder(Dataset[Reply]):
 
     def _finish(self, decoded: list[Decoded], places: Iterator[Any], packer: Packer | None) -> Any:
         """The batches as the user will get them, or with a packer as they are sent."""
-        pairs = zip(decoded, places, strict=False)
-        batches = [
-            self._collator.batch(each, place) if len(each) else None for each, place in pairs
-        ]
-        if collate := self._collate_fn:
-            return [None if each is None else _collated(collate, each) for each in batches]
+        batches = []
+        for each, place in zip(decoded, places, strict=False):
+            batch = self._collator.batch(each, place) if len(each) else None
+            if self._collate_fn and batch is not None:
+                with seeded((*place, 1)):  # Not the draws that the transforms have had.
+                    batch = _collated(self._collate_fn, batch)
+            batches.append(batch)
+        if self._collate_fn:
+            return batches
         return packer.pack(batches) if packer else to_tensors(batches)
 
 
@@ -160,13 +162,19 @@ class Transport:
         self, start: Start, report: Callable[[CorruptRecordError], None]
     ) -> Generator[tuple[int, Any]]:
         """The size and the batch of each step of one pass, taken from each worker in turn."""
-        self._requests.current = Request(self._requests.current.pass_number + 1, start)
+        pass_number = self._requests.current.pass_number + 1
+        self._requests.current = Request(pass_number, start)
         inboxes = [_Inbox() for _ in range(max(1, self._loader.num_workers))]
         replies = iter(self._loader)
         try:
             while not all(inbox.is_closed and not inbox.items for inbox in inboxes):
                 for inbox in inboxes:
                     while not (inbox.items or inbox.is_closed):
+                        if self._requests.current.pass_number != pass_number:
+                            raise RuntimeError(
+                                "a newer loop over this loader has taken over its persistent "
+                                "workers. For two loops at once, make two loaders."
+                            )
                         self._receive(replies, inboxes, report)
                     if inbox.items:
                         if isinstance(item := inbox.items.popleft(), TFRecordError):
@@ -174,8 +182,9 @@ class Transport:
                         yield item
         finally:
             self._responder.close()  # With no workers, it has files open in this process.
-            if not self._loader.persistent_workers:
-                stop_workers(replies)
+            # Torch stops the workers when their iterator is freed, but a traceback can keep that.
+            if not self._loader.persistent_workers and hasattr(replies, "_shutdown_workers"):
+                replies._shutdown_workers()
 
     def _receive(
         self,
