@@ -49,7 +49,8 @@ class Validated(Model):
 class Evaluated(Model):
     def validation_step(self, batch):
         self.seen.append(batch["id"].tolist())
-        self.log("mean", batch["id"].float().mean(), batch_size=len(batch["id"]), sync_dist=True)
+        size = float(len(batch["id"]))  # Lightning would round the ranks' mean of an int down.
+        self.log("mean", batch["id"].float().mean(), batch_size=size, sync_dist=True)
 
     test_step = validation_step
 
