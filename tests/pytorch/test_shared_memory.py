@@ -15,7 +15,7 @@ from tfrecord_lite.codec.wire.spans import using_allocator
 from tfrecord_lite.reading import reader
 
 torch = pytest.importorskip("torch")
-from tfrecord_lite.torch import TFRecordLoader, packing, shared_memory  # noqa: E402
+from tfrecord_lite.torch import TFRecordLoader, shared_memory  # noqa: E402
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -78,7 +78,7 @@ def test_batches_that_are_decoded_into_shared_memory(tmp_path, monkeypatch, thre
 
 
 def test_from_the_second_batch_on_the_columns_need_no_copy():
-    packer, schema = packing.Packer(), {key: SCHEMA[key] for key in ("long", "short", "bits")}
+    packer, schema = shared_memory.Packer(), {key: SCHEMA[key] for key in ("long", "short", "bits")}
     payloads = [tfr.encode_example(random_row(number), SCHEMA) for number in range(20)]
     for is_in_place in False, True, True:
         with using_allocator(packer.allocate):

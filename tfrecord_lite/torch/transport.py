@@ -22,7 +22,7 @@ from ..order.epochs import Start
 from ..reading.batching import slice_runs
 from ..reading.collate import Collator, seeded
 from ..reading.reader import Reader
-from .packing import Packer
+from .shared_memory import Packer
 from .tensors import to_tensors
 from .workers import own_worker
 
