@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -99,7 +100,7 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
         ):
             if is_given and batch_size is None:
                 raise ValueError(f"{name} needs a batch_size")
-        self._gives_records = batch_size is None
+        self._gives_records, self._is_in_loader = batch_size is None, False
         self._follows_distributed = rank is None and world_size is None
         workers = whole_number("num_workers", arguments.pop("num_workers"))
         if world_size is None:
@@ -119,8 +120,8 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
             reader.seen_counts = SharedIntegers(reader.seen_counts)
         # Workers that are running would not see an attribute change.
         self._shared = SharedIntegers([0, 0])
-        # In a worker, the serial number that it last saw, and how many passes it has made since.
-        self._seen = (-1, 0)
+        # The passes that each worker has begun under each serial number, in the worker's own copy.
+        self._passes_begun = Counter[tuple[int, int]]()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker can see neither the process group nor the code that started it.
@@ -149,8 +150,13 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
         self._tell_workers(epoch)
 
     def __len__(self) -> int:
-        """The number of records, or of batches, that this rank gets."""
+        """The number of records, or of batches, that this rank gets.
+
+        As a `TFRecordLoader`'s `dataset`, the number of records that all ranks get together.
+        """
         self._settle_rank()
+        if self._is_in_loader:
+            return self._core.whole_epoch().records
         items = self._core.whole_epoch().steps(self._core.plan.rank)
         loader = dataloader_asking_length(self)
         if loader is None or not loader.batch_size or loader.num_workers < 2:
@@ -175,10 +181,9 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
 
     def _pass_in_worker(self) -> Iterator[Any]:
         """The epoch is read only at the first item, since workers start before their loop does."""
-        serial, (last_serial, passes) = self._shared[_SERIAL], self._seen
-        passes = passes if serial == last_serial else 0  # A wrapper may go round by itself.
-        self._seen = serial, passes + 1
-        yield from self._items(Start(self._shared[_EPOCH] + passes))
+        key = self._shared[_SERIAL], own_worker(self._core.reader)[0]
+        self._passes_begun[key] += 1  # A wrapper may go round several times in one loop.
+        yield from self._items(Start(self._shared[_EPOCH] + self._passes_begun[key] - 1))
 
     def _begin_loop(self) -> Callable[[bool], None]:
         self._prepare_pass()

@@ -49,13 +49,6 @@ _WORKER_ARGUMENTS = (
 )
 
 
-class _LoaderDataset(TFRecordDataset):
-    def __len__(self) -> int:
-        """The number of records in an epoch, over all ranks, as for any DataLoader's dataset."""
-        self._settle_rank()
-        return self._core.whole_epoch().records
-
-
 class _DatasetMaker(partial[TFRecordDataset]):
     """A loader's own arguments. Lightning hands them back as `source` to make a second loader."""
 
@@ -140,13 +133,13 @@ class TFRecordLoader(Loader, DataLoader[Any]):
         whole_number("batch_size", batch_size, least=1)
         if isinstance(source, Iterator) and not hasattr(source, "read"):
             reading["source"] = list(source)  # A generator could be neither read again nor pickled.
-        make_dataset = _DatasetMaker(_LoaderDataset, **reading)
+        make_dataset = _DatasetMaker(TFRecordDataset, **reading)
         if isinstance(source, _DatasetMaker):
             make_dataset = source
             arguments.pop("dataset", None)
         dataset = make_dataset(**lightning_overrides())
         DataLoader.__init__(self, dataset, batch_size=None, num_workers=num_workers, **arguments)
-        self._core = dataset._core
+        self._core, dataset._is_in_loader = dataset._core, True
         vars(self).setdefault("source", make_dataset)
         # Only for callers who read them. If passed to `__init__`, they would make it batch again.
         vars(self).update(batch_size=batch_size, drop_last=self._core.plan.division.drop_last)
