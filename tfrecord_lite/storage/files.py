@@ -169,8 +169,6 @@ class File:
     def is_concurrent(self) -> bool:
         return self.access == "remote"
 
-    download: Any = None
-
     def head(self, size: int) -> bytes:
         return self.read(0, size)
 

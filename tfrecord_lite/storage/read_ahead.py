@@ -10,12 +10,12 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
-from .files import File, Readable
+from .files import File
 from .local import LocalFile
 from .parallel import REQUESTS, ordered_map
 
@@ -99,7 +99,7 @@ class _Pass:
         self._downloads: list[_Download] = []
         self._waiting: _Download
         self.bytes_read = self.held_bytes = 0
-        self._results = ordered_map(_Download.fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
+        self._results = ordered_map(_Part.fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
 
     def add(self, file: File) -> File:
         self._unrequested.append(download := _Download(cast("RemoteFile", file), self))
@@ -110,9 +110,9 @@ class _Pass:
     def wait_for(self, download: _Download) -> None:
         """Take the next part that has arrived, which may be another file's."""
         self._waiting = download
-        owner, size, pieces = next(self._results)
-        if not owner.is_closed:
-            owner.arrived.append((size, pieces))
+        part, pieces = next(self._results)
+        if not part.download.is_closed:
+            part.download.arrived.append((part.size, pieces))
 
     def _allowance(self) -> int:
         allowance = max(self._first_allowance, _ALLOWANCE_PER_BYTE_READ * self.bytes_read)
@@ -124,7 +124,7 @@ class _Pass:
         has_room = self.held_bytes + _MIN_PART_BYTES <= self._allowance()
         return _MAX_PARTS if has_room or is_starved else 1
 
-    def _parts(self) -> Iterator[tuple[_Download, int, int, Callable[[File], object] | None]]:
+    def _parts(self) -> Iterator[_Part]:
         while self._unrequested:
             choices = [self._waiting, *islice(self._unrequested, self._open_files)]
             download = min(
@@ -135,7 +135,7 @@ class _Pass:
             download.hold(max(size, _MIN_PART_BYTES))
             if not size or download.requested == download.file.size:
                 self.stop_requesting(download)
-            yield download, start, size, None if download.is_requesting else self._prepare
+            yield _Part(download, start, size, None if download.is_requesting else self._prepare)
 
     def _part_size(self, download: _Download) -> int:
         """The size of the file's next part, or 0 if the rest has to come as one response."""
@@ -164,65 +164,55 @@ class _Pass:
 
 
 class _Download:
-    """One file as a stream: the parts that were requested, and then any rest as one response."""
+    """One file's bytes: the parts that were requested, and then any rest as one response."""
 
     def __init__(self, file: RemoteFile, owner: _Pass) -> None:
         self.file, self._pass = file, owner
         self.requested = self.held_bytes = 0
         self.is_requesting, self.is_closed = True, False
         # Each part's size, and its bytes in pieces. A failure is the last piece.
-        self.arrived: deque[tuple[int, list[bytes | Exception]]] = deque()
-        self._pieces: deque[bytes | Exception] = deque()
-        self._piece, self._stack = memoryview(b""), ExitStack()
-        self._rest: Readable | None = None
+        self.arrived: deque[tuple[int, deque[bytes | Exception]]] = deque()
 
     def hold(self, size: int) -> None:
         self.held_bytes += size
         self._pass.held_bytes += size
 
-    @staticmethod
-    def fetch(
-        part: tuple[_Download, int, int, Callable[[File], object] | None],
-    ) -> tuple[_Download, int, list[bytes | Exception]]:
-        download, start, size, prepare = part
-        pieces: list[bytes | Exception] = []
-        try:
-            pieces.extend(download.file.pieces(start, size))
-        except Exception as error:
-            pieces.append(error)
-        else:
-            with suppress(Exception):
-                prepare and prepare(download.file)
-        return download, size, pieces
-
-    def readinto(self, target: memoryview) -> int:
-        while not self._piece:
-            if self._pieces:
-                if isinstance(piece := self._pieces[0], Exception):
-                    raise piece
-                self._pieces.popleft()
-                self._piece = memoryview(piece)
-            elif self.arrived:
-                size, pieces = self.arrived.popleft()
-                self._pieces.extend(pieces)
-                self.hold(-max(size, _MIN_PART_BYTES))
-                self._pass.bytes_read += max(size, _MIN_PART_BYTES)
-            elif self.is_requesting or self.held_bytes:
+    def pieces(self) -> Generator[bytes]:
+        while self.is_requesting or self.held_bytes:
+            while not self.arrived:
                 self._pass.wait_for(self)
-            elif self.requested == self.file.size and self.requested:
-                return 0
-            else:
-                self._rest = self._rest or self._stack.enter_context(self.file.open(self.requested))
-                self._pass.bytes_read += (count := self._rest.readinto(target))
-                return count
-        count = min(len(target), len(self._piece))
-        target[:count], self._piece = self._piece[:count], self._piece[count:]
-        return count
+            size, pieces = self.arrived.popleft()
+            self.hold(-max(size, _MIN_PART_BYTES))
+            self._pass.bytes_read += max(size, _MIN_PART_BYTES)
+            while pieces:
+                if isinstance(piece := pieces.popleft(), Exception):
+                    raise piece
+                yield piece
+        if not self.requested or self.requested != self.file.size:
+            for piece in self.file.pieces(self.requested):
+                self._pass.bytes_read += len(piece)
+                yield piece
 
     def close(self) -> None:
         self._pass.stop_requesting(self)
         self.hold(-self.held_bytes)
-        self.is_closed, self._piece = True, memoryview(b"")
+        self.is_closed = True
         self.arrived.clear()
-        self._pieces.clear()
-        self._stack.close()
+
+
+class _Part(NamedTuple):
+    download: _Download
+    start: int
+    size: int
+    prepare: Callable[[File], object] | None
+
+    def fetch(self) -> tuple[_Part, deque[bytes | Exception]]:
+        pieces: deque[bytes | Exception] = deque()
+        try:
+            pieces.extend(self.download.file.pieces(self.start, self.size))
+            if self.prepare:
+                with suppress(Exception):
+                    self.prepare(self.download.file)
+        except Exception as error:
+            pieces.append(error)
+        return self, pieces

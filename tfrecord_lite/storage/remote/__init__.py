@@ -2,168 +2,214 @@
 
 from __future__ import annotations
 
+import copy
+import gzip
 import hashlib
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+import zlib
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
+from fnmatch import fnmatchcase
 from functools import partial
-from itertools import islice
+from itertools import accumulate
 from typing import Any
 
-from ..background import map_requests
-from ..files import Readable, SourceFile, State, changed_error, joined
+from ...errors import CorruptRecordError
+from ..files import File, Readable, changed_error, public_name
 from ..local import LocalFile, local_file
-from .retries import response_of, retried, without_query
-from .stores import (
-    Info,
-    Response,
-    Store,
-    is_concurrent,
-    known_range_support,
-    open_store,
-    reports_version,
-)
+from ..parallel import REQUESTS, ordered_map, waiting
+from .retries import not_found, pause_or_raise, response_of, retried
+from .stores import VERSION_KEYS, Info, Options, Store, is_http, store_class
 from .stores import filesystem as filesystem
-from .stores import is_http as is_http
 
-_READ_BYTES = 1 << 22
 # Where a response cannot be streamed, a pass over a file asks for ranges that grow to this size.
-_FIRST_RANGE_BYTES, _LONGEST_RANGE_BYTES = 1 << 22, 1 << 25
-# One connection is slow, so `read_ranges` cuts a longer range into requests of this size.
+_FIRST_RANGE_BYTES, _LONGEST_RANGE_BYTES = 1 << 23, 1 << 25
+# One connection is slow, so `read_into` cuts a longer range into requests of this size.
 _PIECE_BYTES = 1 << 20
-# A file that is looked for beside another is small as a rule, and is about to be read.
-_BESIDE_BYTES = 1 << 16
+# A file that is looked for beside another is small as a rule, and is about to be read. So many of
+# its bytes come with the look-up, and are kept for so many such files.
+_BESIDE_BYTES, _BESIDE_FILES = 1 << 16, 256
 _RANGE_NOT_SATISFIABLE = 416
-# What the back ends call the detail that changes when a file is replaced, the most telling first.
-_VERSION_KEYS = (
-    *("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created"),
-    "CRC",  # of a member of a zip archive
+_WILDCARD = re.compile(r"[*?\[]")
+# The parts of a query that sign it, which are new in each run for the same file.
+_SIGNATURE = re.compile(
+    r"(?<=[?&])(X-(Amz|Goog)-[\w-]+|Signature|Expires|Policy|Key-Pair-Id|sig|se|st)=[^&]*", re.I
 )
 
 
-class RemoteFile(SourceFile):
+class RemoteFile(File):
     """Every read raises a CorruptRecordError if the file is no longer the one `info` describes."""
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None, info: Info) -> None:
-        self.name, self.size = without_query(url), info.get("size")
-        self.url, self._options = url, options
-        self._version_key = next((key for key in _VERSION_KEYS if info.get(key)), None)
-        self._version = _comparable(info[self._version_key]) if self._version_key else None
-        self._version_id = info.get("VersionId")
-        self.access = "remote" if is_concurrent(url) else "serial"
-        self.version = (
-            f"{hashlib.sha256(ascii(url).encode()).hexdigest()} {self.size} {self._version}"
-            if self._version
-            else None
-        )
-        # Without it, each range also takes a look-up, to check the version.
-        self.is_cheap_to_cut = reports_version(url)
-        self._beside: dict[str, SourceFile | None] = {}
-        # The first bytes, if they came with the look-up.
-        self._head: bytes = info.get("head", b"")
-
-    def _state(self) -> State:
-        info = {"size": self.size, "VersionId": self._version_id}
+    def __init__(self, url: str, info: Info, remote: Remote) -> None:
+        self.name, self.size, self._url = public_name(url), info["size"], url
+        self._kind, self._info, self._remote = remote.kind, info, remote
+        self.access = "remote" if self._kind.is_concurrent else "serial"
+        self._version_key = next((key for key in VERSION_KEYS if info.get(key)), "")
+        self._version = _comparable(info.get(self._version_key))
         if self._version_key:
-            info[self._version_key] = self._version
-        options = None if self._options is None else dict(self._options)
-        return {"kind": "remote", "url": self.url, "options": options, "info": info}
+            place = hashlib.sha256(ascii(_SIGNATURE.sub("", url)).encode()).hexdigest()
+            self.version = f"{place} {self.size} {self._version}"
+        # Otherwise each range also takes a look-up, or counts against a limit.
+        self.is_cheap_to_cut = self._kind.reports_version and not self._kind.is_rationed
+        # In a file that `beside` gave: the start and the bytes of one short read.
+        self.kept: tuple[int, bytes] | None = None
+        # What the next `open` reads, if `read_ahead` has set it.
+        self.download: Any = None
 
-    @staticmethod
-    def from_state(state: State) -> RemoteFile:
-        arguments = state["url"], state["options"], state["info"]
-        if "local" in state:
-            return _LocalFileByUrl(*arguments, LocalFile.from_state(state["local"]))
-        return RemoteFile(*arguments)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "download": None, "_remote": self._remote.around(self._url)}
 
-    def open(self, start: int = 0) -> AbstractContextManager[Readable]:
-        if self._head and len(self._head) == self.size:
-            return io.BytesIO(self._head[start:])
-        return self._open(start)
+    def __copy__(self) -> RemoteFile:
+        vars(file := RemoteFile.__new__(RemoteFile)).update(vars(self))
+        return file
 
     @contextmanager
-    def _open(self, start: int) -> Iterator[Readable]:
-        if self.download is None or start:
-            with closing(self.open_store()) as store, closing(_Range(self, store, start)) as stream:
-                yield stream
-        else:
-            download, self.download = self.download, None
-            with closing(download):
-                yield download
+    def open(self, start: int = 0) -> Iterator[_PieceStream]:
+        with ExitStack() as stack:
+            if self.download and not start:
+                pieces, self.download = stack.enter_context(closing(self.download)).pieces(), None
+            else:
+                pieces = self.pieces(start)
+            yield _PieceStream(stack.enter_context(closing(pieces)))
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
-        return super().read(start) if size is None else self.read_ranges([start], [size])[0]
+        data = b"".join(self.pieces(start, size))
+        if self.kept and len(self.kept[1]) != self.size and len(data) <= _BESIDE_BYTES:
+            self.kept = start, data
+        return data
 
     def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
-        target[:] = joined(self.read_ranges(list(starts), list(sizes)), sizes, len(target))
+        step = max(sizes, default=0) or 1
+        if step > _PIECE_BYTES and self.is_cheap_to_cut and self.serves_ranges():
+            step = _PIECE_BYTES
+        ranges = [
+            (start + done, target[place + done : place + min(size, done + step)])
+            for start, size, place in zip(starts, sizes, accumulate(sizes, initial=0), strict=False)
+            for done in range(0, size, step)
+        ]
 
-    def pieces(self, start: int, size: int) -> Iterator[bytes]:
-        """One range, as it arrives. Each piece is known to be of this version."""
-        with closing(self.open_store()) as store:
-            yield from _Range(self, store, start, start + size).pieces()
+        def fill(each: tuple[int, memoryview]) -> None:
+            start, room = each
+            for piece in self._read_range(store, start, start + len(room), checks=False):
+                room[: len(piece)], room = piece, room[len(piece) :]
+            room[:] = bytes(len(room))
 
-    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        ranges = [(start, start + size) for start, size in zip(starts, sizes, strict=True)]
-        if self._head and len(self._head) == self.size:
-            return [self._head[start:end] for start, end in ranges]
-        with closing(self.open_store()) as store:
+        with closing(self._open_store()) as store:
+            threads = REQUESTS if store.is_concurrent else 1
+            list(ordered_map(fill, ranges, threads, ahead=len(ranges)))
+            self._look_up_version(store)
 
-            def read(bounds: tuple[int, int]) -> bytes:
-                return b"".join(_Range(self, store, *bounds, looks_up_version=False).pieces())
+    def pieces(self, start: int, size: int | None = None) -> Generator[bytes]:
+        """One range, or the rest, as it arrives. Each piece is known to be of this version."""
+        end = None if size is None else start + size
+        if (kept := self.kept) and self.size and kept[0] <= start:
+            stop = min(self.size, self.size if end is None else end) - kept[0]
+            if stop <= len(kept[1]):
+                yield kept[1][start - kept[0] : stop]
+                return
+        while True:
+            process = os.getpid()
+            with closing(self._open_store()) as store:
+                for piece in self._read_range(store, start, end):
+                    yield piece
+                    start += len(piece)
+                    if os.getpid() != process:  # The connection belongs to the parent process.
+                        break
+                else:
+                    return
 
-            if self.is_concurrent:
-                cuts = [self._cut(start, end) for start, end in ranges]
-                pieces = iter(map_requests(read, [piece for cut in cuts for piece in cut]))
-                parts = [b"".join(islice(pieces, len(cut))) for cut in cuts]
-            else:
-                parts = list(map(read, ranges))
-            self.look_up_version(store)
-            return parts
+    def _read_range(
+        self, store: Store, start: int, end: int | None, checks: bool = True
+    ) -> Iterator[bytes]:
+        """The one place where bytes are retried. A cut response is picked up where it left off."""
+        is_streamed = end is None and store.can_stream
+        # Some servers give 0 for a size that they do not know.
+        end = min((each for each in (end, self.size or None) if each is not None), default=None)
+        failures, range_bytes = 0, _FIRST_RANGE_BYTES
+        while end is None or start < end:
+            first, asked_end = start, None if is_streamed else end
+            if not store.can_stream:
+                asked_end = min(start + range_bytes, end or start + range_bytes)
+                range_bytes = _LONGEST_RANGE_BYTES
+            try:
+                for piece in self._request(store, start, asked_end, end, checks):
+                    start, failures = start + len(piece), 0
+                    yield piece
+                if not self.size and start != asked_end:  # Only so is its end found.
+                    return
+                if start == first:
+                    self._look_up_version(store)
+                    raise EOFError(f"the response ended before byte {self.size}")
+                continue
+            except Exception as error:
+                failure = error
+            with suppress(Exception):
+                store.close()
+            if response_of(failure)[0] == _RANGE_NOT_SATISFIABLE:
+                if self.size:
+                    raise changed_error(self.name, "it is shorter")
+                return
+            pause_or_raise(failure, failures := failures + 1, self._url, start)
 
-    def _cut(self, start: int, end: int) -> list[tuple[int, int]]:
-        if not self.size or end - start <= _PIECE_BYTES or not self.serves_ranges():
-            return [(start, end)]
-        firsts = range(start, min(end, self.size), _PIECE_BYTES)
-        return [(first, min(first + _PIECE_BYTES, end)) for first in firsts]
+    def _request(
+        self, store: Store, start: int, asked_end: int | None, end: int | None, checks: bool
+    ) -> Iterator[bytes]:
+        """What one response has from `start` to `end`. A server may send more than was asked."""
+        with closing(store.get(start, asked_end)) as response:
+            with waiting():
+                info, pieces = next(response)
+            self._require_version(info)
+            if checks:
+                self._look_up_version(store)
+            if (position := info["start"]) > start:
+                raise EOFError(f"the response starts at byte {position}")
+            while pieces:
+                for piece in pieces:
+                    stop = None if end is None else max(0, end - position)
+                    if wanted := piece[max(0, start - position) : stop]:
+                        yield wanted
+                    position += len(piece)
+                if end is not None and position >= end:
+                    return
+                with waiting():
+                    _, pieces = next(response, (info, []))
 
     def serves_ranges(self) -> bool:
-        if known_range_support(self.url) is None:
+        if self.size is None and self._kind.reports_version:
+            return False
+        if self._kind.serves_ranges(self._url) is None:
             # The reader will meet any failure itself, and in its place.
-            with suppress(Exception), closing(self.open_store()) as store:
-                store.get(0, 1).close()
-        return known_range_support(self.url) is not False
+            with suppress(Exception), closing(self._open_store().get(0, 1)) as response:
+                next(response)
+        return self._kind.serves_ranges(self._url) is not False
 
-    def require_version(self, info: Info) -> None:
+    def _require_version(self, info: Info) -> None:
         """Raise if these details, from a response or a look-up, describe another version."""
-        version = info.get(self._version_key or "")
+        version = info.get(self._version_key)
         if version and _comparable(version) != self._version:
             raise changed_error(self.name, f"its {self._version_key} differs")
         if self.size and info.get("size") not in (None, self.size):
             raise changed_error(self.name, "its size differs")
 
-    def look_up_version(self, store: Store) -> None:
+    def _look_up_version(self, store: Store) -> None:
         """Check what has just been read from a store whose responses do not name the version."""
-        if self._version and not store.reports_version:
-            store.system.invalidate_cache(store.path)
-            self.require_version(retried(store.info, self.url))
+        if self._version_key and not store.reports_version:
+            for path in store.path, store.path.rpartition("/")[0]:
+                store.system.invalidate_cache(path)
+            self._require_version(retried(store.look_up, self._url))
 
-    def beside(self, name: str) -> SourceFile | None:
-        if self.name != self.url or "::" in self.url:
+    def beside(self, name: str) -> File | None:
+        if "::" in self._url or (is_http(self._url) and "?" in self._url):
             return None
-        url = f"{self.url.rpartition('/')[0]}/{name}"
-        if name not in self._beside:
-            try:
-                info = _look_up(url, self._options, _BESIDE_BYTES)
-                self._beside[name] = _remote_file(url, self._options, info)
-            except OSError:
-                self._beside[name] = None
-        return self._beside[name]
+        return self._remote.small_file(f"{self._url.rpartition('/')[0]}/{name}")
 
-    def open_store(self) -> Store:
-        return retried(lambda: open_store(self.url, self._options, self._version_id), self.url)
+    def _open_store(self) -> Store:
+        return retried(partial(self._kind, self._url, self._remote.options, self._info), self._url)
 
 
 def _comparable(version: object) -> object:
@@ -175,235 +221,225 @@ def _comparable(version: object) -> object:
     return version
 
 
-class _LocalFileByUrl(RemoteFile):
-    """A `file://` URL. Like a plain path, it may be touched or appended to while it is read."""
+class _PieceStream(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._piece = pieces, memoryview(b"")
 
-    def __init__(
-        self, url: str, options: Mapping[str, Any] | None, info: Info, local: SourceFile
-    ) -> None:
-        super().__init__(url, options, info)
-        self._local, local.name = local, self.name
-
-    def _state(self) -> State:
-        return {**super()._state(), "local": self._local.to_state()}
-
-    def open(self, start: int = 0) -> AbstractContextManager[Readable]:
-        return self._local.open(start)
-
-    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        return self._local.read_ranges(starts, sizes)
-
-    def remember(self, start: int, data: bytes | memoryview) -> None:
-        self._local.remember(start, data)
-
-    def pin_version(self) -> None:
-        self._local.pin_version()
+    def readinto(self, target: Any) -> int:
+        self._piece = self._piece or memoryview(next(self._pieces, b""))
+        count = min(len(target), len(self._piece))
+        target[:count], self._piece = self._piece[:count], self._piece[count:]
+        return count
 
 
-def _remote_file(url: str, options: Mapping[str, Any] | None, info: Info) -> RemoteFile:
-    if url.startswith("file://"):
-        return _LocalFileByUrl(url, options, info, local_file(info["name"]))
-    return RemoteFile(url, options, info)
+class _InflatedFile(File):
+    """The content of an object with `Content-Encoding: gzip`, which is no part of the file.
 
-
-def _look_up(url: str, options: Mapping[str, Any] | None, head_bytes: int = 0) -> Info:
-    return retried(lambda: open_store(url, options).info(head_bytes), url)
-
-
-class _Range:
-    """The bytes from `start` to `end`, or with no `end` to the end of the file.
-
-    This is the one place where a byte range is requested, retried and checked for its version. A
-    dropped connection is picked up where it left off.
+    The HTTP client is not left to inflate it, since that could not go on after a cut response.
     """
 
-    def __init__(
-        self,
-        file: RemoteFile,
-        store: Store,
-        start: int,
-        end: int | None = None,
-        looks_up_version: bool = True,
-    ) -> None:
-        self._file, self._store, self._position = file, store, start
-        self._looks_up_version, self._process = looks_up_version, os.getpid()
-        self._is_pass = end is None
-        # Some servers give 0 for a size that they do not know.
-        self._end = min(
-            (each for each in (end, file.size or None) if each is not None), default=None
-        )
-        self._response: Response | None = None
-        self._response_end: int | None = None
-        self._range_bytes = _FIRST_RANGE_BYTES
+    def __init__(self, stored: RemoteFile) -> None:
+        self.name, self.version, self._stored = stored.name, stored.version, stored
 
-    def pieces(self) -> Iterator[bytes]:
-        with closing(self):
-            yield from iter(partial(self.read, _READ_BYTES), b"")
+    @contextmanager
+    def open(self, start: int = 0) -> Iterator[Readable]:
+        with (
+            self._stored.open() as stream,
+            gzip.open(io.BufferedReader(stream, 1 << 18)) as content,
+        ):
+            try:
+                content.seek(start)
+                yield content
+            except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+                problem = (
+                    f"it is stored with Content-Encoding: gzip, but is no valid gzip ({error})."
+                )
+                raise CorruptRecordError(problem, path=self.name) from None
 
-    def readinto(self, target: memoryview) -> int:
-        data = self.read(len(target))
-        target[: len(data)] = data
-        return len(data)
+    def serves_ranges(self) -> bool:
+        return False
 
-    def read(self, size: int) -> bytes:
-        """Up to `size` bytes. Only the end gives none."""
-        size = min(size, _READ_BYTES)
-        if self._end is not None:
-            size = min(size, self._end - self._position)
-        if size <= 0:
-            return b""
-        if self._process != os.getpid():  # The connection belongs to the parent process.
-            self._response, self._store, self._process = None, self._file.open_store(), os.getpid()
-        data = retried(partial(self._read_once, size), self._file.url, self._position)
-        self._position += len(data)
-        if self._position == self._response_end:
-            self.close()
-        return data
+    def beside(self, name: str) -> File | None:
+        return self._stored.beside(name)
 
-    def _read_once(self, size: int) -> bytes:
-        try:
-            data = (self._response or self._request()).read(size)
-            if not data and self._file.size:
-                self._file.look_up_version(self._store)
-                raise EOFError(f"the response ended before byte {self._file.size}")
-            return data
-        except Exception as error:
-            self.close()
-            if response_of(error)[0] != _RANGE_NOT_SATISFIABLE:
-                raise
-        if self._file.size:
-            raise changed_error(self._file.name, "it is shorter")
-        return b""
 
-    def _request(self) -> Response:
-        start, end = self._position, self._end
-        if self._is_pass and self._store.can_stream:
-            end = None
-        elif self._is_pass:
-            end = min(start + self._range_bytes, end or start + self._range_bytes)
-            self._range_bytes = min(8 * self._range_bytes, _LONGEST_RANGE_BYTES)
-        # With no range to honour, any server sends the file and tells its size.
-        is_whole = self._store.can_stream and not start and end == self._file.size
-        response = self._store.get(start, None if is_whole else end)
-        self._response, self._response_end = response, end
-        self._file.require_version(response.info)
-        if self._looks_up_version:
-            self._file.look_up_version(self._store)
-        if response.start > start:
-            raise EOFError(f"the response starts at byte {response.start}")
-        excess = start - response.start
-        while excess and (skipped := response.read(min(excess, _READ_BYTES))):
-            excess -= len(skipped)
-        return response
-
-    def close(self) -> None:
-        response, self._response = self._response, None
-        if response is not None:
-            with suppress(Exception):
-                response.close()
+def _content_of(file: RemoteFile, info: Info) -> File:
+    return _InflatedFile(file) if info.get("encoding") == "gzip" else file
 
 
 class Remote:
-    """Looking for files on one file system. Names are whole URLs.
+    """One call's search for files on one file system. It asks nothing twice. Names are URLs."""
 
-    fsspec keeps listings for the life of the process, so each look-up here first drops those that
-    could answer it.
-    """
+    def __init__(self, url: str, options: Options) -> None:
+        self.kind, self.options = store_class(url), dict(options or {})
+        self.is_concurrent = self.kind.is_concurrent
+        self._forget()
+        # fsspec keeps listings for the life of the process.
+        retried(lambda: filesystem(url, options), url)[0].invalidate_cache()
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        self._options = options
-        self._system, _ = retried(lambda: filesystem(url, options), url)
-        self.is_concurrent = is_concurrent(url)
-        self._known: dict[str, Info] = {}
-        self._failures: dict[str, OSError] = {}
+    def _forget(self) -> None:
+        # What each look-up gave, and the URLs in each listing.
+        self._known: dict[str, Info | OSError] = {}
+        self._listings: dict[str, list[str]] = {}
+        # All the files of a folder whose URLs begin with one of these are known.
+        self._listed: set[str] = set()
+        self._sorted_urls: list[str] = []
+        self._small_files: dict[str, File] = {}
+        self._with_bytes: deque[RemoteFile] = deque()
+
+    def around(self, url: str) -> Remote:
+        """A copy for a pickle, which knows only of the files whose URLs begin with this one."""
+        if len(urls := self._sorted_urls) != len(self._known):
+            urls = self._sorted_urls = sorted(self._known)
+        (small := copy.copy(self))._forget()
+        for each in urls[bisect_left(urls, url) : bisect_left(urls, url + "\U0010ffff")]:
+            small._known[each] = self._known[each]
+        small._listed = {url} if self._is_listed(url) else set()
+        return small
 
     def is_folder(self, url: str) -> bool:
         if is_http(url):  # fsspec would download the file and look for links in it.
-            return without_query(url).endswith("/")
-        if self._known.get(url, {}).get("size") and self._known[url]["type"] == "file":
-            return False  # An empty object may be there only to mark a folder.
-        path = self._path(url)
-        self._system.invalidate_cache(path)
+            return public_name(url).endswith("/")
+        info = None
+        with suppress(FileNotFoundError, PermissionError):
+            info = None if url.endswith("/") else self._info(url)
+        # An empty object may be there only to mark a folder.
+        if info and (_is_folder(info) or info["size"] != 0):
+            return _is_folder(info)
         try:
-            return bool(retried(lambda: self._system.isdir(path), url))
-        except PermissionError:
-            # The question takes a listing, and reading one object needs no permission for that.
-            with suppress(OSError):
-                if not url.endswith("/") and self._info(url)["type"] != "directory":
-                    return False
-            if re.search(r"[*?\[]", path):
+            self.list_folder(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except PermissionError:  # Reading one object needs no permission to list.
+            if info or _WILDCARD.search(url):
                 return False
             raise
+        return bool(self._listings[url]) or url.endswith("/")
 
-    def file(self, url: str) -> SourceFile:
-        return _remote_file(url, self._options, self._info(url))
+    def file(self, url: str) -> File:
+        if not url.startswith("file://"):
+            return _content_of(RemoteFile(url, info := self._info(url), self), info)
+        # Like a plain path, it may be touched or appended to while it is read.
+        file = local_file(filesystem(url, self.options)[1])
+        file.name = url
+        if isinstance(file, LocalFile):
+            file.access = "serial"  # The fingerprints in saved states depend on it.
+        return file
+
+    def small_file(self, url: str) -> File | None:
+        """A file such as an index, if it is there and may be read."""
+        if url not in self._small_files:
+            try:
+                info = self._info(url, _BESIDE_BYTES)
+            except OSError:
+                return None
+            file = RemoteFile(url, info, self)
+            self._small_files[url] = _content_of(file, info)
+            file.kept = 0, info.pop("head", b"")
+            self._with_bytes.append(file)
+            if len(self._with_bytes) > _BESIDE_FILES:
+                self._with_bytes.popleft().kept = None
+        return self._small_files[url]
 
     def list_folder(self, url: str) -> list[str]:
-        return self._list(url, lambda path: self._system.ls(path, detail=True))
+        """The files in a folder."""
+        return self._list(url, "ls", url.removesuffix("/") + "/")
 
     def glob(self, url: str) -> list[str]:
-        if not re.search(r"[*?\[]", without_query(url)) and url != without_query(url):
+        if is_http(url) and "?" in url and not _WILDCARD.search(url.partition("?")[0]):
             # The question mark began a query. Any failure but absence is worth raising.
             with suppress(FileNotFoundError):
                 self.file(url)
             return []
-        return self._list(url, lambda path: self._system.glob(path, detail=True).values())
+        prefix = _WILDCARD.split(url, maxsplit=1)[0]
+        rest = url[len(prefix) :]
+        if not self.is_concurrent or is_http(url) or not rest or "/" in rest or "**" in rest:
+            return self._list(url, "glob")
+        # The same request gives all that has this prefix, which shows whether there are indexes.
+        if not self._is_listed(prefix):
+            self._list(prefix + "*", "glob", prefix)
+        return [
+            name
+            for name, info in list(self._known.items())
+            if name.startswith(prefix) and "/" not in name[len(prefix) :]
+            if fnmatchcase(name[len(prefix) :], rest)
+            if not isinstance(info, OSError) and not _is_folder(info)
+        ]
 
     def look_up(self, urls: Sequence[str]) -> None:
         """Look these up all at once. A failure is raised later, when its file is asked for."""
-        unknown = [u for u in dict.fromkeys(urls) if not (u in self._known or u in self._failures)]
-        if unknown and self.is_concurrent:
-            self._system.invalidate_cache()
+
+        def look(url: str) -> None:
+            with suppress(FileNotFoundError):  # A missing name may be a pattern.
+                self._info(url)
+
+        if self.is_concurrent and not self.kind.is_rationed:
+            unknown = [url for url in dict.fromkeys(urls) if url not in self._known]
             with suppress(OSError):
-                map_requests(self._request_info, unknown)
+                list(ordered_map(look, unknown, REQUESTS, ahead=4 * REQUESTS))
 
-    def _info(self, url: str) -> Info:
-        # If it has failed, a busy server has been waited for once already.
-        if url not in self._known and url not in self._failures:
-            self._system.invalidate_cache(self._path(url))
-            self._request_info(url)
-        if url in self._failures:
-            raise self._failures[url]
-        return self._known[url]
+    def _is_listed(self, url: str) -> bool:
+        return any(url[:end] in self._listed for end in range(url.rfind("/") + 1, len(url) + 1))
 
-    def _request_info(self, url: str) -> None:
-        try:
-            self._known[url] = _look_up(url, self._options)
-        except OSError as error:
-            self._failures[url] = error
-            if not isinstance(error, FileNotFoundError):  # A missing name may be a pattern.
-                raise
+    def _info(self, url: str, head_bytes: int = 0) -> Info:
+        if url not in self._known and not self._is_listed(url):
+            store = partial(self.kind, url, self.options)
+            try:
+                found = self._known[url] = retried(lambda: store().look_up(head_bytes), url)
+                if self.kind.is_rationed and not _is_folder(found):
+                    self.list_folder(url.rpartition("/")[0])  # fsspec has just fetched it.
+            except OSError as error:  # A busy server has been waited for, and once is enough.
+                self._known[url] = error.with_traceback(None)
+        info = self._known.get(url) or not_found(url)
+        if isinstance(info, OSError):
+            # A copy, since a raised error holds its callers' frames.
+            raise copy.copy(info) from info.__cause__
+        return info
 
-    def _path(self, url: str) -> str:
-        return retried(lambda: filesystem(url, self._options), url)[1]
+    def _list(self, asked: str, method: str, prefix: str | None = None) -> list[str]:
+        """The files that fsspec's `ls` or `glob` finds, which are all that begin with `prefix`."""
+        if asked not in self._listings:
+            store = retried(partial(self.kind, asked, self.options), asked)
+            found = retried(partial(getattr(store.system, method), store.path, detail=True), asked)
+            entries = list(found.values() if isinstance(found, Mapping) else found)
+            folders = {entry["name"].rstrip("/") for entry in entries if _is_folder(entry)}
+            folders |= {entry["name"].rpartition("/")[0] for entry in entries}
+            urls = [_url_of(entry["name"], asked, store.path) for entry in entries]
+            for url, entry in zip(urls, entries, strict=True):
+                if _is_folder(entry) or _is_marker(entry, folders):
+                    self._known[url] = {"type": "directory", "size": 0}
+                elif entry.get("size") is not None:
+                    self._known[url] = store.describe(entry)
+            # Given a file, `ls` gives that file.
+            self._listings[asked] = [url for url in urls if method == "glob" or url != asked]
+            if prefix and self.is_concurrent and not is_http(asked):  # A page may omit links.
+                self._listed.add(prefix)
+        infos = ((url, self._known.get(url)) for url in self._listings[asked])
+        return [url for url, info in infos if not isinstance(info, dict) or not _is_folder(info)]
 
-    def _list(self, asked: str, entries_at: Callable[[str], Iterable[Info]]) -> list[str]:
-        """The URLs of the files among the entries, written with the host that was asked for."""
-        path = self._path(asked)
-        self._system.invalidate_cache()
-        entries = retried(lambda: list(entries_at(path)), asked)
-        # In a chain such as `simplecache::zip://*::s3://b/a.zip`, the first URL names the files.
-        links = asked.split("::")
-        place = next(place for place, link in enumerate(links) if "://" in link)
-        link, path = links[place], path.strip("/")
-        prefix = link[: link.rfind(path)] if path and path in link else link.removesuffix("/") + "/"
-        urls = []
-        for info in _files_among(entries):
-            name = info["name"] if "://" in info["name"] else prefix + info["name"].lstrip("/")
-            urls.append("::".join([*links[:place], name, *links[place + 1 :]]))
-            if info.get("size") is not None:
-                self._known[urls[-1]] = info
-        return urls
+
+def _is_folder(entry: Info) -> bool:
+    return bool(entry["type"] == "directory")
 
 
-def _files_among(entries: list[Info]) -> list[Info]:
-    """Leave out folders, and the empty objects by which consoles and Hadoop mark a folder."""
-    folders = {info["name"].rstrip("/") for info in entries if info["type"] == "directory"}
-    folders |= {info["name"].rpartition("/")[0] for info in entries}
+def _is_marker(entry: Info, folders: set[str]) -> bool:
+    """Whether it is one of the empty objects by which consoles and Hadoop mark a folder."""
+    name: str = entry["name"]
+    is_named_so = name in folders or name.endswith("_$folder$")
+    return name.endswith("/") or (is_named_so and entry.get("size") == 0)
 
-    def is_marker(info: Info) -> bool:
-        name = info["name"]
-        is_named_so = name in folders or name.endswith("_$folder$")
-        return name.endswith("/") or (is_named_so and info.get("size") == 0)
 
-    return [info for info in entries if info["type"] != "directory" and not is_marker(info)]
+def _url_of(name: str, asked: str, path: str) -> str:
+    """A name from the listing of `asked`, which is `path` to fsspec, written as that URL was.
+
+    The two share their end and may differ before it: `abfss://box@account.example/d` is `box/d`.
+    """
+    # In a chain such as `simplecache::zip://*::s3://b/a.zip`, the first URL names the files.
+    links = asked.split("::")
+    place = next(place for place, link in enumerate(links) if "://" in link)
+    if "://" not in name:
+        link, path = re.sub("(?<![:/])/+$", "", links[place]), path.strip("/")
+        shared = len(os.path.commonprefix([link[::-1], path[::-1]]))  # noqa: RUF071
+        before = link[: len(link) - shared] if path else link.removesuffix("/") + "/"
+        name = before + name.lstrip("/")[len(path) - shared :]
+    return "::".join([*links[:place], name, *links[place + 1 :]])

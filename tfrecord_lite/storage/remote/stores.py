@@ -1,28 +1,40 @@
-"""One request to each kind of remote storage: HTTP, S3, or any other fsspec file system.
+"""One request to each kind of remote storage. Nothing here retries or compares versions.
 
-Nothing here retries or compares versions. All that reaches below fsspec's common interface, to
-aiohttp or to boto, is in this module.
+`Store` serves any fsspec file system. fsspec hides the headers of a response, so checking the
+version then takes a second request. The subclasses go below it to spare that one.
 """
 
 from __future__ import annotations
 
-import io
-import math
 import os
 import re
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from functools import cache
+from typing import Any, TypeAlias
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies_environment
 
 from ...errors import import_extra
 from ..parallel import REQUESTS
-from .retries import BUSY_STATUSES, response_of
+from .retries import BUSY_STATUSES, StatusError, response_of
 
-Info = Mapping[str, Any]
+# A file's `type` and `size`, a version under one of the `VERSION_KEYS`, any content `encoding`,
+# and what its store adds.
+Info: TypeAlias = dict[str, Any]
+# A response's body in lists of pieces. Each comes with what the response says of the file, and with
+# the `start` of the body in it.
+Response: TypeAlias = Generator[tuple[Info, list[bytes]], None, None]
+Options: TypeAlias = Mapping[str, Any] | None
 
-_S3_PREFIXES = ("s3://", "s3a://")
+# What changes when a file is replaced, the most telling first. An ETag on Google's storage also
+# changes with the metadata, and `CRC` is that of a member of a zip archive.
+VERSION_KEYS = (
+    *("generation", "ETag", "etag", "X-Linked-Etag", "xet_hash"),
+    *("mtime", "LastModified", "Last-Modified", "created", "CRC"),
+)
+_STREAMED_BYTES, _LONGEST_PULL_BYTES = 1 << 19, 1 << 23
 # For each HTTP host, whether it has lately honoured a `Range` header, or has said that it does.
 _range_support: dict[str, bool] = {}
 
@@ -38,121 +50,110 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def is_concurrent(url: str) -> bool:
-    """Whether threads can make requests for this URL at once, and gain by it.
-
-    Others, such as an archive, a cache or an FTP session, share a file position or a connection.
-    """
-    if "::" in url:
-        return False
-    if is_http(url) or url.startswith("hf://"):
-        return True
+def store_class(url: str) -> type[Store]:
     fsspec = import_extra("fsspec", "remote", "Using a URL")
-    return bool(fsspec.get_filesystem_class(url.partition("://")[0]).async_impl)
+    if "::" in url:
+        return Store
+    system = fsspec.get_filesystem_class(url.partition("://")[0])
+    if is_http(url):
+        return _HttpStore
+    library = system.__module__.partition(".")[0]
+    # Zonal buckets need gRPC, so a user may still ask for that with gcsfs's own switch.
+    if library == "gcsfs" and os.getenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT") not in ("true", "1"):
+        return _GcsStore
+    known = {"s3fs": _S3Store, "adlfs": _AzureStore, "huggingface_hub": _HubStore}
+    return known.get(library, _AsyncStore if system.async_impl else Store)
 
 
-def reports_version(url: str) -> bool:
-    return is_http(url) or url.startswith(_S3_PREFIXES)
-
-
-def known_range_support(url: str) -> bool | None:
-    """Whether the server honours `Range`, or None if no response has shown that yet."""
-    return _range_support.get(urlsplit(url).netloc) if is_http(url) else True
-
-
-def filesystem(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+def filesystem(url: str, options: Options) -> tuple[Any, str]:
     """The file system and the path in it. Asked for anew each time, as none survives a fork."""
     fsspec = import_extra("fsspec", "remote", "Using a URL")
-    options = dict(options or {})
-    if is_http(url):
-        options.setdefault("get_client", _session_without_limit)
-    elif url.startswith(_S3_PREFIXES) and "::" not in url:
-        # Boto keeps only ten connections. Passing `config_kwargs` would hide the configured ones.
-        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs")
-        config = options.get("config_kwargs", configured) or {}
-        options["config_kwargs"] = {"max_pool_connections": REQUESTS, **config}
-    system, path = fsspec.core.url_to_fs(url, **options)
+    links, given = url.split("::"), dict(options or {})
+    protocols = [link.partition("://")[0] for link in links]
+    # In a chain, each link's options are under its protocol, and the rest belong to the first.
+    by_link = [dict(given.pop(protocol, {})) for protocol in protocols]
+    by_link[0] |= given
+    arguments = {}
+    for place, (protocol, own) in enumerate(zip(protocols, by_link, strict=True)):
+        if "://" in links[place]:
+            own = fsspec.config.conf.get(protocol, {}) | own
+            used = store_class(links[place]).configure(own) or protocol
+            links[place], protocol = used + links[place].removeprefix(protocol), used
+        if own:
+            arguments[protocol] = own
+    system, path = fsspec.core.url_to_fs("::".join(links), **arguments)
     if type(system).async_impl:
         _systems.add(system)
     return system, path
 
 
-async def _session_without_limit(**options: Any) -> Any:
-    """Each file being streamed holds a connection, and a shuffle streams 16 files per source.
-
-    With aiohttp's default limit of 100, the next file would wait for ever for one of them.
-    """
-    aiohttp = import_extra("aiohttp", "remote", "Using an HTTP URL")
-    if "connector" not in options:
-        options["connector"] = aiohttp.TCPConnector(limit=0)
-    return aiohttp.ClientSession(**options)
-
-
-class Response(NamedTuple):
-    """A body that begins at byte `start` of the file, and what came with it about the file."""
-
-    start: int
-    info: Info
-    read: Callable[[int], bytes]
-    close: Callable[[], object]
-
-
-def _downloaded(start: int, info: Info, data: bytes) -> Response:
-    body = io.BytesIO(data)
-    return Response(start, info, body.read, body.close)
-
-
 class Store:
     """One path on any fsspec file system. It serves one call, or one pass over the file."""
 
-    # Whether a response can stay open to the file's end. If not, `get` needs an `end`.
-    can_stream = False
-    # Whether responses name the file's version. If not, only `info` does.
+    # Whether threads can make requests at once. In an archive or an FTP session they cannot.
+    is_concurrent = False
+    # Whether responses name the file's version. If not, only `look_up` does.
     reports_version = False
+    # Whether `get` may be given no `end`, and keeps the response open while it is read.
+    can_stream = False
+    # Whether requests count against a limit, and a look-up lists the file's folder.
+    is_rationed = False
+    # It stays open because a compressed member of an archive can only be read forwards.
+    _file: Any = None
 
-    def __init__(self, system: Any, path: str) -> None:
-        self.system, self.path = system, path
-        # Open files that no thread is reading. They stay open because a compressed member of an
-        # archive can only be read forwards.
-        self._idle_files: list[Any] = []
+    def __init__(self, url: str, options: Options, info: Info | None = None) -> None:
+        """`info` is what `describe` gave, if the file has been found already."""
+        self.info = info or {}
+        self.system, self.path = filesystem(url, options)
 
-    def info(self, head_bytes: int = 0) -> Info:
-        """fsspec's details of the file, perhaps from a cached listing.
+    @staticmethod
+    def configure(options: dict[str, Any]) -> str | None:
+        """Add our defaults to the user's options. May give another protocol to use."""
+        return None
 
-        If it takes no extra request, `head` holds up to `head_bytes` of the file's first bytes.
-        """
-        return self.system.info(self.path)
+    @staticmethod
+    def serves_ranges(url: str) -> bool | None:
+        """Whether the server honours `Range`, or None if no response has shown that yet."""
+        return True
+
+    def describe(self, details: Mapping[str, Any]) -> Info:
+        """What we keep of fsspec's details of a file."""
+        version = [(key, details[key]) for key in VERSION_KEYS if details.get(key)][:1]
+        return {"type": details["type"], "size": details.get("size"), **dict(version)}
+
+    def look_up(self, head_bytes: int = 0) -> Info:
+        """If it takes no further request, `head` holds up to `head_bytes` of the first bytes."""
+        return self.describe(self.system.info(self.path))
+
+    def _look_up_by_reading(self, head_bytes: int) -> Info:
+        with closing(self.get(0, head_bytes)) as response:
+            info, pieces = next(response)
+        return {**info, "type": "file", "head": b"".join(pieces)[:head_bytes]}
 
     def get(self, start: int, end: int | None) -> Response:
-        assert end is not None
-        if self.system.async_impl:
-            return _downloaded(start, {}, self.system.cat_file(self.path, start=start, end=end))
-        try:
-            file = self._idle_files.pop()
-        except IndexError:
-            file = self._open()
-        try:
-            file.seek(start)
-            data = file.read(end - start)
-        except BaseException:
-            file.close()
-            raise
-        self._idle_files.append(file)
-        return _downloaded(start, {}, data)
-
-    def _open(self) -> Any:
         from fsspec.caching import BaseCache, ReadAheadCache
 
-        file = self.system.open(self.path, "rb")
-        # By default a read fetches megabytes more than it asks for. Not every file system accepts
-        # `cache_type`, so the cache is replaced afterwards.
-        if isinstance(cache := getattr(file, "cache", None), ReadAheadCache):
-            file.cache = BaseCache(cache.blocksize, cache.fetcher, cache.size)
-        return file
+        assert end is not None
+        if self._file is None:
+            self._file = self.system.open(self.path, "rb")
+            # By default a read fetches megabytes more than it asks for. Not every file system
+            # accepts `cache_type`, so the cache is replaced afterwards.
+            if isinstance(old := getattr(self._file, "cache", None), ReadAheadCache):
+                self._file.cache = BaseCache(old.blocksize, old.fetcher, old.size)
+        self._file.seek(start)
+        yield {"start": start}, [self._file.read(end - start)]
 
     def close(self) -> None:
-        while self._idle_files:
-            self._idle_files.pop().close()
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+class _AsyncStore(Store):
+    is_concurrent = True
+
+    def get(self, start: int, end: int | None) -> Response:
+        yield {"start": start}, [self.system.cat_file(self.path, start=start, end=end)]
 
     def _wait_for(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a coroutine function on the file system's event loop."""
@@ -161,22 +162,26 @@ class Store:
         return sync(self.system.loop, function, *arguments)
 
 
-class _S3Store(Store):
-    """s3fs's `cat_file` drops the ETag of the response, so the object is asked for directly."""
-
+class _S3Store(_AsyncStore):
     reports_version = True
 
-    def __init__(self, system: Any, path: str, version_id: str | None) -> None:
-        super().__init__(system, path)
-        bucket, key, version_in_path = system.split_path(path)
-        self._arguments = {"Bucket": bucket, "Key": key, **system.req_kw}
-        if system.version_aware and (version_id := version_in_path or version_id):
-            self._arguments["VersionId"] = version_id
+    @staticmethod
+    def configure(options: dict[str, Any]) -> None:
+        config = options.get("config_kwargs") or {}
+        options["config_kwargs"] = {"max_pool_connections": REQUESTS, **config}  # Boto keeps ten.
+
+    def describe(self, details: Mapping[str, Any]) -> Info:
+        return super().describe(details) | {"VersionId": details.get("VersionId")}
+
+    def look_up(self, head_bytes: int = 0) -> Info:
+        return self._look_up_by_reading(head_bytes) if head_bytes else super().look_up()
 
     def get(self, start: int, end: int | None) -> Response:
-        assert end is not None
-        wanted = f"bytes={start}-{end - 1}"
-        answer = self.system.call_s3("get_object", Range=wanted, **self._arguments)
+        bucket, key, version = self.system.split_path(self.path)
+        arguments = {"Bucket": bucket, "Key": key, **self.system.req_kw}
+        if self.system.version_aware and (version := version or self.info.get("VersionId")):
+            arguments["VersionId"] = version
+        answer = self.system.call_s3("get_object", Range=_range(start, end), **arguments)
 
         # The body is read at once, since one left open would hold one of boto's few connections.
         async def read_body() -> bytes:
@@ -185,27 +190,101 @@ class _S3Store(Store):
             finally:
                 answer["Body"].close()
 
-        first, size = _content_range(answer.get("ContentRange"), start)
-        info = {"ETag": answer.get("ETag"), "size": size}
-        return _downloaded(first, info, self._wait_for(read_body))
+        info = _content_range(answer.get("ContentRange"), start) | {"ETag": answer.get("ETag")}
+        yield info, [self._wait_for(read_body)]
 
 
-class _HttpStore(Store):
+class _AzureStore(_AsyncStore):
+    reports_version = True
+
+    def describe(self, details: Mapping[str, Any]) -> Info:
+        encoding = getattr(details.get("content_settings"), "content_encoding", None)
+        return super().describe(details) | {"encoding": encoding}
+
+    def get(self, start: int, end: int | None) -> Response:
+        assert end is not None
+        container, blob, version = self.system.split_path(self.path)
+        options = {"version_id": version, **getattr(self.system, "_timeout_kwargs", {})}
+        if self.info["encoding"]:  # The client would try to inflate each range by itself.
+            options["decompress"] = False
+
+        async def download() -> tuple[Info, list[bytes]]:
+            async with self.system.service_client.get_blob_client(container, blob) as client:
+                answer = await client.download_blob(start, end - start, **options)
+                return {"start": start, "etag": answer.properties.etag}, [await answer.readall()]
+
+        yield self._wait_for(download)
+
+
+class _HubStore(Store):
+    """Reads with huggingface_hub's session and with no file system.
+
+    That library makes one file system for each thread, and each would spend API calls, of which the
+    Hub allows a few hundred in five minutes.
+    """
+
+    is_concurrent = reports_version = is_rationed = True
+
+    def __init__(self, url: str, options: Options, info: Info | None = None) -> None:
+        self.info = info or {}
+        self._hub = import_extra("huggingface_hub", "remote", "Using an hf:// URL")
+        if not info:
+            super().__init__(url, options)
+
+    def describe(self, details: Mapping[str, Any]) -> Info:
+        if details["type"] != "file":
+            return super().describe(details)
+        place = self.system.resolve_path(details["name"])
+        if hasattr(place, "repo_id"):  # `url` would search the whole listing for each file.
+            where = {"repo_type": place.repo_type, "revision": place.revision}
+            address = self._hub.hf_hub_url(
+                place.repo_id, place.path_in_repo, endpoint=self.system.endpoint, **where
+            )
+        else:
+            address = self.system.url(details["name"])
+        content = (details.get("lfs") or {}).get("sha256") or details.get("blob_id")
+        info = super().describe({**details, "X-Linked-Etag": content})
+        return info | {"address": address, "token": self.system.token}
+
+    def get(self, start: int, end: int | None) -> Response:
+        headers = self._hub.utils.build_hf_headers(token=self.info["token"])
+        headers |= {"Range": _range(start, end), "Accept-Encoding": "identity"}
+        answer = self._hub.get_session().get(self.info["address"], headers=headers, timeout=60)
+        if answer.status_code >= 400:
+            raise StatusError(answer.status_code, answer.headers)
+        # The Hub names the content in its redirect. The ETag of its CDN is another one.
+        named = [*answer.history, answer][0].headers
+        info = _body_info(answer.status_code, answer.headers, start)
+        info |= {"X-Linked-Etag": named.get("X-Linked-Etag"), "xet_hash": named.get("X-Xet-Hash")}
+        yield info, [answer.content]
+
+
+class _HttpStore(_AsyncStore):
     """Uses fsspec's session and options, but not its methods, which hide statuses and headers."""
 
     can_stream = reports_version = True
 
-    def info(self, head_bytes: int = 0) -> Info:
+    @staticmethod
+    def configure(options: dict[str, Any]) -> str | None:
+        _obey_proxies(options, "client_kwargs")
+        if "get_client" not in options:
+            options.update(get_client=_new_session, encoded=True)
+        return None
+
+    @staticmethod
+    def serves_ranges(url: str) -> bool | None:
+        return _range_support.get(urlsplit(url).netloc)
+
+    def look_up(self, head_bytes: int = 0) -> Info:
         try:
-            info = self._info_with_head(head_bytes) if head_bytes else self._look("HEAD")
+            info = self._look_up_by_reading(head_bytes) if head_bytes else self._look("HEAD")
             if info["size"] is not None:
                 return info
         except Exception as error:
             status = response_of(error)[0]
             if status in BUSY_STATUSES or (head_bytes and status in (401, 403, 404, 410)):
                 raise
-        # A URL is signed for one method, and some servers answer only GET.
-        return self._look("GET")
+        return self._look("GET")  # A URL is signed for one method, and some servers have no HEAD.
 
     def _look(self, method: str) -> Info:
         answer = self._wait_for(self._request, method, {})
@@ -214,77 +293,175 @@ class _HttpStore(Store):
             _range_support[urlsplit(self.path).netloc] = True
         else:
             _range_support.pop(urlsplit(self.path).netloc, None)
-        return {**_http_info(answer), "type": "file"}
-
-    def _info_with_head(self, size: int) -> Info:
-        with closing(self.get(0, size)) as response:
-            head = b""
-            while len(head) < size and (piece := response.read(size - len(head))):
-                head += piece
-        return {**response.info, "head": head}
+        return _http_info(answer, 0, None) | {"type": "file"}
 
     def get(self, start: int, end: int | None) -> Response:
-        last = "" if end is None else end - 1
-        headers = {"Range": f"bytes={start}-{last}"} if start or end else {}
-        answer = self._wait_for(self._request, "GET", headers)
-        # A server may ignore the range and send the whole file, which may be all that was asked.
-        is_partial, info = answer.status == 206, _http_info(answer)
-        if is_partial or start or (end and end < (info["size"] or math.inf)):
-            _range_support[urlsplit(self.path).netloc] = is_partial
-        first = _content_range(answer.headers.get("Content-Range"), start)[0] if is_partial else 0
-        if is_partial and "Content-Range" not in answer.headers and answer.content_length:
-            # The size is not stated, but a range that stops early has stopped at the file's end.
-            stop = start + answer.content_length
-            info = {**info, "size": stop if stop < (end or math.inf) else None}
-        return Response(
-            first,
-            info,
-            lambda size: self._wait_for(answer.content.read, size),
-            lambda: self._release(answer),
-        )
+        wanted = _STREAMED_BYTES if end is None else min(end - start, _LONGEST_PULL_BYTES)
+        size = self.info.get("size", 0)
+        is_ranged = size is not None and (start or end not in (None, size))
+
+        # One coroutine for both. Crossing threads for each chunk would take most of our time, and
+        # aiohttp drops what has arrived but was not yet read when a connection is cut.
+        async def begin() -> tuple[Any, list[bytes]]:
+            answer = await self._request("GET", {"Range": _range(start, end)} if is_ranged else {})
+            return answer, await _pull(answer, wanted)
+
+        answer, pieces = self._wait_for(begin)
+        try:
+            info = _http_info(answer, start, end)
+            # A server that ignores a range sends the whole file, which may be all that was asked.
+            is_partial = answer.status == 206
+            if is_partial or (is_ranged and (start or (end or 0) < (info["size"] or 0))):
+                _range_support[urlsplit(self.path).netloc] = is_partial
+            yield info, pieces
+            while pieces := self._wait_for(_pull, answer, max(wanted, _STREAMED_BYTES)):
+                yield info, pieces
+        finally:
+            self._release(answer)
 
     async def _request(self, method: str, headers: dict[str, str]) -> Any:
-        options = dict(self.system.kwargs)
-        options["headers"] = {
-            **options.get("headers", {}),
-            "Accept-Encoding": "identity",
-            **headers,
-        }
-        session = await self.system.set_session()
-        send = session.head if method == "HEAD" else session.get
-        url = self.system.encode_url(self.path)
-        answer = await send(url, **{"allow_redirects": True, **options})
-        answer.raise_for_status()
+        session, url, options = await self._connection()
+        headers = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        options = {"allow_redirects": True, **options, "headers": headers, "auto_decompress": False}
+        answer = await session.request(method, url, **options)
+        if answer.status >= 400:
+            answer.release()
+            raise StatusError(answer.status, answer.headers)
         return answer
+
+    async def _connection(self) -> tuple[Any, Any, Mapping[str, Any]]:
+        """The aiohttp session, the URL, and the other arguments of a request."""
+        session = await self.system.set_session()
+        return session, self.system.encode_url(self.path), self.system.kwargs
 
     def _release(self, answer: Any) -> None:
         """Without waiting, since the garbage collector may call this on the loop's own thread."""
         self.system.loop.call_soon_threadsafe(answer.release)
 
 
-def _http_info(answer: Any) -> Info:
-    headers, size = answer.headers, None
-    if answer.status == 206:
-        size = _content_range(headers.get("Content-Range"), 0)[1]
-    elif headers.get("Content-Encoding", "") in ("", "identity"):
-        size = answer.content_length
-    return {"size": size, **{key: headers.get(key) for key in ("ETag", "Last-Modified")}}
+class _GcsStore(_HttpStore):
+    """Google's storage over its JSON API alone.
+
+    By default gcsfs also starts gRPC, which crashes in a forked process, and lists a prefix along
+    with every look-up.
+    """
+
+    can_stream = False  # Open responses would use up the hundred connections of gcsfs's session.
+
+    @staticmethod
+    def configure(options: dict[str, Any]) -> str:
+        _obey_proxies(options, "session_kwargs")
+        return _gcs_without_grpc()
+
+    @staticmethod
+    def serves_ranges(url: str) -> bool:
+        return True
+
+    def describe(self, details: Mapping[str, Any]) -> Info:
+        info = super().describe(details)
+        if details.get("contentEncoding") != "gzip":
+            return info
+        is_sent_as_stored = "no-transform" in details.get("cacheControl", "")
+        return info | ({"encoding": "gzip"} if is_sent_as_stored else {"size": None})
+
+    def look_up(self, head_bytes: int = 0) -> Info:
+        bucket, key, generation = self.system.split_path(self.path)
+        if not key:
+            return {"type": "directory", "size": 0}
+        if head_bytes:
+            return super().look_up(head_bytes)
+        request = "GET", "b/{}/o/{}", bucket, key
+        found = self.system.call(*request, json_out=True, generation=generation)
+        return self.describe({**found, "type": "file", "size": int(found["size"])})
+
+    async def _connection(self) -> tuple[Any, Any, Mapping[str, Any]]:
+        system, options = self.system, {"timeout": self.system.requests_timeout}
+        options |= {"headers": system._get_headers(None), "params": system._get_params({})}
+        return await system._set_session(), system.url(self.path), options
 
 
-def _content_range(header: str | None, asked_start: int) -> tuple[int, int | None]:
+@cache
+def _gcs_without_grpc() -> str:
+    """Register gcsfs's plain class under a protocol of our own, which works in chains too."""
+    import fsspec
+
+    plain, protocol = import_extra("gcsfs.core", "remote", "Using gs://").GCSFileSystem, "gsjson"
+    subclass = type("GCSFileSystem", (plain,), {"protocol": (*plain.protocol, protocol)})
+    fsspec.register_implementation(protocol, subclass, clobber=True)
+    return protocol
+
+
+async def _pull(answer: Any, size: int) -> list[bytes]:
+    """At least `size` bytes, unless the body ends. A failure after some comes at the next call."""
+    pieces: list[bytes] = []
+    try:
+        while size > 0 and (piece := await answer.content.readany()):
+            pieces.append(piece)
+            size -= len(piece)
+    except Exception:
+        if not pieces:
+            answer.release()
+            raise
+    return pieces
+
+
+def _obey_proxies(options: dict[str, Any], key: str) -> None:
+    """Only if there is one, since aiohttp then starts every request on a thread."""
+    if getproxies_environment().keys() & {"http", "https"}:
+        options[key] = {"trust_env": True, **(options.get(key) or {})}
+
+
+async def _new_session(**options: Any) -> Any:
+    aiohttp = import_extra("aiohttp", "remote", "Using an HTTP URL")
+    url_class = import_extra("yarl", "remote", "Using an HTTP URL").URL
+
+    def new_request(method: str, url: Any, **others: Any) -> Any:
+        """A signature covers the URL's exact bytes, so quote only what cannot be sent as it is."""
+        path = quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", url.raw_path_qs), "%/?:@!$&'()*+,;=[]")
+        origin = url_class(str(url.origin()))
+        return aiohttp.ClientRequest(method, url_class(f"{origin}{path}", encoded=True), **others)
+
+    if "connector" not in options:
+        # Each file being streamed holds a connection, and a shuffle streams 16 files per source.
+        # With the default limit of 100, the next file would wait for ever for one of them.
+        options["connector"] = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)  # And none for the whole
+    defaults = {"timeout": timeout, "requote_redirect_url": False, "request_class": new_request}
+    return aiohttp.ClientSession(**defaults | options)
+
+
+def _range(start: int, end: int | None) -> str:
+    return f"bytes={start}-{'' if end is None else end - 1}"
+
+
+def _http_info(answer: Any, start: int, end: int | None) -> Info:
+    info, headers = _body_info(answer.status, answer.headers, start), answer.headers
+    if answer.status == 206 and "Content-Range" not in headers and answer.content_length:
+        # The size is not stated, but a range that stops early has stopped at the file's end.
+        stop = start + answer.content_length
+        info["size"] = None if stop == end else stop
+    info["generation"] = headers.get("X-Goog-Generation")
+    return info | {key: headers.get(key) for key in ("ETag", "Last-Modified")}
+
+
+def _body_info(status: int, headers: Mapping[str, str], asked_start: int) -> Info:
+    info: Info = {"start": 0, "size": None}
+    if status == 206:
+        info = _content_range(headers.get("Content-Range"), asked_start)
+    elif length := headers.get("Content-Length"):
+        info["size"] = int(length)
+    # Google inflates an object that was stored with an encoding, and then ignores ranges.
+    stored = headers.get("X-Goog-Stored-Content-Encoding", "identity")
+    encoding = headers.get("Content-Encoding", "identity")
+    return (
+        info
+        | {"encoding": encoding}
+        | ({"size": None} if stored not in ("identity", encoding) else {})
+    )
+
+
+def _content_range(header: str | None, asked_start: int) -> Info:
     """The first byte and the file's size, from a header such as `bytes 10-19/500`."""
     match = re.match(r"bytes (\d+)-\d+/(\d+)?", header or "")
-    if not match:
-        return asked_start, None
-    return int(match[1]), int(match[2]) if match[2] else None
-
-
-def open_store(url: str, options: Mapping[str, Any] | None, version_id: str | None = None) -> Store:
-    """`version_id` picks one version of an S3 object, if the file system is `version_aware`."""
-    system, path = filesystem(url, options)
-    if is_http(url):
-        return _HttpStore(system, path)
-    # Asked of the class, since a caching file system passes on the attributes of the one it wraps.
-    if hasattr(type(system), "call_s3"):
-        return _S3Store(system, path, version_id)
-    return Store(system, path)
+    size = int(match[2]) if match and match[2] else None
+    return {"start": int(match[1]) if match else asked_start, "size": size}
