@@ -30,7 +30,7 @@ from ..records.compression import compression_of, compression_ratio
 from ..records.stream import stream
 from ..schema.dtypes import KIND_NAMES, Array, Kind
 from ..schema.schema import Schema
-from ..storage.files import SourceFile
+from ..storage.files import File
 from ..tfds.description import FEATURES_NAME, Leaf
 from ..tfds.folder import TfdsFolder, find_tfds_folder
 from ..tfds.schemas import schema_from_tfds
@@ -55,7 +55,7 @@ class Sample:
     """
 
     def __init__(
-        self, files: Sequence[SourceFile], settings: Settings, records: int | None = None
+        self, files: Sequence[File], settings: Settings, records: int | None = None
     ) -> None:
         self.files, self.settings, self._requested = files, settings, records
         self.records_seen = self.files_seen = self._whole_files = 0

@@ -17,7 +17,6 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from ..errors import CorruptRecordError
 
 Location: TypeAlias = str | os.PathLike[str]
-State: TypeAlias = dict[str, Any]
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _PIECE_BYTES = 1 << 18
@@ -161,47 +160,11 @@ class File:
     def can_reopen(self) -> bool:
         return self.access != "once"
 
-    @property
-    def can_seek_cheaply(self) -> bool:
-        return self.access == "local"
-
-    @property
-    def is_concurrent(self) -> bool:
-        return self.access == "remote"
-
     def head(self, size: int) -> bytes:
         return self.read(0, size)
 
     def read_all(self) -> bytes:
         return self.read()
-
-    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        return list(map(self.read, starts, sizes))
-
-    def range_reader(self) -> AbstractContextManager[Callable[[int, int], bytes]]:
-        return nullcontext(self.read)
-
-    def modified(self) -> float | None:
-        return None
-
-    def identity(self) -> str | None:
-        return self.version
-
-    def is_uncached(self, position: int) -> bool:
-        return False
-
-    def prefetch(self, starts: list[int], sizes: list[int]) -> None:
-        pass
-
-    def rewindable(self) -> AbstractContextManager[None]:
-        return peeking([self])
-
-    def to_state(self) -> State:
-        labels = {"name": self.name, "records": self.records, "split": self.split}
-        return labels | {"part": self.part and tuple(self.part)} | self._state()
-
-    def _state(self) -> State:
-        raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
 
     # END OF FORMER NAMES
 
@@ -287,11 +250,6 @@ class SeekableObject(File):
         if not self.is_picklable:
             raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
         return vars(self)
-
-    def _state(self) -> State:
-        if not self.is_picklable:
-            return super()._state()
-        return {"kind": "memory", "data": self._file.getvalue()[self._origin :]}
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
         return nullcontext(_ObjectStream(self._read_at, self._origin + start))
@@ -384,10 +342,6 @@ def peeking(files: Iterable[File]) -> Iterator[None]:
         for file in files:
             if isinstance(file, SeekableObject):
                 file.rewind()
-
-
-def left_in_place(files: Iterable[File]) -> AbstractContextManager[None]:
-    return peeking(file for file in files if not isinstance(file, Pipe))
 
 
 SourceFile = File

@@ -10,15 +10,15 @@ from __future__ import annotations
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from crc32c import crc32c
 
-from .files import File, Pipe, State, changed_error, fill, joined
+from .files import File, Pipe, changed_error, fill, joined
 
 # Past this, reading straight into place saves more than slicing the target costs.
 _LONG_RANGE_BYTES = 1 << 12
@@ -39,16 +39,6 @@ class LocalFile(File):
         # The program may change its folder between naming a file and reading it.
         self.name, self.path, self.size = name, os.path.abspath(name), size
         self._known = version or LocalVersion(None)
-
-    def _state(self) -> State:
-        version = self._known.to_state()
-        return {"kind": "local", "path": self.path, "size": self.size, "version": version}
-
-    @staticmethod
-    def from_state(state: State) -> LocalFile:
-        file = LocalFile(state["path"], state["size"], LocalVersion.from_state(state["version"]))
-        file.name = state["name"]
-        return file
 
     def open_descriptor(self) -> int:
         # Not io.FileIO, which makes the same `fstat` call as our check but hides the result.
@@ -72,13 +62,6 @@ class LocalFile(File):
         finally:
             os.close(descriptor)
 
-    @contextmanager
-    def range_reader(self) -> Iterator[Callable[[int, int], bytes]]:
-        with self.open() as stream:
-            descriptor = stream.file.fileno()
-            yield lambda start, size: read_at(descriptor, size, start)
-            self.require_unchanged(descriptor)
-
     def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
         with io.FileIO(descriptor := self.open_descriptor()) as file:
             if len(target) < min(_LONG_RANGE_BYTES * len(starts), _LONGEST_READ):
@@ -93,6 +76,7 @@ class LocalFile(File):
             self.require_unchanged(descriptor)
 
     def is_uncached(self, position: int) -> bool:
+        """Whether this byte is known to be on a disk and not in the page cache."""
         if not hasattr(os, "RWF_NOWAIT"):  # Only Linux has it.
             return False
         try:
@@ -103,6 +87,7 @@ class LocalFile(File):
         return False
 
     def prefetch(self, starts: list[int], sizes: list[int]) -> None:
+        """Have the system start reading these ranges. Call it only once `is_uncached` was true."""
         with suppress(OSError), io.FileIO(self.path) as file:
             for start, size in zip(starts, sizes, strict=True):
                 os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
@@ -117,9 +102,6 @@ class LocalFile(File):
         path = self.path[: self.path.rindex(os.sep) + 1] + name
         # Most such files do not exist, which `access` says in a third of the time.
         return local_file(path) if os.access(path, os.F_OK) and os.path.isfile(path) else None
-
-    def modified(self) -> float:
-        return os.path.getmtime(self.path)
 
     @cached_property
     def version(self) -> str:  # type: ignore[override]
@@ -194,22 +176,6 @@ class LocalVersion:
         """The ends are included because a copying tool may keep a changed file's size and time."""
         status = _Status(*self._status or ())
         return f"{status.size} {status.modified} {[each.checksum for each in self._ends or ()]}"
-
-    def to_state(self) -> dict[str, Any]:
-        return {
-            "status": self._status,
-            "may_be_replaced": self._may_be_replaced,
-            "ends": None if self._ends is None else list(map(tuple, self._ends)),
-            "ranges": list(map(tuple, self._ranges)),
-        }
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> LocalVersion:
-        version = cls(None, state["may_be_replaced"])
-        version._status = state["status"]
-        version._ends = None if state["ends"] is None else list(map(_Range._make, state["ends"]))
-        version._ranges = list(map(_Range._make, state["ranges"]))
-        return version
 
     def remember(self, start: int, data: bytes | memoryview) -> None:
         """Keep a checksum of these bytes, which were read from `start`."""

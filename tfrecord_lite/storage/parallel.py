@@ -187,8 +187,5 @@ class _Pool:
                     pass
 
 
-map_in_threads = ordered_map
-
-
 def map_on_executor(executor: Any, function: Any, items: Any, ahead: int) -> Generator[Any]:
     return ordered_map(function, items, ahead, ahead=ahead, executor=executor)

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, new_buffer
 from ..schema.splits import lengths_of, splits_of
-from .background import map_requests
-from .files import SourceFile
+from .files import File
+from .local import LocalFile
+from .parallel import REQUESTS, ordered_map
 
 # Probing the page cache takes as long as a few small reads, so it is done only for many ranges.
 _MANY_RANGES, _PROBES = 16, 4
@@ -20,7 +21,7 @@ _MANY_RANGES, _PROBES = 16, 4
 class _FileRead(NamedTuple):
     """The ranges to read from one file, and the part of the buffer that they fill."""
 
-    file: SourceFile
+    file: File
     target: memoryview
     starts: list[int]
     sizes: list[int]
@@ -29,9 +30,7 @@ class _FileRead(NamedTuple):
         self.file.read_into(self.target, self.starts, self.sizes)
 
 
-def read_spans(
-    files: Sequence[SourceFile], file_numbers: Offsets, spans: Spans
-) -> tuple[Bytes, Offsets]:
+def read_spans(files: Sequence[File], file_numbers: Offsets, spans: Spans) -> tuple[Bytes, Offsets]:
     """Read span `i` from `files[file_numbers[i]]`. Give them sorted by file and then by start.
 
     Returns a buffer that holds them end to end, and where each starts in it.
@@ -55,17 +54,19 @@ def read_spans(
     if len(firsts) >= _MANY_RANGES and any_uncached(files, file_numbers, spans):
         # One read at a time would leave the disk idle between them.
         for read in reads:
-            read.file.prefetch(read.starts, read.sizes)
+            if isinstance(read.file, LocalFile):
+                read.file.prefetch(read.starts, read.sizes)
     for read in reads:
-        if not read.file.is_concurrent:
+        if read.file.access != "remote":
             read.run()
-    map_requests(_FileRead.run, [read for read in reads if read.file.is_concurrent])
+    if requests := [read for read in reads if read.file.access == "remote"]:
+        list(ordered_map(_FileRead.run, requests, REQUESTS, ahead=len(requests)))
     return buffer, splits[:-1]
 
 
-def any_uncached(files: Sequence[SourceFile], file_numbers: Offsets, spans: Spans) -> bool:
+def any_uncached(files: Sequence[File], file_numbers: Offsets, spans: Spans) -> bool:
     """Judged by a few spans. Their middles are probed, since mapping has read their headers."""
     rows = slice(None, None, -(-len(spans) // _PROBES))
     middles = spans.starts[rows] + spans.lengths[rows] // 2
-    probes = zip(file_numbers[rows].tolist(), middles.tolist(), strict=True)
-    return any(files[file].is_uncached(position) for file, position in probes)
+    probes = zip([files[n] for n in file_numbers[rows].tolist()], middles.tolist(), strict=True)
+    return any(isinstance(file, LocalFile) and file.is_uncached(at) for file, at in probes)

@@ -78,7 +78,12 @@ def sniff(head: bytes) -> str:
 
 
 def compression_of(file: File, asked: str) -> str:
-    return sniff(file.read(0, SNIFF_BYTES)) if asked == "auto" else asked
+    return sniff(file.read(0, SNIFF_BYTES)) if _is_sniffed(file, asked) else asked
+
+
+def _is_sniffed(file: File, asked: str) -> bool:
+    """A gzip file that is served with `Content-Encoding: gzip` arrives inflated, with no size."""
+    return asked == "auto" or (asked == "gzip" and file.size is None and not file.serves_ranges())
 
 
 @contextmanager
@@ -97,7 +102,7 @@ def open_buffer(
     """
     with file.open(start) if opened is None else nullcontext(opened) as stream:
         stored = ReadBuffer(stream, start, file.size)
-        if compression == "auto":
+        if _is_sniffed(file, compression):
             is_small = 0 < (file.size or 0) <= _SMALL_FILE_BYTES
             stored.fill(max(SNIFF_BYTES, first_read_bytes if is_small else 0))
             compression = sniff(stored.view[:SNIFF_BYTES].tobytes())
