@@ -145,7 +145,7 @@ def test_a_busy_store_is_waited_for(s3, gate, monkeypatch, call, refusal):
     gate.refuse = refuse
     # Boto's own attempts would really sleep.
     s3.storage_options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
-    assert ids(s3, "d/a") == [0, 1, 2]
+    assert ids(s3, "d/" if call == "list" else "d/a") == [0, 1, 2]
     assert len(pauses) == 5 and min(pauses) >= 17
 
 
@@ -194,5 +194,5 @@ def test_a_pass_downloads_each_byte_once(s3, gate, shuffle):
     gate.requests.clear()
     found = tfr.load(s3.url("d"), SCHEMA, shuffle=shuffle, storage_options=s3.storage_options)
     assert sorted(found["id"]) == list(range(400))
-    assert requested_bytes(gate) == sum(map(len, files))
+    assert 0 <= requested_bytes(gate) - sum(map(len, files)) < 100  # A look at the first bytes
     assert len(gate.requests) <= 10 * len(files)

@@ -203,7 +203,7 @@ def test_a_loader_with_workers_refuses_a_file_that_changed_between_epochs(path, 
 
     for each in (paths := [path.with_name("first"), path]):
         each.write_bytes(pack(content(OLD)))
-    loader = TFRecordLoader(paths, SCHEMA, batch_size=500, num_workers=1)
+    loader = TFRecordLoader(paths, SCHEMA, batch_size=500, num_workers=1, max_cache_bytes=0)
     assert sum(len(batch["id"]) for batch in loader) == 2 * COUNT
     change(path, pack(content(NEW)))
     with raises_changed():

@@ -326,12 +326,12 @@ def loader_of(urls, **options):
 
 def test_a_loader_that_counts_says_how_to_avoid_it(server, slow_clock, capsys, tmp_path):
     urls = publish(server, shards(3))
-    assert len(loader_of(urls, cache_dir=tmp_path)) == 30
+    assert len(loader_of(urls, cache_dir=tmp_path, max_cache_bytes=0)) == 30
     shown = capsys.readouterr().err
     assert "give steps_per_epoch, or keep the counts in a cache_dir" in shown
     assert "counted 300 records" in shown
     server.traffic()
-    assert len(loader_of(urls, cache_dir=tmp_path)) == 30
+    assert len(loader_of(urls, cache_dir=tmp_path, max_cache_bytes=0)) == 30
     assert (capsys.readouterr().err, server.sent) == ("", 0)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import gzip
 import hashlib
-import io
 import os
 import re
 import zlib
@@ -17,15 +16,17 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 from ...errors import CorruptRecordError
-from ..files import File, Readable, changed_error, public_name
-from ..local import LocalFile, local_file
+from ..files import File, Readable, changed_error, public_name, read_fully
+from ..local import local_file
 from ..parallel import REQUESTS, ordered_map, waiting
 from .retries import not_found, pause_or_raise, response_of, retried
-from .stores import VERSION_KEYS, Info, Options, Store, is_http, store_class
+from .stores import VERSION_KEYS, Info, Options, Store, store_class
 from .stores import filesystem as filesystem
+from .stores import is_http as is_http
 
 # Where a response cannot be streamed, a pass over a file asks for ranges that grow to this size.
 _FIRST_RANGE_BYTES, _LONGEST_RANGE_BYTES = 1 << 23, 1 << 25
@@ -69,7 +70,7 @@ class RemoteFile(File):
         return file
 
     @contextmanager
-    def open(self, start: int = 0) -> Iterator[_PieceStream]:
+    def open(self, start: int = 0) -> Iterator[Readable]:
         with ExitStack() as stack:
             if self.download and not start:
                 pieces, self.download = stack.enter_context(closing(self.download)).pieces(), None
@@ -221,11 +222,11 @@ def _comparable(version: object) -> object:
     return version
 
 
-class _PieceStream(io.RawIOBase):
+class _PieceStream:
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces, self._piece = pieces, memoryview(b"")
 
-    def readinto(self, target: Any) -> int:
+    def readinto(self, target: memoryview) -> int:
         self._piece = self._piece or memoryview(next(self._pieces, b""))
         count = min(len(target), len(self._piece))
         target[:count], self._piece = self._piece[:count], self._piece[count:]
@@ -243,10 +244,9 @@ class _InflatedFile(File):
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:
-        with (
-            self._stored.open() as stream,
-            gzip.open(io.BufferedReader(stream, 1 << 18)) as content,
-        ):
+        with self._stored.open() as stream:
+            stored: Any = SimpleNamespace(read=partial(read_fully, stream))
+            content = gzip.GzipFile(fileobj=stored, mode="rb")
             try:
                 content.seek(start)
                 yield content
@@ -321,9 +321,8 @@ class Remote:
             return _content_of(RemoteFile(url, info := self._info(url), self), info)
         # Like a plain path, it may be touched or appended to while it is read.
         file = local_file(filesystem(url, self.options)[1])
-        file.name = url
-        if isinstance(file, LocalFile):
-            file.access = "serial"  # The fingerprints in saved states depend on it.
+        # The fingerprints in saved states depend on its not being "local".
+        file.name, file.access = url, "serial" if file.access == "local" else file.access
         return file
 
     def small_file(self, url: str) -> File | None:
