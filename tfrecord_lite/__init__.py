@@ -97,7 +97,7 @@ _LAZY_MODULES = {
     "parse_tensor": "codec.arrays.tensors",
     "preview": "previews",
     "read": "reading.api",
-    "read_arrow": "reading.api",
+    "read_arrow": "tables.arrow_reader",
     "read_batches": "reading.api",
     "read_records": "reading.api",
     "repair": "integrity",
@@ -120,13 +120,13 @@ if _typing.TYPE_CHECKING:
         infer_schema,
         load,
         read,
-        read_arrow,
         read_batches,
         read_records,
         tf_record_iterator,
     )
     from .reading.dataset import Dataset
     from .reading.loader import Loader
+    from .tables.arrow_reader import read_arrow
     from .tfds.description import nest
     from .tfds.labels import class_names
     from .tfds.publishing import write_tfds_metadata

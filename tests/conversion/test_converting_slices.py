@@ -10,7 +10,7 @@ from support.wire import numbered
 
 import tfrecord_lite as tfr
 from tfrecord_lite.cli import main
-from tfrecord_lite.conversion import exporting
+from tfrecord_lite.conversion import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -26,7 +26,7 @@ SLICES = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(exporting, "_CHUNK_BYTES", (1000, 1000))
+    monkeypatch.setattr(tasks, "_TASK_BYTES", (1000, 1000))
 
 
 def ids_in(paths):

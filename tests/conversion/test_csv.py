@@ -14,7 +14,7 @@ from support.wire import example, floats, framed, ints, strings
 
 import tfrecord_lite as tfr
 
-pytest.importorskip("duckdb")
+pytest.importorskip("pyarrow")
 
 CLEAN = 'id,name,zip,score\n1,Ann Müller,00501,2.5\n2,"Bo, Jr.",10001,\n3,Cy,02134,-1234.5\n'
 ROWS = [
@@ -69,6 +69,9 @@ FORMS = {
     "decimal commas.csv": respelled(delimiter=";").replace(".5", ",5"),
     "tabs.csv": respelled(delimiter="\t"),
     "tabs.tsv": respelled(delimiter="\t"),
+    "commas.tsv": CLEAN,
+    "mixed line ends.csv": CLEAN.replace("\n", "\r\n", 1).replace("2.5\n", "2.5\r"),
+    "a line of spaces.csv": CLEAN.replace("2.5\n", "2.5\n   \n\t\n"),
     "blank lines.csv": "\n" + CLEAN.replace("\n", "\n\n"),
     "empty rows.csv": CLEAN + ",,,\n,,,\n",
     "trailing delimiters.csv": CLEAN.replace("\n", ",\n"),
@@ -99,6 +102,13 @@ def test_a_title_is_left_out_with_a_warning(title):
         ("a,b\n", []),
         ("a\nx; y\nz\n", [{"a": b"x; y"}, {"a": b"z"}]),
         ("a,\n1,\n", [{"a": 1}]),
+        (
+            "a,b,c,d\n0x1F,0b11,-007,1_0\n",
+            [{"a": b"0x1F", "b": b"0b11", "c": b"-007", "d": b"1_0"}],
+        ),
+        (f"a,b\n{2**63 - 1},{-(2**63)}\n", [{"a": 2**63 - 1, "b": -(2**63)}]),
+        ("a,b,c\n.5,1e3,-Inf\n", [{"a": 0.5, "b": 1000.0, "c": -np.inf}]),
+        ('a,b\n"say \\"hi\\"",C:\\new\n', [{"a": b'say "hi"', "b": b"C:\\new"}]),
         (",a,A\n0,1,2\n", [{"column0": 0, "a": 1, "A": 2}]),
         ("a,b\n1,NA\n2,US\n", [{"a": 1, "b": b"NA"}, {"a": 2, "b": b"US"}]),
         ("a,b\n#1,'x'\n#2,'y'\n", [{"a": b"#1", "b": b"'x'"}, {"a": b"#2", "b": b"'y'"}]),
@@ -121,6 +131,9 @@ def test_cells_are_taken_as_written(content, rows):
         ("a,b\n1,2\n3\n4,5\n", "Line: 3.*as many cells as the header"),
         ("a,b\n1,2\n3,4\n5,6,7\n8,9,10\n11,12,13\n", "Line: 4"),
         ('a,b\n1,"x\n2,y\n', "quote that is not closed"),
+        ('a,b\n1,"x\n2,y\n3,"z"\n4,w\n', "line 4.*quote that is not closed"),
+        ("name\nSmith, John\nDoe, Jane\n", "Line: 2.*Put quotes"),
+        (f"a,b\n{2**63},1\n", "does not fit int64"),
         ("1,2\n3,4\n", "Add a header row"),
         ("a,,c\n1,2,3\n", "column 2 has no name"),
         ("a,a\n1,2\n", "'a' twice"),
@@ -161,6 +174,29 @@ def test_a_schema_decides_the_types():
     assert same(rows, [{"a": b"1.50", "b": 2**53 + 1, "c": 2.0, "d": b"1,200", "e": 5}])
     with pytest.raises(tfr.SchemaError, match="'b' holds 'x', but its dtype is int64"):
         rows_of(save("a,b,c,d\n1,x,2,3\n"), schema)
+
+
+def test_quotes_in_a_tsv_may_be_only_text():
+    rows = rows_of(save('a\tb\n1\t"Hi," he said\n2\t"\n', "in.tsv"))
+    assert rows == [{"a": 1, "b": b'"Hi," he said'}, {"a": 2, "b": b'"'}]
+
+
+def test_ids_that_were_written_as_floats_are_refused_and_the_remedy_keeps_them():
+    save("user,n\n20000001.0,1\n,2\n")
+    with pytest.raises(tfr.SchemaError, match=r"in\.csv.*'user'.*RaggedFeature\('int64'\)"):
+        rows_of("in.csv")
+    save("user,n\n20000001.0,1\n,2\n9007199254740993.00,3\n")
+    rows = rows_of("in.csv", {"user": tfr.RaggedFeature("int64")})
+    assert same(rows, [{"user": 20000001, "n": 1}, {"n": 2}, {"user": 2**53 + 1, "n": 3}])
+    with pytest.raises(tfr.SchemaError, match=r"record 1: 'user' holds 1\.5"):
+        rows_of(save("user\n1\n1.5\n"), {"user": tfr.RaggedFeature("int64")})
+
+
+def test_long_rows_come_back():
+    rows = [{"n": number, "s": b"ab,\n" * 700_000} for number in range(3)]
+    with tfr.Writer("in.tfrecord") as writer:
+        writer.write_batch(rows)
+    assert rows_of(tfr.convert("in.tfrecord", "out.csv")) == rows
 
 
 def test_columns_that_are_left_out_are_not_checked():
@@ -237,6 +273,7 @@ def test_workers_write_one_header():
 
 
 def test_the_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "duckdb", None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.delitem(sys.modules, "tfrecord_lite.conversion.formats.csv", raising=False)
     with pytest.raises(ImportError, match=r"\[csv\]"):
         rows_of(save(CLEAN))

@@ -88,6 +88,19 @@ def test_a_bad_json_line_is_named(tmp_path, line, message, key):
     assert os.listdir(tmp_path) == ["in.jsonl"]
 
 
+@pytest.mark.parametrize("lines", [1, 150_000])
+def test_a_json_integer_among_floats_is_never_rounded(tmp_path, lines):
+    (path := tmp_path / "in.jsonl").write_text(
+        '{"a": 2.0}\n' * lines + '{"a": 1234567890123456789}'
+    )
+    with pytest.raises(tfr.SchemaError, match=r"'a' mixes.*1234567890123456789.*'int64'"):
+        imported(path)
+    with pytest.raises(tfr.SchemaError, match="'a' mixes"):
+        tfr.convert(path, tmp_path / "out.npz")
+    paths = tfr.convert(path, tmp_path / "kept.tfrecord", {"a": tfr.RaggedFeature("int64")})
+    assert tfr.load(paths)["a"][-2:].tolist() == [2, 1234567890123456789]
+
+
 def test_edited_json_lines_no_longer_follow_their_metadata(tmp_path):
     (source := tmp_path / "in.tfrecord").write_bytes(
         framed(example({"a": NO_KIND}), example({"a": ints(1)}))
@@ -245,7 +258,7 @@ def test_every_image_of_a_public_episode_is_written(corpus, tmp_path):
         if "/image_" in key and "has_" not in key
         for image in row[key]
     ]
-    assert sorted(path.read_bytes() for path in (tmp_path / "out").iterdir()) == sorted(images)
+    assert sorted(path.read_bytes() for path in (tmp_path / "out").glob("*.jpg")) == sorted(images)
 
 
 def test_decoded_images_make_one_array_where_they_can(tmp_path):

@@ -12,7 +12,7 @@ from support.wire import flipped, framed, numbered, unframed
 
 import tfrecord_lite as tfr
 from tfrecord_lite.cli import main
-from tfrecord_lite.conversion import exporting, tasks
+from tfrecord_lite.conversion import tasks
 
 # Python 3.12 warns of a fork once any test has left a thread behind.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
     """A plain file that is cut into several chunks, a compressed one and an empty one."""
-    monkeypatch.setattr(exporting, "_CHUNK_BYTES", (4000, 4000))
+    monkeypatch.setattr(tasks, "_TASK_BYTES", (4000, 4000))
     (folder := tmp_path / "in").mkdir()
     for name, content in ("a", varied(60)), ("b", gzip.compress(varied(9))), ("c", b""):
         (folder / name).write_bytes(content)
@@ -70,6 +70,13 @@ def test_a_shuffled_copy_holds_every_record_once(tmp_path):
     assert ids != sorted(ids) == list(range(200))
 
 
+def test_a_compressed_file_of_any_size_is_shuffled_whole(tmp_path):
+    (source := tmp_path / "in.gz").write_bytes(gzip.compress(numbered(200)))
+    (plain := tmp_path / "in").write_bytes(numbered(200))
+    paths = tfr.convert(source, tmp_path / "out.tfrecord", shuffle=True, seed=1, max_cache_bytes=9)
+    assert list(tfr.read_records(paths)) == list(tfr.read_records(plain, shuffle=True, seed=1))
+
+
 class Repeating(ThreadPoolExecutor):
     """Runs every task twice, as a cluster does after losing a worker, and notes what it ran."""
 
@@ -88,7 +95,7 @@ def test_a_retried_task_duplicates_nothing(sources, tmp_path, sharding):
         paths = tfr.convert(sources, tmp_path / "out" / "o.tfrecord", executor=executor, **sharding)
     assert sorted(map(str, (tmp_path / "out").iterdir())) == paths
     assert records_in(*paths) == records_in(*sources)
-    writes = [item for _, item in executor.items if isinstance(item, tasks.WriteTask)]
+    writes = [item for _, item in executor.items if hasattr(item, "chunks")]
     assert any(chunk.byte_range.start > 0 for write in writes for chunk in write.chunks)
 
 

@@ -57,10 +57,9 @@ def test_labels_name_the_folders_and_other_arrays_are_left_out(tmp_path, workers
     np.testing.assert_equal(found, {"7/00000000.png": VIDEO[0], "8/00000001.png": VIDEO[1]})
 
 
-def test_encoded_images_come_first(tmp_path):
-    with pytest.warns(UserWarning, match="raw pixels of 'x' are left out"):
-        found = exported(tmp_path, [{"x": RGB, "y": GREY}], {"x": RAW, "y": tfr.ImageFeature()})
-    np.testing.assert_equal(found, {"00000000.png": GREY})
+def test_encoded_images_and_raw_pixels_are_both_written(tmp_path):
+    found = exported(tmp_path, [{"x": RGB, "y": GREY}], {"x": RAW, "y": tfr.ImageFeature()})
+    np.testing.assert_equal(found, {"00000000-x.png": RGB, "00000000-y.png": GREY})
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,16 @@ def test_an_executor_changes_nothing_in_a_remote_folder(tmp_path, url, format, c
     assert paths == [f"{url}/shared/out"]
     assert contents(f"{url}/shared") == contents(f"{url}/alone")
     if format == "images":
-        assert list(contents(f"{url}/shared")) == [f"out/{n}/{n:08}.png" for n in range(count)]
+        visible = [name for name in contents(f"{url}/shared") if "/." not in name]
+        assert visible == [f"out/{n}/{n:08}.png" for n in range(count)]
+
+
+def test_remote_splits_agree_on_their_classes(tmp_path, url):
+    Image.new("L", (1, 1)).save(image := tmp_path / "a.png")
+    for name in "train/bird", "train/cat", "train/dog", "val/bird", "val/dog", "other/ant":
+        memory.MemoryFileSystem().pipe_file(f"{url}/pets/{name}/a.png", image.read_bytes())
+    paths = tfr.convert(f"{url}/pets/val", tmp_path / "val.tfrecord")
+    assert tfr.load(paths)["label"].tolist() == [0, 2]
 
 
 class BusyError(Exception):

@@ -14,7 +14,7 @@ import tfrecord_lite as tfr
 
 SUFFIXES = [".tfrecord", ".tfrecord.gz", ".npz", ".npy", ".jsonl.gz"] + [
     pytest.param(suffix, marks=pytest.mark.skipif(not find_spec(module), reason=f"needs {module}"))
-    for suffix, module in [(".parquet", "pyarrow"), (".csv", "duckdb")]
+    for suffix, module in [(".parquet", "pyarrow"), (".csv", "pyarrow")]
 ]
 
 
@@ -69,6 +69,24 @@ def test_a_writer(tmp_path, sharding, count):
     assert [Path(path).name for path in writer.paths] == names
     assert sorted(os.listdir(tmp_path)) == sorted(names + [f"{name}.idx" for name in names])
     assert sorted(tfr.load(tmp_path)["id"]) == [*range(10)]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[2:])
+def test_shards_of_other_formats_keep_their_suffix_last(source, tmp_path, suffix):
+    folder, back = tmp_path / "out", tmp_path / "back.tfrecord"
+    paths = tfr.convert(source, folder / f"rows{suffix}", shards=2)
+    assert visible(folder) == [f"rows-0000{number}-of-00002{suffix}" for number in range(2)]
+    stem, packed = suffix.removesuffix(".gz"), ".gz" * suffix.endswith(".gz")
+    spellings = [folder, folder / f"rows{stem}@2{packed}"]
+    for _ in "now", "as the first release named them":
+        for spelling in spellings:
+            assert tfr.load(tfr.convert(spelling, back, overwrite=True))["id"].tolist() == [
+                *range(10)
+            ]
+        for number, path in enumerate(filter(os.path.exists, paths)):
+            os.rename(path, folder / f"rows{stem}-0000{number}-of-00002{packed}")
+    tfr.convert(source, folder / f"rows{suffix}", overwrite=True)
+    assert visible(folder) == [f"rows{suffix}"]
 
 
 def test_a_suffix_may_come_before_the_numbers(source, tmp_path):

@@ -107,11 +107,33 @@ def test_spark_output_in_other_formats(suffix):
     for number, folder in enumerate(["day=mon", "day=tue", "_temporary/0/day=mon"]):
         save(f"out/{folder}/part.{suffix}", [{"id": number}])
         save(f"kept/{folder}/part.{suffix}", [{"day": number}])
-    with pytest.warns(UserWarning, match="values of 'day' are only in the folders") as caught:
-        assert converted("out/**") == [{"id": [0]}, {"id": [1]}]
-    assert len(caught) == 1
+    assert converted("out/**") == [{"id": [0], "day": [b"mon"]}, {"id": [1], "day": [b"tue"]}]
+    assert converted("out/**", schema=["day"]) == [{"day": [b"mon"]}, {"day": [b"tue"]}]
+    assert converted("out/**", schema={"id": tfr.RaggedFeature("int64")}) == [
+        {"id": [0]},
+        {"id": [1]},
+    ]
     assert converted("out/**", schema=["id"]) == [{"id": [0]}, {"id": [1]}]
     assert converted("kept/**") == [{"day": [0]}, {"day": [1]}]
+
+
+@pytest.mark.parametrize("target", ["tfrecord", "npz", "npy", "parquet", "jsonl", "csv"])
+@pytest.mark.parametrize("suffix", ["tfrecord", "npy", "parquet", "jsonl", "csv"])
+def test_partition_keys_are_kept_in_every_format(suffix, target):
+    for day, rows in ("mon", [{"id": 0}]), ("tue", [{"id": 1, "day": "own"}, {"id": 2}]):
+        with tfr.Writer("part.tfrecord") as writer:
+            writer.write_batch(rows)
+        tfr.convert("part.tfrecord", f"in/day={day}/part-0.{suffix}")
+    assert converted(tfr.convert("in/*/*", f"out.{target}")) == [
+        {"id": [number], "day": [day]} for number, day in enumerate([b"mon", b"own", b"tue"])
+    ]
+
+
+def test_payloads_of_another_kind_get_no_partition_keys():
+    for day in "mon", "tue":
+        with tfr.Writer(f"in/day={day}/part") as writer:
+            writer.write_record(day.encode())
+    assert list(tfr.read_records(tfr.convert("in/*/*", "out.tfrecord"))) == [b"mon", b"tue"]
 
 
 @pytest.mark.parametrize("source", ["photos", "photos/*"])

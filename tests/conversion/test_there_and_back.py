@@ -317,10 +317,9 @@ def test_npy_shards_are_found_and_must_all_be_there(source, tmp_path, name):
         tfr.convert(tmp_path / "out" / name, tmp_path / "other.tfrecord")
 
 
-def test_having_no_images_to_decode_is_worth_a_warning(source, tmp_path):
-    with pytest.warns(UserWarning, match="none were decoded") as caught:
+def test_having_no_images_to_decode_is_an_error(source, tmp_path):
+    with pytest.raises(tfr.SchemaError, match="none to decode"):
         tfr.convert(source, tmp_path / "out.npz", decode_images=True)
-    assert caught[0].filename == __file__
 
 
 def test_a_key_with_no_values_stays_beside_a_longer_one(tmp_path, suffix):

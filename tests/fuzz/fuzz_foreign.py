@@ -15,6 +15,7 @@ import warnings
 import zipfile
 import zlib
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from urllib.parse import quote
 
@@ -23,9 +24,8 @@ from fuzz_oracles import array_columns, array_rows, json_records, leaves
 from support import wire
 
 import tfrecord_lite as tfr
-from tfrecord_lite.conversion.formats import FORMATS
-from tfrecord_lite.conversion.formats.interface import ColumnSelection, LocalSource
-from tfrecord_lite.conversion.importing import read_frames
+from tfrecord_lite.conversion.formats import FORMATS, ColumnSelection, LocalSource
+from tfrecord_lite.conversion.formats.tfrecord import TableEncoder
 from tfrecord_lite.order.division import Schedule
 from tfrecord_lite.order.epochs import EpochPlan
 from tfrecord_lite.order.state import restore_state
@@ -71,11 +71,13 @@ def check(data):
 def imported(format, path):
     """The records that `convert` would write, or None after an error of ours."""
     try:
-        sources, data, left = [LocalSource(str(path), str(path))], b"", MOST_RECORDS
-        for frames, bounds in read_frames(FORMATS[format], sources, None, ColumnSelection()):
-            data += frames[: bounds[: left + 1][-1]].tobytes()
-            if (left := left - (len(bounds) - 1)) <= 0:
-                break
+        source, data, left = LocalSource(str(path), str(path)), b"", MOST_RECORDS
+        with source.named_in_errors():
+            (batches,) = FORMATS[format].read([source], ColumnSelection())
+            for frames, bounds in chain.from_iterable(map(TableEncoder().frames, batches)):
+                data += frames[: bounds[: left + 1][-1]].tobytes()
+                if (left := left - (len(bounds) - 1)) <= 0:
+                    break
     except tfr.TFRecordError as error:
         assert error.path == str(path), error
         return None

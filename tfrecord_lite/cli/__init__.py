@@ -25,7 +25,7 @@ COMMANDS = (
     inspect.COMMAND,
     head.COMMAND,
     checking.COUNT,
-    Command("convert", convert.SUMMARY, convert.EXAMPLES, convert.add_arguments, convert.run),
+    convert.COMMAND,
     preview.COMMAND,
     checking.INDEX,
     checking.VERIFY,

@@ -13,8 +13,11 @@ from ..reading.options import to_settings
 from ..records.compression import compression_names
 from . import common
 
-SUMMARY = "Convert between TFRecord and npz, npy, pickle, Parquet, JSON Lines, CSV and images."
-EXAMPLES = [
+_DESCRIPTION = """Convert between TFRecord and npz, npy, pickle, Parquet, JSON Lines, CSV and images.
+
+The source's format is found by itself. Between two formats other than
+TFRecord, values keep their types. The target appears whole or not at all."""
+_EXAMPLES = [
     "convert train.tfrecord train.npz --keys label,image --image-size 224",
     "convert rows.jsonl rows.tfrecord.gz --shards 8",
     "convert train.tfrecord photos --format images",
@@ -42,8 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HxW",
         help="decode and resize them to this",
     )
+    add("--resample", choices=["nearest", "bilinear", "bicubic"], help="how; masks need nearest")
     add("--label", metavar="KEY", help="what names the subfolders of a folder of images")
-    add("--strings", action="store_true", help="in Parquet, store text as strings, not as binary")
+    add(
+        "--strings",
+        action=argparse.BooleanOptionalAction,
+        help="in Parquet, store text as strings (the default), or else as binary",
+    )
     add(
         "--layout",
         choices=["columns", "records"],
@@ -51,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of a pickle: a dict, or a list of dicts",
     )
     add("--limit", type=number(0), metavar="N", help="only this many records")
-    add("--shuffle", action="store_true", help="put the records in a random order")
+    add("--shuffle", action="store_true", help="put all the records in a random order")
     add("--seed", type=int, help="for the same random order again")
     sharding = parser.add_mutually_exclusive_group()
     sharding.add_argument(
@@ -80,7 +88,7 @@ def _shard_size(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..conversion.driver import run_conversion
+    from ..conversion.api import run_conversion
     from ..conversion.options import ConvertOptions
 
     order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
@@ -97,3 +105,6 @@ def run(options: argparse.Namespace) -> None:
         (first, *others), records = convert()
     more = f" and {plural(len(others), 'more shard')}" if others else ""
     print(f"wrote {plural(records, 'record')} to {printable(first)}{more}")
+
+
+COMMAND = common.Command("convert", _DESCRIPTION, _EXAMPLES, add_arguments, run)

@@ -1,7 +1,7 @@
-"""Converting between TFRecord and other file formats.
+"""Converting between TFRecord and other file formats, as a read and then a write.
 
-`api.convert` checks its arguments (`options`) and hands them to the `driver`, which has `detect`
-find the source's format. `importing` turns any other format into TFRecord. `exporting` turns
-TFRecord into the target, as `tasks` that run here or on `workers`. Each file format is a module in
-`formats`, and stores its `metadata` beside the data.
+`api` checks the arguments, has `detect` find the source's format, and publishes the result. The
+read is in `from_records` for TFRecord files and `Dataset`s, and in `from_tables` for the other
+formats. Either cuts the write into `tasks`, which run here or on workers. Each file format is a
+module in `formats`.
 """

@@ -18,24 +18,26 @@ from ..records.compression import holds_records
 from ..records.names import (
     SHARD,
     SHARD_PLACE,
-    SHARDED_NAME,
     is_ignored_folder,
     is_in_ignored_folder,
+    label_partitions,
     shard_name,
+    shard_templates,
 )
 from ..records.splits import parse_split
-from ..storage.files import SourceFile, is_url, read_fully
+from ..storage.files import File, is_url, public_name, read_fully
 from ..storage.local import LocalFile
 from ..storage.read_ahead import read_ahead
 from ..writing.targets import METADATA_NAME, metadata_name
-from .formats import FORMATS, TFRECORD, Format, format_by_suffix
-from .formats.file_names import escaped, is_image_name, walk
+from .formats import FORMATS, IMAGES, TFRECORD, Format, format_by_suffix
+from .formats.file_names import escaped, is_image_name, is_split_name, walk
 
 
-def open_source(source: Any, settings: Settings, scratch: str) -> tuple[Format, list[SourceFile]]:
+def find_files(source: Any, settings: Settings, scratch: str) -> tuple[Format, list[File]]:
     """Pipes, and remote folders of arrays or images, are first copied to the folder `scratch`.
 
-    A slice of records is applied only to TFRecord files. Any other format is imported first.
+    A slice of records is applied only to TFRecord files. Those of another format must be
+    read first.
     """
     if not is_record_slice(settings.split):
         return _open(source, settings, scratch)
@@ -51,18 +53,21 @@ def is_record_slice(split: str | None) -> bool:
     return bool(terms) and all(term.name is None and term.unit != "shard" for term in terms)
 
 
-def _open(source: Any, settings: Settings, scratch: str) -> tuple[Format, list[SourceFile]]:
+def _open(source: Any, settings: Settings, scratch: str) -> tuple[Format, list[File]]:
     folders = _folders(source, settings, scratch)
-    if folders and len(found := set(map(_folder_format, folders))) == 1 and (format := found.pop()):
+    if len(found := {_folder_format(each.path) for each in folders}) == 1 and (
+        format := found.pop()
+    ):
         if settings.split is not None:
             raise TFRecordError(
                 f"a folder of {format.name} has no split {settings.split!r}. Name the split's own "
                 "folder, or give a slice of the records such as '[:90%]'.",
-                path=folders[0],
+                path=folders[0].name,
             )
-        return format, [LocalFile(folder, 0) for folder in folders]
+        return format, list(folders)
     files = [
-        file if file.can_reopen else local_copy(file, scratch) for file in settings.files(source)
+        file if file.access != "once" else local_copy(file, scratch)
+        for file in settings.files(source)
     ]
     format = _file_format(files[0])
     # Opening every TFRecord file would be slow, and their reader says what a stray file is.
@@ -76,21 +81,28 @@ def _open(source: Any, settings: Settings, scratch: str) -> tuple[Format, list[S
     return format, files
 
 
-def _folders(source: Any, settings: Settings, scratch: str) -> list[str]:
+def _folders(source: Any, settings: Settings, scratch: str) -> list[LocalFile]:
+    """The folders that the source names, or nothing if it names anything else."""
+    pattern = None
     if isinstance(source, list | tuple):
         each = [_folders(part, settings, scratch) for part in source]
-        return [folder for part in each for folder in part] if all(each) else []
-    if not isinstance(source, str | os.PathLike):
+        folders = [folder for part in each for folder in part] if all(each) else []
+    elif not isinstance(source, str | os.PathLike):
         return []
-    name = os.path.expanduser(os.fsdecode(source))
-    if is_url(name):
+    elif is_url(name := os.path.expanduser(os.fsdecode(source))):
         return _downloaded_folder(name, settings, scratch)
-    matches = _shard_folders(name) or ([name] if os.path.exists(name) else _matches(name))
-    return matches if all(map(os.path.isdir, matches)) else []
-
-
-def _matches(pattern: str) -> list[str]:
-    return sorted(path for path in glob.glob(pattern) if not is_in_ignored_folder(path, pattern))
+    else:
+        paths = _shard_folders(name) or [name] * os.path.exists(name)
+        if not paths:
+            paths = sorted(path for path in glob.glob(name) if not is_in_ignored_folder(path, name))
+            pattern = f"{name}/"
+        folders = [LocalFile(path, 0) for path in paths] if all(map(os.path.isdir, paths)) else []
+    for folder in folders:  # Its own name may be a `key=value` too.
+        folder.name += "/"
+    label_partitions(folders, pattern)
+    for folder in folders:
+        folder.name = folder.name[:-1]
+    return folders
 
 
 def _shard_folders(name: str) -> list[str]:
@@ -102,23 +114,18 @@ def _shard_folders(name: str) -> list[str]:
             for shard in inner
         }
         name = os.path.join(name, sets.pop()) if len(sets) == 1 else ""
-    if not (sharded := SHARDED_NAME.fullmatch(name)) or os.path.exists(name):
-        return []
-    template, count = _template_of(sharded), int(sharded["count"])
-    present = glob.glob(glob.escape(template).replace(SHARD_PLACE, f"-*-of-{count:05}"))
-    if not any(os.path.isfile(os.path.join(folder, METADATA_NAME)) for folder in present):
-        return []
-    folders = [shard_name(template, number, count) for number in range(count)]
-    if missing := next((folder for folder in folders if not os.path.isdir(folder)), None):
-        raise FileNotFoundError(errno.ENOENT, "This shard is missing", missing)
-    return folders
+    count, templates = (not os.path.exists(name) and shard_templates(name)) or (0, [])
+    for template in templates:
+        present = glob.glob(glob.escape(template).replace(SHARD_PLACE, f"-*-of-{count:05}"))
+        if any(os.path.isfile(os.path.join(folder, METADATA_NAME)) for folder in present):
+            folders = [shard_name(template, number, count) for number in range(count)]
+            if missing := next((folder for folder in folders if not os.path.isdir(folder)), None):
+                raise FileNotFoundError(errno.ENOENT, "This shard is missing", missing)
+            return folders
+    return []
 
 
-def _template_of(sharded: re.Match[str]) -> str:
-    return sharded["stem"] + SHARD_PLACE + (sharded["suffix"] or "")
-
-
-def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[str]:
+def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[LocalFile]:
     """A local copy of the folder at the URL, if it is one of a folder format."""
     from ..storage.remote import Remote, filesystem
     from ..storage.remote.retries import retried
@@ -126,21 +133,43 @@ def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[str]:
     if not Remote(url, settings.storage_options).is_folder(url):
         return []
     system, path = retried(partial(filesystem, url, settings.storage_options), url)
-    found = {key[len(path) :].lstrip("/"): key for key in retried(partial(system.find, path), url)}
-    names = [name for name in found if not any(map(is_ignored_folder, name.split("/")[:-1]))]
-    if not _listed_format([name for name in names if "/" not in name], names):
-        return []
-    folder = os.path.join(scratch, os.urandom(8).hex())
-    for name in names:
-        local = os.path.join(folder, *map(_inside_folder, name.split("/")))
+
+    def files_in(folder: str) -> dict[str, str]:
+        keys = retried(partial(system.find, folder), url)
+        found = {key[len(folder) :].lstrip("/"): key for key in keys}
+        return {
+            k: v for k, v in found.items() if not any(map(is_ignored_folder, k.split("/")[:-1]))
+        }
+
+    def local_path(name: str) -> str:
+        local = os.path.join(copy, *map(_inside_folder, name.split("/")))
         os.makedirs(os.path.dirname(local), exist_ok=True)
+        return local
+
+    found, copy = files_in(path), os.path.join(scratch, os.urandom(8).hex())
+    if not (format := _listed_format([name for name in found if "/" not in name], found)):
+        return []
+    parent, _, split = path.rstrip("/").rpartition("/")
+    if format == IMAGES and parent and is_split_name(split):
+        # Classes are numbered over all the splits. An empty file stands for each of the others'.
+        for other in retried(partial(system.ls, parent, detail=False), url):
+            if is_split_name(name := other.rstrip("/").rpartition("/")[2]) and name != split:
+                images = (each for each in files_in(other) if "/" in each and is_image_name(each))
+                for label in {each.partition("/")[0] for each in images}:
+                    open(local_path(f"{name}/{label}/0.png"), "x").close()
+    else:
+        split = "copy"
+    for name, key in found.items():
+        download = partial(system.get_file, key, local_path(f"{split}/{name}"))
         try:
-            retried(partial(system.get_file, found[name], local), f"{url.rstrip('/')}/{name}", 0)
+            retried(download, f"{url.rstrip('/')}/{name}", 0)
         except ConnectionError as error:
             # `get_file` also writes, and a full disk is not a failure of the connection.
             if isinstance(cause := error.__cause__, OSError) and cause.errno == errno.ENOSPC:
                 raise cause from None
             raise
+    folder = LocalFile(os.path.join(copy, split), 0)
+    folder.name = public_name(url)
     return [folder]
 
 
@@ -171,13 +200,13 @@ def _listed_format(top_names: list[str], all_names: Iterable[str]) -> Format | N
     return None
 
 
-def _file_format(file: SourceFile) -> Format:
+def _file_format(file: File) -> Format:
     """A valid TFRecord header decides. Failing that the suffix does, and then the first bytes."""
     if holds_records(file):
         return TFRECORD
     format = format_by_suffix(file.base_name)
     if format is None:
-        head = file.head(64)
+        head = file.read(0, 64)
         matches = (
             each for each in FORMATS.values() if each.signature and re.match(each.signature, head)
         )
@@ -187,7 +216,7 @@ def _file_format(file: SourceFile) -> Format:
     return format
 
 
-def local_copy(file: SourceFile, scratch: str) -> LocalFile:
+def local_copy(file: File, scratch: str) -> LocalFile:
     """A copy under the file's own name, with any metadata that lies beside it."""
     folder = os.path.join(scratch, os.urandom(8).hex())
     os.makedirs(folder)
@@ -198,7 +227,7 @@ def local_copy(file: SourceFile, scratch: str) -> LocalFile:
             copy.write(data)
     if metadata := file.beside(metadata_name(file.base_name)):
         with open(os.path.join(folder, metadata_name(name)), "wb") as copy:
-            copy.write(metadata.read_all())
+            copy.write(metadata.read())
     local = LocalFile(path, os.path.getsize(path))
-    local.name = file.name
+    local.name, local.partitions = file.name, file.partitions
     return local

@@ -1,148 +1,273 @@
-"""The work of an export, in tasks that any process can run, and run twice without harm.
+"""The work of a conversion, as tasks that any process can run, and run twice without harm.
 
-There are three: split a file into chunks, scan a chunk, and write files from some chunks. A task
-writes only under random names, which it returns. Whatever a failed attempt left behind is never
-referred to, and is removed with the scratch folder.
+A task writes only under random names, which it returns. Whatever a failed attempt left behind is
+never referred to, and is removed with the scratch folder.
 """
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Executor, ProcessPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..codec.decode.decoder import BlockDecoder, Decoder, columns_of
-from ..codec.decode.schemaless import SchemalessDecoder
-from ..codec.wire.frames import FRAMING_BYTES
-from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError
-from ..inference.statistics import Statistics, collect_statistics
-from ..reading.options import Settings
-from ..reading.reader import Reader, decoded_blocks
-from ..records.block_size import BlockSizer
-from ..records.blocks import Block, BlockCursor, Event
-from ..records.compression import compression_of
-from ..records.file_map import map_file
-from ..records.frame_reader import WHOLE_FILE, ByteRange
-from ..records.stream import stream
+from ..progress import Progress
 from ..schema.dtypes import Array
-from ..storage.files import SourceFile
-from ..tables.tabular import ColumnBatchDecoder
-from .formats.interface import OutputSpec
-from .formats.raw_pixels import PngDecoder
-from .formats.tfrecord import Reframer
-from .workers import ScratchFolder, raise_if_stopped
+from ..schema.splits import splits_of
+from ..storage.folders import RemoteFolder
+from ..storage.parallel import ordered_map
+from ..tables.tabular import TableDecoder
+from ..writing.shards import cuts_by_size
+from .formats import OutputSpec
+from .formats.tfrecord import Frames
 
-_ALL_RECORDS = 1 << 62
-# Called with the number of records in each block, to show the progress of a task that runs here.
-OnRecords: TypeAlias = Callable[[int], None] | None
-# `collect_statistics`, with its options bound.
-Collect: TypeAlias = Callable[[Iterator[Event], Settings], Statistics]
-
-
-class InputChunk(NamedTuple):
-    """Consecutive records of the source: whole files, or a byte range of one."""
-
-    files: list[SourceFile]
-    byte_range: ByteRange = WHOLE_FILE
-
-
-class WriteTask(NamedTuple):
-    """Skip `skip` records of the chunks, and then write one file for each of the `counts`."""
-
-    chunks: list[InputChunk]
-    skip: int = 0
-    counts: tuple[int, ...] = (_ALL_RECORDS,)
+_TASKS_AHEAD = 1024
+# Windows cannot wait for more processes at once.
+_MOST_ON_WINDOWS = 61
+# Work is split so as to give about this many tasks, which each read a number of bytes in between.
+_TASKS, _TASK_BYTES = 64, (4 << 20, 256 << 20)
+# In a local worker: the flag that its parent sets once it wants no more results, and the `shared`.
+_is_stopped: Any = None
+_shared: Any = None
 
 
 @dataclass
 class TaskResult:
-    """What a scan or a write found. `files` are names in the scratch folder."""
+    """What a task found or made. In the caller's process, it counts on the `progress` line too."""
 
+    progress: Progress | None = None
     records: int = 0
     damage: list[CorruptRecordError] = field(default_factory=list)
-    frame_sizes: list[Array] = field(default_factory=list)
-    statistics: Statistics = field(default_factory=Statistics)
-    files: list[str] = field(default_factory=list)
+    value: Any = None
+
+    def count(self, records: int) -> None:
+        if _is_stopped is not None and _is_stopped.value:
+            raise CancelledError
+        self.records += records
+        if self.progress:
+            self.progress.add(records)
 
 
-def split_file(settings: Settings, chunk_bytes: int, file: SourceFile) -> list[InputChunk]:
-    """Chunks of about `chunk_bytes`. A compressed file can only be read from its start."""
-    file.pin_version()  # Every later task must read the same version.
-    size = file.size or 0
-    if size < 2 * chunk_bytes or compression_of(file, settings.compression):
-        return [InputChunk([file])]
-    # Damage is ignored here, because the task that reads its chunk reports it.
-    found = map_file(file, replace(settings.framing, checks_payloads=False), lambda error: None)
-    rows = np.unique(found.offsets.searchsorted(np.arange(chunk_bytes, size, chunk_bytes)))
-    rows = rows[(rows > 0) & (rows < len(found.offsets))]
-    numbers = rows if found.numbers is None else found.numbers[rows]
-    if part := file.part:  # The reader applies the slice. No chunk should lie wholly outside it.
-        is_inside = (numbers > part.first) & (numbers < part.first + part.size)
-        rows, numbers = rows[is_inside], numbers[is_inside]
-    starts, numbers = found.offsets[rows].tolist(), numbers.tolist()
-    return [
-        InputChunk([file], ByteRange(*bounds))
-        for bounds in zip([0, *starts], [*starts, None], [0, *numbers], strict=True)
-    ]
+# Called with what the tasks share, one item, and the result to fill in. Returns its `value`.
+Task: TypeAlias = Callable[[Any, Any, TaskResult], Any]
 
 
-def scan_chunk(
-    settings: Settings,
-    collect: Collect | None,
-    wants_sizes: bool,
-    chunk: InputChunk,
-    on_records: OnRecords = None,
-) -> TaskResult:
-    """Count the chunk's records, and with `collect` compute their statistics."""
-    result = TaskResult()
-    settings = _collecting_damage(settings, result)
+class Converted(NamedTuple):
+    """The files that were written, in order, and the number of records in them."""
 
-    def to_decode(events: Iterator[Event]) -> Iterator[Event]:
-        for event in _counted(events, result, on_records):
-            if isinstance(event, Block) and wants_sizes:
-                sizes = event.payloads.lengths + FRAMING_BYTES
-                result.frame_sizes.append(sizes.astype(np.uint32))
-            if collect or not isinstance(event, Block):  # Damage is always passed on.
-                yield event
+    paths: list[str]
+    records: int
 
-    with closing(_read_chunks([chunk], settings)) as events:
-        result.statistics = (collect or collect_statistics)(
-            to_decode(events),
-            settings.framing,
-            on_damage=result.damage.append,
-            threads=settings.threads,
-        )
+
+class Sharding(NamedTuple):
+    """The `shards` and `max_shard_bytes` of a conversion, of which at most one is given."""
+
+    shards: int | None = None
+    most_bytes: int | None = None
+
+    def bounds(self, records: int, frame_sizes: Callable[[], Array]) -> list[int]:
+        """The record numbers at which the shards begin and end."""
+        if self.most_bytes and records:
+            return cuts_by_size(splits_of(frame_sizes()), self.most_bytes)
+        return _even_bounds(records, self.shards or 1)
+
+
+def task_bytes(total: float) -> int:
+    return int(np.clip(total // _TASKS, *_TASK_BYTES))
+
+
+def even_ranges(records: int, size: float) -> list[range]:
+    """Records of `size` bytes in all, as the ranges of as many tasks as suit them."""
+    count = max(1, min(records, int(size // task_bytes(size))))
+    return [range(*bounds) for bounds in pairwise(_even_bounds(records, count))]
+
+
+def _even_bounds(records: int, count: int) -> list[int]:
+    return [records * number // count for number in range(count + 1)]
+
+
+@dataclass(frozen=True)
+class ScratchFolder:
+    """Where tasks leave their files.
+
+    `path` is a folder of the caller's. Workers write to it directly, unless there is a `url`: then
+    they upload their files to that remote folder, and the caller downloads them to `path`.
+    """
+
+    path: str
+    url: str | None = None
+    storage_options: Mapping[str, Any] | None = None
+
+    def create(self, write: Callable[[str], None]) -> str:
+        """In a task: have `write` make a file at a local path, and return a name for `fetch`."""
+        name = os.urandom(12).hex()
+        if self.url:
+            with tempfile.TemporaryDirectory(prefix="tfrecord_lite-") as folder:
+                write(path := os.path.join(folder, name))
+                RemoteFolder(f"{self.url}/{name}", self.storage_options).upload(path, name)
+        elif os.path.isdir(self.path):
+            write(os.path.join(self.path, name))
+        else:
+            raise FileNotFoundError(
+                f"a worker cannot see {self.path}: the target must be on storage that all share"
+            )
+        return name
+
+    def fetch(self, name: str) -> str:
+        """In the caller: the local path of a file that a task made."""
+        path = os.path.join(self.path, name)
+        if self.url:
+            RemoteFolder(f"{self.url}/{name}", self.storage_options).download(name, path)
+        return path
+
+    def remove_remote(self) -> None:
+        if self.url:
+            RemoteFolder(self.url, self.storage_options).remove(self.url.rpartition("/")[2])
+
+
+@dataclass
+class Workers:
+    """Runs tasks: on the user's `executor`, on `count` local processes, or else in this one.
+
+    Attributes:
+        report: Hears of the damage that tasks skip, so that `on_error` runs in this process.
+    """
+
+    count: int
+    executor: Executor | None
+    scratch: ScratchFolder
+    report: Callable[[CorruptRecordError], object]
+    shows_progress: bool
+    _pool: Executor | None = None
+    _shared: Any = None
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.executor is not None or self.count > 1
+
+    def alone(self) -> Workers:
+        return replace(self, count=1, executor=None, scratch=ScratchFolder(self.scratch.path))
+
+    def on_this_disk(self) -> Workers:
+        """Those that can read the scratch folder. For a remote target, a cluster cannot."""
+        return self.alone() if self.scratch.url else self
+
+    @contextmanager
+    def sharing(self, shared: Any) -> Iterator[None]:
+        """Start the local processes. Their running tasks end soon after the block does.
+
+        Each gets `shared` once. A forked one inherits it, so a transform may then be a lambda.
+        """
+        self._shared = shared
+        if self.executor is not None or self.count == 1:
+            yield
+            return
+        count = min(self.count, _MOST_ON_WINDOWS) if sys.platform == "win32" else self.count
+        is_stopped = multiprocessing.RawValue("b", 0)
+        pool = ProcessPoolExecutor(count, initializer=_start_worker, initargs=(is_stopped, shared))
+        self._pool = pool
+        try:
+            yield
+        finally:
+            is_stopped.value, self._pool = 1, None
+            pool.shutdown(cancel_futures=True)
+
+    def run(self, task: Task, items: Sequence[Any], verb: str = "") -> Generator[TaskResult]:
+        """Run the task once for each item, and give the results in order."""
+        with Progress(self.shows_progress and bool(verb), verb) as progress:
+            if self.is_parallel:
+                # Dask runs equal calls only once. A file that is named twice would then get one
+                # scratch file for both of its copies, so each call is made unique by a random tag.
+                tagged = ((os.urandom(16), item) for item in items)
+                call = partial(_run_tagged, task, None if self._pool else self._shared)
+                executor = self._pool or self.executor
+                results = ordered_map(
+                    call, tagged, self.count, ahead=_TASKS_AHEAD, executor=executor
+                )
+            else:
+                results = (_run(task, self._shared, item, progress) for item in items)
+            with closing(results):
+                for result in results:
+                    progress.add(result.records if self.is_parallel else 0)
+                    for error in result.damage:
+                        self.report(error)
+                    yield result
+
+    def write(self, read: Task, items: Sequence[Any], spec: OutputSpec, joins: bool) -> Converted:
+        """Write the target's files, and return their local paths.
+
+        For an item, `read` gives the batches of one file after another. With `joins`, all of those
+        files are parts of one.
+        """
+        # Tasks leave their batches, to be written here, if their files could not be joined. The
+        # same goes for a folder that would be uploaded, since an object store has no empty folders.
+        is_uploaded = spec.format.is_folder and self.scratch.url is not None
+        spools = joins and (is_uploaded or (len(items) > 1 and not spec.can_concatenate))
+        write = write_spool if spools else partial(write_batches, spec)
+        results = self.run(partial(_write_files, read, write, self.scratch), items, "converted")
+        records, joined = 0, os.path.join(self.scratch.path, os.urandom(12).hex())
+
+        def paths() -> Iterator[str]:
+            nonlocal records
+            for result in results:
+                records += result.records
+                yield from map(self.scratch.fetch, result.value)
+
+        with closing(results):
+            if spools:
+                write_batches(spec, chain.from_iterable(map(_consume_spool, paths())), joined)
+            elif joins and len(items) > 1:
+                _concatenate(paths(), joined)
+            else:
+                return Converted(list(paths()), records)
+        return Converted([joined], records)
+
+
+def _start_worker(is_stopped: Any, shared: Any) -> None:
+    global _is_stopped, _shared
+    _is_stopped, _shared = is_stopped, shared
+    # Ctrl-C reaches every process on the terminal, and only the parent should handle it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Or a random transform would draw the same numbers in every forked worker.
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _run_tagged(task: Task, shared: Any, tagged: tuple[bytes, Any]) -> TaskResult:
+    return _run(task, _shared if shared is None else shared, tagged[1], None)
+
+
+def _run(task: Task, shared: Any, item: Any, progress: Progress | None) -> TaskResult:
+    result = TaskResult(progress)
+    result.value = task(shared, item, result)
     return result
 
 
-def write_files(
-    settings: Settings,
-    spec: OutputSpec,
-    scratch: ScratchFolder,
-    spools: bool,
-    task: WriteTask,
-    on_records: OnRecords = None,
-) -> TaskResult:
-    """Write files of the target's format, or with `spools` decoded batches for `read_spool`."""
-    result, decoder = TaskResult(), _decoder_for(spec)
-    settings = _collecting_damage(settings, result)
-    write = _write_spool if spools else partial(write_batches, spec)
-    with closing(_read_chunks(task.chunks, settings)) as events:
-        cursor = BlockCursor(events)
-        for _ in cursor.take(task.skip):
-            raise_if_stopped()
-        for count in task.counts:
-            own = _counted(cursor.take(count), result, on_records)
-            with closing(decoded_blocks(own, decoder, settings)) as batches:
-                result.files.append(scratch.create(partial(write, batches)))
-    return result
+def _write_files(
+    read: Task, write: Any, scratch: ScratchFolder, shared: Any, item: Any, result: TaskResult
+) -> list[str]:
+    def counted(batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            result.count(len(batch.bounds) - 1 if isinstance(batch, Frames) else len(batch))
+            yield batch
+
+    with closing(read(shared, item, result)) as files:
+        return [scratch.create(partial(write, counted(batches))) for batches in files]
 
 
 def write_batches(spec: OutputSpec, batches: Iterable[Any], path: str) -> None:
@@ -152,68 +277,35 @@ def write_batches(spec: OutputSpec, batches: Iterable[Any], path: str) -> None:
         batch = None
         for batch in batches:
             yield batch
-        if batch is None and spec.metadata and not spec.as_records:
-            yield ColumnBatchDecoder(spec.metadata).empty()  # An empty table still has columns.
+        if batch is None and spec.metadata:  # An empty table still has columns.
+            decoder = TableDecoder(spec.metadata)
+            yield decoder.to_table(decoder.empty())
 
-    spec.format.load().write(path, at_least_one(), spec)
+    spec.format.write(path, at_least_one(), spec)
 
 
-def _write_spool(batches: Iterable[Any], path: str) -> None:
-    with open(path, "xb") as file:
+def write_spool(batches: Iterable[Any], path: str) -> None:
+    """Append batches to a file, to be read by this same conversion."""
+    with open(path, "ab") as file:
         for batch in batches:
             pickle.dump(batch, file, 5)
 
 
 def read_spool(path: str) -> Iterator[Any]:
-    """The batches that one of this conversion's own tasks left. No user's file is unpickled."""
+    """The batches that `write_spool` left. No user's file is unpickled."""
     with open(path, "rb") as file:
         while file.peek(1):
             yield pickle.load(file)
+
+
+def _consume_spool(path: str) -> Iterator[Any]:
+    yield from read_spool(path)
     os.remove(path)
 
 
-def _decoder_for(spec: OutputSpec) -> Any:
-    """The decoder whose results are the batches that `OutputSpec` describes."""
-    if spec.image_keys and spec.image_keys.pixels:
-        return PngDecoder(spec.image_keys.pixels, spec.image_keys.as_stored())
-    if spec.metadata is None:
-        return _RecordsDecoder(SchemalessDecoder(spec.names)) if spec.as_records else Reframer()
-    if not spec.as_records:
-        return ColumnBatchDecoder(spec.metadata)
-    columns = columns_of(spec.metadata.schema)
-    return _RecordsDecoder(Decoder(columns, is_inferred=bool(spec.metadata.columns)))
-
-
-class _RecordsDecoder(BlockDecoder[list[dict[str, Any]]]):
-    """Gives another decoder's result as one dict per record."""
-
-    def __init__(self, decoder: Any) -> None:
-        self._decoder, self.block_records = decoder, decoder.block_records
-
-    def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
-        yield from self._decoder.block_sizes(buffer, payloads)
-
-    def decode(self, buffer: Bytes, payloads: Spans) -> list[dict[str, Any]]:
-        return list(self._decoder.to_records(self._decoder.decode(buffer, payloads)))
-
-
-def _collecting_damage(settings: Settings, result: TaskResult) -> Settings:
-    return replace(settings, on_error=result.damage.append) if settings.skips else settings
-
-
-def _counted(events: Iterator[Event], result: TaskResult, on_records: OnRecords) -> Iterator[Event]:
-    for event in events:
-        raise_if_stopped()
-        if isinstance(event, Block):
-            result.records += len(event)
-            if on_records:
-                on_records(len(event))
-        yield event
-
-
-def _read_chunks(chunks: list[InputChunk], settings: Settings) -> Generator[Event]:
-    for files, byte_range in chunks:
-        if byte_range == WHOLE_FILE:
-            yield from Reader(files, settings, copies_any=True).blocks(BlockSizer())
-        else:
-            yield from stream(files, settings.framing, BlockSizer(), byte_range=byte_range)
+def _concatenate(paths: Iterable[str], joined: str) -> None:
+    with open(joined, "xb") as output:
+        for path in paths:
+            with open(path, "rb") as file:
+                shutil.copyfileobj(file, output, 1 << 20)
+            os.remove(path)

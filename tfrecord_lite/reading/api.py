@@ -201,47 +201,6 @@ def read_batches(
     return batches()
 
 
-def read_arrow(
-    source: AnySource,
-    schema: SchemaLike | None = None,
-    *,
-    batch_size: int | None = None,
-    sample: int | None = 1000,
-    **options: Unpack[ReadOptions],
-) -> Any:
-    """Stream the records as an Arrow table, for pandas, Polars, DuckDB and the like.
-
-    Args:
-        source: As for `read`.
-        schema: A `Schema` or a dict of features, in which the dtype `str` gives strings and `bytes`
-            gives binary. With a list of the keys to read, or None for all keys, the columns are
-            inferred: text is strings, an absent key is null, and one value per record is a scalar.
-        batch_size: The most records in a record batch. By default, a batch is a few megabytes.
-        sample: Columns are inferred from this many records, in file order; with None, from all.
-        **options: Those of `read`.
-
-    Returns:
-        A `pyarrow.RecordBatchReader`, which can be read once.
-
-    Raises:
-        ImportError: If pyarrow is not installed.
-        FileNotFoundError: If the source has no files.
-        CorruptRecordError: If a file is damaged, unless `on_error` says otherwise.
-        SchemaError: If a record does not fit the columns, whether they were given or inferred.
-
-    Example:
-        >>> table = tfr.read_arrow("train.tfrecord", ["name", "tokens"]).read_all()
-        >>> table.slice(1, 1).to_pylist()
-        [{'name': 'n1', 'tokens': [0, 1]}]
-    """
-    from ..tables.arrow_reader import open_reader  # It loads pyarrow.
-
-    settings, opened = prepare(source, options)
-    batch_size = optional_number("batch_size", batch_size, least=1)
-    sample = optional_number("sample", sample, least=1)
-    return open_reader(opened.data, _checked_schema(schema), settings, batch_size, sample)
-
-
 def load(
     source: AnySource, schema: SchemaLike | None = None, **options: Unpack[ReadOptions]
 ) -> Row:

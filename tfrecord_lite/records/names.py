@@ -16,7 +16,7 @@ from fnmatch import fnmatch
 from itertools import takewhile
 from urllib.parse import unquote, unquote_to_bytes
 
-from ..errors import TFRecordError, listing, printable, warn
+from ..errors import TFRecordError, listing, printable
 from ..storage.files import File, inner_path
 from .compression import compression_by_suffix, compression_names
 
@@ -199,26 +199,3 @@ def label_partitions(files: Sequence[File], pattern: str | None = None) -> None:
 def _partition_folders(name: str) -> dict[str, str]:
     parts = (part.partition("=") for part in _SEPARATOR.split(inner_path(name))[:-1])
     return {unquote(key): value for key, equals, value in parts if key and equals}
-
-
-_PARTITION = re.compile(r"(?P<key>[^=]+)=(?P<value>.*)", re.S)
-
-
-def partition_keys(names: Iterable[str]) -> list[str]:
-    """The keys whose value differs between these files. A constant one tells no records apart."""
-    folders = {
-        part for name in names if "=" in name for part in _SEPARATOR.split(inner_path(name))[:-1]
-    }
-    values = defaultdict(set)
-    for partition in filter(None, map(_PARTITION.fullmatch, folders)):
-        values[partition["key"]].add(partition["value"])
-    return sorted(key for key in values if len(values[key]) > 1)
-
-
-def warn_of_dropped_keys(keys: Iterable[str]) -> None:
-    if keys := list(keys):
-        warn(
-            f"the files are in key=value partition folders, and the values of {listing(keys)} are "
-            "only in the folders' names, so the records do not have them. To keep them, read each "
-            "folder by itself. If they are not needed, name the keys that are."
-        )

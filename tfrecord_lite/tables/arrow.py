@@ -19,16 +19,43 @@ pa = import_extra("pyarrow", "parquet", "An Arrow table")
 _SHARED_SPLITS: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
-def to_record_batch(batch: ColumnBatch, metadata: Metadata) -> Any:
+def to_record_batch(batch: ColumnBatch) -> Any:
     """A key that is absent from a record, or has no kind there, is null."""
     if not batch.columns:  # Arrow takes the number of rows from a column.
         return pa.record_batch([pa.nulls(len(batch))], [""]).select([])
-    arrays = [_column(name, batch, metadata) for name in batch.columns]
+    arrays = [_column(name, batch) for name in batch.columns]
     return pa.RecordBatch.from_arrays(arrays, list(batch.columns))
 
 
-def _column(name: str, batch: ColumnBatch, metadata: Metadata) -> Any:
-    values, presence = batch.columns[name], batch.presence.get(name)
+def has_open_types(types: Any) -> bool:
+    """Whether a column of this Arrow schema has had no value to take its type from."""
+    return any(map(_is_open, types.types))
+
+
+def settled_types(types: Any, batch: Any) -> Any:
+    pairs = zip(types, batch.schema, strict=True)
+    return pa.schema([new if _is_open(old.type) else old for old, new in pairs])
+
+
+def with_types(batch: Any, types: Any) -> Any:
+    """The record batch under a stream's schema. Only a column of an open type may differ."""
+    if batch.schema == types:
+        return batch
+    for column, field in zip(batch.columns, types, strict=True):
+        if column.type != field.type and not _is_open(column.type):
+            is_list = pa.types.is_list(column.type)
+            row = int((column.value_lengths().to_numpy() > 0).argmax()) if is_list else 0
+            raise _changed_type_error(field.name, field.type, column.type, row)
+    columns = [column.cast(kind) for column, kind in zip(batch.columns, types.types, strict=True)]
+    return pa.record_batch(columns, schema=types)
+
+
+def _is_open(kind: Any) -> bool:
+    return _is_open(kind.value_type) if pa.types.is_list(kind) else pa.types.is_null(kind)
+
+
+def _column(name: str, batch: ColumnBatch) -> Any:
+    values, presence, metadata = batch.columns[name], batch.presence.get(name), batch.metadata
     try:
         if metadata.column(name).is_scalar:
             return _scalars(values, name, metadata)
@@ -92,11 +119,11 @@ def _even_splits(rows: int, length: int) -> Array:
 def _joined(arrays: list[Any], name: str) -> Any:
     for row, array in enumerate(arrays):
         if array.type != arrays[0].type:
-            raise changed_type_error(name, arrays[0].type, array.type, row)
+            raise _changed_type_error(name, arrays[0].type, array.type, row)
     return pa.concat_arrays(arrays)
 
 
-def changed_type_error(name: str, earlier: Any, later: Any, row: int) -> SchemaError:
+def _changed_type_error(name: str, earlier: Any, later: Any, row: int) -> SchemaError:
     return SchemaError(
         f"{quoted(name)} changes its rank or dtype from {earlier} to {later}, and an Arrow or "
         "Parquet column has one type. Give it the dtype bytes, to leave it serialized.",

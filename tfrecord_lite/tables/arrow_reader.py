@@ -1,133 +1,126 @@
-"""The stream behind `read_arrow`. Arrow fixes its types before the first batch is read."""
+"""`read_arrow`. Arrow fixes a stream's types before its first batch is read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..codec.decode.decoder import BlockDecoder, Decoded
-from ..codec.decode.large import LargeRecordDecoder
-from ..codec.wire.spans import Bytes, Spans, pack
+from ..arguments import optional_number
+from ..codec.decode.decoder import Decoded
 from ..errors import SchemaError
-from ..inference.schemas import declared_decoder, first_records, is_declared, statistics_to_infer
+from ..inference.schemas import first_records, statistics_to_infer
 from ..inference.values import Detail
-from ..reading.options import Settings
-from ..reading.reader import Reader, decoded_blocks
-from ..schema.schema import to_schema
-from ..storage.files import SourceFile
-from .arrow import changed_type_error, pa, to_record_batch
+from ..reading.options import ReadOptions, to_settings
+from ..reading.reader import Reader
+from ..reading.sources import AnySource
+from ..records.decoding import decode_events
+from ..schema.schema import Schema, SchemaLike
+from .sources import open_stored, split_schema
 from .tabular import (
-    ColumnBatch,
-    ColumnBatchDecoder,
-    Metadata,
+    TableDecoder,
     declared_metadata,
     open_metadata,
+    with_features,
+    with_origin,
     with_text,
 )
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def open_reader(
-    files: Sequence[SourceFile],
-    schema: Any,
-    settings: Settings,
-    batch_size: int | None,
-    sample: int | None,
+
+def read_arrow(
+    source: AnySource,
+    schema: SchemaLike | None = None,
+    *,
+    batch_size: int | None = None,
+    sample: int | None = 1000,
+    **options: Unpack[ReadOptions],
 ) -> Any:
-    """A `RecordBatchReader` for a checked `schema` argument."""
-    if is_declared(schema):
-        declared_decoder(schema)  # Refuses keys that collide.
-        decoder = _ArrowDecoder(declared_metadata(to_schema(schema)))
-        decoder.types = _declared_types(files, decoder, settings)
+    """Stream the records as an Arrow table, for pandas, Polars, DuckDB and the like.
+
+    Args:
+        source: Anything that `read` takes. A `Dataset` brings its schema, and its transform's
+            results are the rows.
+        schema: A `Schema` or a dict of features. The dtype `str` gives strings and `bytes` gives
+            binary, each axis of a shape is a level of lists, and nothing is null or padded. With a
+            list of the keys to read, or None for all keys, the columns are inferred: one value per
+            record is a scalar, an absent key is null, and UTF-8 text is strings.
+        batch_size: The most records in a record batch. By default, a batch is a few megabytes.
+        sample: Columns are inferred from this many records, in file order. With None they are
+            inferred from all, which reads the source twice.
+        **options: Those of `read`.
+
+    Returns:
+        A `pyarrow.RecordBatchReader`, which can be read once. For pandas, use its
+        `read_pandas(types_mapper=pd.ArrowDtype)`: otherwise integers with nulls become floats.
+
+    Raises:
+        ImportError: If pyarrow is not installed.
+        FileNotFoundError: If the source has no files.
+        CorruptRecordError: If a file is damaged, unless `on_error` says otherwise.
+        SchemaError: If a record does not fit the columns, whether they were given or inferred.
+
+    Example:
+        >>> table = tfr.read_arrow("train.tfrecord", ["name", "tokens"]).read_all()
+        >>> table.slice(1, 1).to_pylist()
+        [{'name': 'n1', 'tokens': [0, 1]}]
+    """
+    from . import arrow  # It loads pyarrow.
+
+    settings = to_settings(options)
+    batch_size = optional_number("batch_size", batch_size, least=1)
+    sample = optional_number("sample", sample, least=1)
+    stored = open_stored(source, *split_schema(schema), settings)
+    reader = Reader(stored.data, replace(settings, origin=stored.origin))
+    framing, advice, statistics = settings.framing, "", None
+    if stored.schema is not None:
+        metadata = declared_metadata(stored.schema)
     else:
-        statistics = statistics_to_infer(files, settings.framing, schema, sample, Detail.TEXT)
+        statistics = statistics_to_infer(reader.source, framing, stored.names, sample, Detail.TEXT)
+        metadata = with_features(open_metadata(statistics), statistics, stored.features or Schema())
+        metadata = with_text(metadata, statistics)
         advice = (
             f" The columns were inferred from the first {statistics.records:,} records. Look at "
             "all of them with sample=None, or pass a schema."
         )
-        metadata = with_text(open_metadata(statistics), statistics)
-        decoder = _ArrowDecoder(metadata, is_complete=schema is None, advice=advice)
+    metadata = with_origin(metadata) if stored.origin else metadata
+    decoder = TableDecoder(metadata, is_complete=stored.schema is None and stored.names is None)
+    if statistics:
         statistics.check_column_size(min(decoder.block_records, statistics.records))
-        decoder.types = decoder.decode(*pack([])).schema
+
+    def to_arrow(decoded: Decoded) -> Any:
+        return arrow.to_record_batch(decoder.to_table(decoded))
+
+    types = to_arrow(decoder.empty()).schema
+    if arrow.has_open_types(types):
+        # Where a feature leaves its rank or dtype open, the first value tells. The read that
+        # follows reports any damage.
+        quiet = replace(framing, recovers=True)
+        with first_records(reader.source, quiet) as events:
+            for result in decode_events(
+                events, decoder, quiet, finish=to_arrow, origin=stored.origin
+            ):
+                types = (
+                    arrow.settled_types(types, result[1]) if isinstance(result, tuple) else types
+                )
+                if not arrow.has_open_types(types):
+                    break
 
     def batches() -> Iterator[Any]:
-        with closing(Reader(files, settings).decoded(decoder, batch_size or 1)) as blocks:
-            for block in blocks:
-                size = batch_size or len(block)
-                yield from (block.slice(start, size) for start in range(0, len(block), size))
-
-    return pa.RecordBatchReader.from_batches(decoder.types, batches())
-
-
-class _ArrowDecoder(BlockDecoder[Any]):
-    """Decodes a block into a record batch, which has the `types` once those are set.
-
-    `advice` is added to the error for a record that does not fit.
-    """
-
-    def __init__(self, metadata: Metadata, is_complete: bool = False, advice: str = "") -> None:
-        self._metadata, self._advice = metadata, advice
-        self._decoder = ColumnBatchDecoder(metadata, is_complete)
-        self.block_records = self._decoder.block_records
-        self.types: Any = None
-
-    def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
-        return self._decoder.block_sizes(buffer, payloads)
-
-    def decode(self, buffer: Bytes, payloads: Spans) -> Any:
-        return self._to_arrow(partial(self._decoder.decode, buffer, payloads))
-
-    def wants(self, key: str) -> bool:
-        return self._decoder.wants(key)
-
-    def for_large_records(self) -> LargeRecordDecoder | None:
-        return self._decoder.for_large_records()
-
-    def from_columns(self, decoded: Decoded) -> Any:
-        return self._to_arrow(partial(self._decoder.from_columns, decoded))
-
-    def _to_arrow(self, decode: Callable[[], ColumnBatch]) -> Any:
-        """Call `decode` and convert its result. Errors from either step get the `advice`."""
+        blocks = reader.decoded(
+            decoder, batch_size or 1, lambda d: arrow.with_types(to_arrow(d), types)
+        )
         try:
-            batch = to_record_batch(decode(), self._metadata)
+            with closing(blocks):
+                for block in blocks:
+                    size = batch_size or len(block)
+                    yield from (block.slice(start, size) for start in range(0, len(block), size))
         except SchemaError as error:
             if error.key is not None:
-                error.args = (error.args[0] + self._advice,)
+                error.args = (error.args[0] + advice,)
             raise
-        if self.types is None or batch.schema == self.types:
-            return batch
-        return pa.record_batch(list(map(_as_field, batch.columns, self.types)), schema=self.types)
 
-
-def _declared_types(files: Sequence[SourceFile], decoder: _ArrowDecoder, settings: Settings) -> Any:
-    """The Arrow schema. Where a feature leaves its rank or dtype open, the first value tells."""
-    types = decoder.decode(*pack([])).schema
-    if not any(map(_is_open, types.types)):
-        return types
-    # The read that follows reports any damage.
-    quiet = replace(settings, on_error=lambda error: None, progress=False, threads=1)
-    with (
-        first_records(files, quiet.framing) as events,
-        closing(decoded_blocks(events, decoder, quiet)) as batches,
-    ):
-        for batch in batches:
-            pairs = zip(types, batch.schema, strict=True)
-            types = pa.schema([new if _is_open(old.type) else old for old, new in pairs])
-            if not any(map(_is_open, types.types)):
-                break
-    return types
-
-
-def _is_open(kind: Any) -> bool:
-    """Whether this is the type of a column that has had no value to take its type from."""
-    return _is_open(kind.value_type) if pa.types.is_list(kind) else pa.types.is_null(kind)
-
-
-def _as_field(column: Any, field: Any) -> Any:
-    if column.type != field.type and not _is_open(column.type):
-        is_list = pa.types.is_list(column.type)
-        row = int((column.value_lengths().to_numpy() > 0).argmax()) if is_list else 0
-        raise changed_type_error(field.name, field.type, column.type, row)
-    return column.cast(field.type)
+    return arrow.pa.RecordBatchReader.from_batches(types, batches())

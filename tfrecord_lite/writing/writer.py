@@ -121,7 +121,7 @@ class Writer:
             parts = self._encoder.encode_row({} if row is None else row, sequences)
             self._write_frame(frame(*parts))
         else:
-            self.write_record(_serialized(row))
+            self.write_record(serialized(row))
 
     def write_record(self, data: bytes | bytearray | memoryview) -> None:
         """Write a payload as it is, whatever it holds.
@@ -272,7 +272,7 @@ def _locate(location: Any, storage_options: Mapping[str, Any] | None) -> Target:
     return target
 
 
-def _serialized(row: Any) -> bytes:
+def serialized(row: Any) -> bytes:
     if hasattr(row, "SerializeToString"):
         return row.SerializeToString(deterministic=True)
     if isinstance(row, BYTES_TYPES):

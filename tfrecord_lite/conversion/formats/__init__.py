@@ -1,59 +1,146 @@
-"""The table of file formats. All that the rest of the package knows of a format is its row here.
+"""`Format`, and the table of formats. All that the rest of the package knows of one is its row.
 
-To add a format, add a row, and a module of the same name in this folder, with two functions:
-
-    write(path, batches, spec)   Write the `ColumnBatch`es as one new file or folder.
-    read(sources, selection)     Give one `Batches` generator for each source, in order.
-
-`interface.py` defines their arguments. A module is imported only when its format is used.
+To add a format, add a row, and a module of the same name in this folder with the two functions that
+`Format.read` and `Format.write` describe. A module is imported only when its format is used.
 """
 
 from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
-from ...errors import listing
+from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed, quoted
 from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
+from ...schema.features import Feature
+from ...schema.schema import Schema
+from ...tables.tabular import ColumnBatch, Metadata
 from ...writing.targets import METADATA_NAME
 from .file_names import is_image_name
+
+# The records of one source, each batch with the metadata that the source has stored, if any.
+Batches: TypeAlias = "Generator[ColumnBatch]"
+
+
+class LocalSource(NamedTuple):
+    """A file or folder to read at `path`. `name` is the user's for it, such as its URL."""
+
+    name: str
+    path: str
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except TFRecordError as error:
+            raise placed(error, path=self.name, record=error.record) from error.__cause__
+
+
+@dataclass(frozen=True)
+class ColumnSelection:
+    """What the user wants from a source.
+
+    Attributes:
+        names: The columns to read, or None for all.
+        schema: The user's, for a format whose values do not tell their own types.
+        optional: The names that the source may lack, since its `key=value` folders have them.
+        keeps_doubles: Whether the target holds float64.
+    """
+
+    names: list[str] | None = None
+    schema: Schema | None = None
+    optional: frozenset[str] = frozenset()
+    keeps_doubles: bool = False
+
+    def feature(self, name: str) -> Feature | None:
+        return Metadata(self.schema).feature(name) if self.schema else None
+
+    def among(self, available: Iterable[str]) -> list[str]:
+        """The wanted columns, in the source's order. Raises if the source lacks one."""
+        known = dict.fromkeys(available)
+        for name in self.names or ():
+            if name not in known and name not in self.optional:
+                raise SchemaError(
+                    f"there is no column {quoted(name)}. It has "
+                    f"{listing(known) or 'none'}.{did_you_mean(name, known)}",
+                    key=name,
+                )
+        return list(filter(self.wants, known))
+
+    def wants(self, name: str) -> bool:
+        return self.names is None or name in self.names
+
+
+class ImageKeys(NamedTuple):
+    """The keys under which records keep their images, their label and their original file name.
+
+    `pixels` has the features of those images that are arrays, which are to be encoded.
+    """
+
+    images: list[str]
+    label: str | None
+    file_name: str | None
+    pixels: Schema
+
+    def as_stored(self) -> list[str]:
+        """The keys to read without a schema."""
+        encoded = [key for key in self.images if key not in self.pixels]
+        return [*encoded, *filter(None, [self.label, self.file_name])]
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What each file of a target is to be. It is pickled for the workers.
+
+    The batches that `write` is given are `ColumnBatch`es under `metadata`, at least one of them.
+    Without `metadata`, they are lists of dicts if `as_records` is set, and else TFRecord frames.
+    """
+
+    format: Format
+    compression: str = ""
+    metadata: Metadata | None = None
+    as_records: bool = False
+    # The keys to keep in records that are decoded without `metadata`, or None for all.
+    names: list[str] | None = None
+    image_keys: ImageKeys | None = None
+
+    @property
+    def can_concatenate(self) -> bool:
+        """Whether two such files, end to end, are one. TensorFlow reads only one zlib stream."""
+        return self.format.can_concatenate and self.compression != "zlib"
 
 
 @dataclass(frozen=True)
 class Format:
-    """How a file format is recognised and what it can do."""
+    """How a file format is recognised, what it can do, and how it is read and written."""
 
-    # Also the name of its module in this folder.
     name: str
-    # Why the format is refused as a source, if it is.
-    why_unreadable: str | None = None
-
     # In lower case, the usual one first.
     suffixes: tuple[str, ...] = ()
     # A regular expression for a file's first bytes, tried where its name has no known suffix.
     signature: bytes | None = None
     # For a format that is a folder: whether a folder is one, judged by the names of the files
-    # directly in it and by those at any depth.
+    # directly in it and by those at any depth. Its module also has `written_files`, for `Target`.
     matches_folder: Callable[[list[str], Iterable[str]], bool] | None = None
     # Whether such files often lie in a folder of images or arrays, to describe them. If not, a
     # folder that has one is taken for a list of files.
     may_annotate_folder: bool = False
+    # Why the format is refused as a source, if it is.
+    why_unreadable: str | None = None
 
     compressions: tuple[str, ...] = ()
+    # The arguments of `convert` that it takes, of those that only some formats take.
+    options: tuple[str, ...] = ("decode_images",)
     # Whether two files, end to end, make one valid file.
     can_concatenate: bool = False
-    # Whether it takes `decode_images`, and `layout="records"`.
-    can_hold_pixels: bool = True
-    can_hold_records: bool = False
-    # Whether it tells text from other bytes, and so takes `strings`.
-    has_string_type: bool = False
-    # Whether it holds nothing but encoded images, sorted by `label` and never sharded.
-    holds_only_images: bool = False
     # Whether it has no room for metadata, which its module's `write_sidecar` puts in a second file.
     has_sidecar: bool = False
+    # The name of its module in this folder, if that is not its own.
+    module: str = ""
 
     @property
     def is_folder(self) -> bool:
@@ -61,7 +148,15 @@ class Format:
 
     def load(self) -> ModuleType:
         """Import the format's module. If that needs a missing extra, the error says so."""
-        return importlib.import_module(f".{self.name}", __package__)
+        return importlib.import_module(f".{self.module or self.name}", __package__)
+
+    def read(self, sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
+        """One generator of batches for each source, in order. Values keep their own dtypes."""
+        return self.load().read(sources, selection)
+
+    def write(self, path: str, batches: Iterable[Any], spec: OutputSpec) -> None:
+        """Write the batches as one new file or folder."""
+        self.load().write(path, batches, spec)
 
 
 def _has_arrays(top_names: list[str], all_names: Iterable[str]) -> bool:
@@ -72,53 +167,43 @@ def _has_images(top_names: list[str], all_names: Iterable[str]) -> bool:
     return any(map(is_image_name, all_names))
 
 
-# As a source it needs no `read`, because it goes through the package's own reading pipeline.
+# As a source it needs no `read`, because it goes through the package's own `Reader`.
 TFRECORD = Format(
     "tfrecord",
-    suffixes=(".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".tf_record", ".record", ".records"),
+    (".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".tf_record", ".record", ".records"),
     compressions=("gzip", "zlib"),
+    options=(),
     can_concatenate=True,
-    can_hold_pixels=False,
 )
+IMAGES = Format("images", matches_folder=_has_images, options=("label",))
 _TABLE = (
     TFRECORD,
-    Format("npz", suffixes=(".npz",), signature=b"PK(\x03\x04|\x05\x06)"),
-    Format("npy", suffixes=(".npy",), signature=b"\x93NUMPY", matches_folder=_has_arrays),
+    Format("npz", (".npz",), b"PK(\x03\x04|\x05\x06)"),
+    Format("npy", (".npy",), b"\x93NUMPY", matches_folder=_has_arrays),
     Format(
         "pickle",
+        (".pkl", ".pickle"),
+        b"\x80[\x04\x05]\x95|\x80[\x02-\x05][\\]}]",
+        may_annotate_folder=True,
         why_unreadable="a pickle is never loaded, since loading one can run any code. If you trust "
         "it, load it yourself and hand the data to a Writer.",
-        suffixes=(".pkl", ".pickle"),
-        signature=b"\x80[\x04\x05]\x95|\x80[\x02-\x05][\\]}]",
-        may_annotate_folder=True,
-        can_hold_records=True,
+        options=("decode_images", "layout"),
     ),
-    Format("parquet", suffixes=(".parquet", ".pq"), signature=b"PAR1", has_string_type=True),
+    Format("parquet", (".parquet", ".pq"), b"PAR1", options=("decode_images", "strings")),
     Format(
         "jsonl",
-        suffixes=(".jsonl", ".ndjson"),
-        signature=b'(\xef\xbb\xbf)?\\s*{\\s*"',
+        (".jsonl", ".ndjson"),
+        b'(\xef\xbb\xbf)?\\s*{\\s*"',
         may_annotate_folder=True,
         compressions=("gzip",),
         can_concatenate=True,
         has_sidecar=True,
     ),
-    Format("csv", suffixes=(".csv",), may_annotate_folder=True, compressions=("gzip",)),
-    Format("tsv", suffixes=(".tsv",), may_annotate_folder=True, compressions=("gzip",)),
-    Format(
-        "images",
-        matches_folder=_has_images,
-        can_hold_pixels=False,
-        holds_only_images=True,
-    ),
+    Format("csv", (".csv",), may_annotate_folder=True, compressions=("gzip",)),
+    Format("tsv", (".tsv",), may_annotate_folder=True, compressions=("gzip",), module="csv"),
+    IMAGES,
 )
-FORMATS = {format.name: format for format in _TABLE}
-
-
-def format_named(name: str) -> Format:
-    if str(name).lower() not in FORMATS:
-        raise ValueError(f"the formats are {listing(FORMATS)}, not {name!r}")
-    return FORMATS[name.lower()]
+FORMATS: Mapping[str, Format] = {format.name: format for format in _TABLE}
 
 
 def format_by_suffix(file_name: str) -> Format | None:

@@ -1,4 +1,4 @@
-"""Columns as plain arrays that load without pickle, and back.
+"""Columns as `.npy` arrays that load without pickle, written and read some rows at a time.
 
 A ragged column `k` is `k:values` and `k:row_splits`. Bytes are ragged rows of uint8, and arrays of
 varying shape are ragged rows of their elements, with `k:shapes`. Deeper levels repeat the pattern.
@@ -6,12 +6,16 @@ varying shape are ragged rows of their elements, with `k:shapes`. Deeper levels 
 
 from __future__ import annotations
 
+import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 from ...codec.wire.frames import FRAMING_BYTES
 from ...codec.wire.spans import Spans, pack, to_bytes
@@ -26,6 +30,107 @@ from ...tables.tabular import holds_strings
 VALUES, ROW_SPLITS, SHAPES, PRESENCE = ":values", ":row_splits", ":shapes", ":blanks"
 # The memory for one row inside a record, which becomes a Python object when it is encoded.
 _NESTED_ROW_BYTES = 256
+# Room for any shape, so that the header can be written last.
+_HEADER_BYTES = 256
+# NumPy has a lower limit on headers, but reads the whole header before it applies it.
+_LONGEST_HEADER = 1 << 16
+_READ_BYTES = 1 << 20
+
+
+def leave_out_error(problem: str, key: str) -> SchemaError:
+    advice = Message(" Leave it out by naming the other keys", WITH_KEYS, ".")
+    return SchemaError(problem + advice, key=key)
+
+
+class ArrayAppender:
+    """A `.npy` file that is appended to. It is closed in between, as there may be thousands."""
+
+    def __init__(self, path: str, like: Array) -> None:
+        self.path, self.dtype, self.row_shape, self.rows = path, like.dtype, like.shape[1:], 0
+        with open(path, "xb") as file:
+            file.write(bytes(_HEADER_BYTES))
+
+    def append(self, array: Array) -> None:
+        with open(self.path, "ab") as file:
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self.rows += len(array)
+
+    def close(self) -> None:
+        shape = (self.rows, *self.row_shape)
+        fields = repr({"descr": self.dtype.str, "fortran_order": False, "shape": shape})
+        size = _HEADER_BYTES - 10
+        with open(self.path, "r+b") as file:
+            file.write(npy_format.magic(1, 0) + size.to_bytes(2, "little"))
+            file.write(fields.encode().ljust(size - 1) + b"\n")
+
+
+class ArrayRows:
+    """The rows of a `.npy` stream. `reopen` gives it for a `with` block, at any position."""
+
+    def __init__(self, name: str, reopen: Callable[[], Any]) -> None:
+        self._name, self._reopen = name, reopen
+        with reopen() as file:
+            try:
+                self.shape, self._is_fortran, self.dtype = _read_header(file)
+            except Exception as error:  # NumPy parses the header as Python source.
+                raise TFRecordError(
+                    f"{quoted(name)} is not a .npy array ({error}).", key=name
+                ) from error
+            self._position = file.tell()
+        self._whole: Array | None = None
+
+    def read(self, count: int) -> Array:
+        if self.dtype.hasobject:
+            raise leave_out_error(
+                f"{quoted(self._name)} is an object array, which is stored as a pickle, and a "
+                "pickle is never loaded. An array of a plain dtype would be read.",
+                self._name,
+            )
+        if not self._is_fortran:
+            return self._next((count, *self.shape[1:]))
+        whole = self._next(self.shape[::-1]).T if self._whole is None else self._whole
+        rows, self._whole = whole[:count], whole[count:]
+        return rows
+
+    def _next(self, shape: tuple[int, ...]) -> Array:
+        # Read in chunks, so that a header that claims a huge shape cannot allocate that much.
+        data, size = bytearray(), math.prod(shape) * self.dtype.itemsize
+        with self._reopen() as file:
+            if file.tell() != self._position:
+                file.seek(self._position)
+            while len(data) < size and (chunk := file.read(min(size - len(data), _READ_BYTES))):
+                data += chunk
+        if len(data) < size:
+            raise TFRecordError(f"the array {quoted(self._name)} is cut short.", key=self._name)
+        self._position += size
+        if self.dtype.kind == "U":  # NumPy does not check before it makes a `str` of it.
+            codes = np.frombuffer(data, np.dtype(np.uint32).newbyteorder(self.dtype.byteorder))
+            if codes.max(initial=0) > sys.maxunicode:
+                problem = f"the array {quoted(self._name)} holds text that is not valid Unicode."
+                raise TFRecordError(problem, key=self._name)
+        return np.ndarray(shape, self.dtype, data)
+
+
+def file_rows(path: str, name: str | None = None) -> ArrayRows:
+    return ArrayRows(name or path, partial(open, path, "rb"))
+
+
+def _read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = npy_format.read_magic(file)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"it has the unknown version {version}")
+    is_first = version == (1, 0)
+    prefix = file.read(2 if is_first else 4)
+    header = io.BytesIO(prefix + file.read(min(int.from_bytes(prefix, "little"), _LONGEST_HEADER)))
+    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
+    shape, is_fortran, dtype = read(header)
+    are_counts = all(type(size) is int and size >= 0 for size in shape)
+    if not are_counts or math.prod(filter(None, [*shape, dtype.itemsize])) > sys.maxsize:
+        raise ValueError("no array has its shape")
+    np.empty((0,) * len(shape))  # Raises for more dimensions than this NumPy allows.
+    if dtype.subdtype:
+        raise ValueError("its dtype has a shape of its own")
+    return shape, is_fortran, dtype
 
 
 def flatten(name: str, values: Any, feature: features.Feature) -> Iterator[tuple[str, Array]]:
@@ -59,16 +164,7 @@ def flatten(name: str, values: Any, feature: features.Feature) -> Iterator[tuple
         yield name + SHAPES, np.array([item.shape for item in values], np.int64)
 
 
-class RowStream(Protocol):
-    """An array that is read from front to back."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def read(self, count: int) -> Array: ...
-
-
-def holds_integers(array: RowStream, rank: int) -> bool:
+def holds_integers(array: ArrayRows, rank: int) -> bool:
     return len(array.shape) == rank and array.dtype.kind in "iu"
 
 
@@ -88,7 +184,7 @@ class ColumnReader:
     def __init__(
         self,
         name: str,
-        arrays: Mapping[str, RowStream],
+        arrays: Mapping[str, ArrayRows],
         is_strings: bool,
         file_bytes: int,
         depth: int = 0,
@@ -96,15 +192,7 @@ class ColumnReader:
         self._name, self._array, self._file_bytes = name, arrays.get(name), file_bytes
         if self._array is not None:
             if not self._array.shape:
-                raise SchemaError(
-                    Message(
-                        f"{quoted(name)} is a single value, not a column. Leave it out by naming "
-                        "the other keys",
-                        WITH_KEYS,
-                        ".",
-                    ),
-                    key=name,
-                )
+                raise leave_out_error(f"{quoted(name)} is a single value, not a column.", name)
             self.size = self._array.shape[0]
             self.bytes = math.prod(self._array.shape) * self._array.dtype.itemsize
             if not self.bytes:
@@ -181,7 +269,7 @@ class ColumnReader:
         )
 
 
-def column_names(arrays: Mapping[str, RowStream]) -> list[str]:
+def column_names(arrays: Mapping[str, ArrayRows]) -> list[str]:
     """The columns among arrays that came with no metadata."""
     names = dict.fromkeys(arrays)
     for name in sorted(names, key=len, reverse=True):

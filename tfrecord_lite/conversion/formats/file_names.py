@@ -22,6 +22,10 @@ def is_image_name(name: str) -> bool:
     return bool(IMAGE_NAME.fullmatch(name) or OTHER_IMAGE_NAME.fullmatch(name))
 
 
+def is_split_name(name: str) -> bool:
+    return name.lower() in ("train", "val", "valid", "validation", "dev", "test")
+
+
 def walk(folder: str) -> Iterator[str]:
     """All files below a folder in sorted order, except hidden ones and those in work folders."""
     seen = set()

@@ -1,26 +1,38 @@
-"""A folder of encoded images, with one subfolder per label."""
+"""A folder of encoded images, with one subfolder per label. Arrays of pixels become PNG files."""
 
 from __future__ import annotations
 
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
+from ...codec.arrays.pixels import is_image_shape, to_pixels
 from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format
-from ...errors import SchemaError, TFRecordError, listing, quoted, warn
+from ...codec.decode.decoder import Decoded, Decoder
+from ...errors import SchemaError, TFRecordError, listing, quoted
 from ...inference.statistics import Statistics
+from ...records.names import is_ignored_folder
 from ...schema.dtypes import object_array
+from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
-from ...tables.tabular import ColumnBatch, Metadata, Presence
-from .file_names import IMAGE_NAME, OTHER_IMAGE_NAME, DistinctNames, escaped, walk
-from .interface import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec
-from .raw_pixels import pixel_features
+from ...storage.files import File
+from ...tables.tabular import ColumnBatch, Presence, only_features
+from . import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec
+from .file_names import (
+    IMAGE_NAME,
+    OTHER_IMAGE_NAME,
+    DistinctNames,
+    escaped,
+    is_image_name,
+    is_split_name,
+    walk,
+)
 
 # The keys that usually hold a record's class, names before numbers.
 LABEL_KEYS = (
@@ -30,19 +42,21 @@ LABEL_KEYS = (
 )  # fmt: skip
 _NAME_KEYS = ("filename", "file_name", "image/filename")
 _BATCH_BYTES = 8 << 20
+_PIXEL_DTYPES = ("uint8", "uint16")
+# Under this backend, the encoder keeps all the bits of 16-bit colour. It does not import OpenCV.
+_PNG = ImageFeature(backend="opencv")
+# Users number their own images too, so only this list tells which files `overwrite` may remove.
+# After its first line, it has the name of one file on each.
+_LIST_NAME, _LIST_VERSION = ".tfrecord_lite.files", "version 1"
 
 
 def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) -> ImageKeys:
     """Choose the keys to write from. `label` and `schema` are the user's, if there are any."""
     images = [key for key, _ in statistics.image_keys()]
-    pixels = None if schema is None else pixel_features(schema)
-    if pixels and images:
-        warn(
-            f"the raw pixels of {listing(pixels)} are left out, because there are encoded images. "
-            f"To write them, leave {listing(images)} out of the schema"
-        )
-        pixels = None
-    images = images or list(pixels or ())
+    declared = {**schema.features, **schema.sequences} if schema else {}
+    arrays = [key for key in declared if key not in images and _is_pixels(declared[key])]
+    pixels = only_features(schema or Schema(), arrays)
+    images += arrays
     if statistics.records and not images:
         raise SchemaError(
             "no key holds encoded images (JPEG, PNG, GIF, BMP or WebP) throughout. For raw pixels, "
@@ -56,22 +70,77 @@ def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) 
     return ImageKeys(images, label, file_name, pixels)
 
 
+def _is_pixels(feature: Feature) -> bool:
+    """Whether the feature may describe an image or a video."""
+    if not isinstance(feature, RawFeature | TensorFeature):
+        return False
+    if feature.dtype is not None and np.dtype(feature.dtype).name not in _PIXEL_DTYPES:
+        return False
+    if not isinstance(feature.shape, tuple):
+        return True
+    # A size that each record gives might be the number of channels.
+    sizes = [size if isinstance(size, int) and size != -1 else 1 for size in feature.shape]
+    return is_image_shape(sizes[-3:])
+
+
+def encode_pixels(decoder: Decoder, decoded: Decoded) -> list[dict[str, list[bytes]]]:
+    """For each record, a list of PNG files under each key."""
+    records: list[dict[str, list[bytes]]] = [{} for _ in range(len(decoded))]
+    for column, rows in zip(decoder.columns, decoded.columns, strict=True):
+        key = column.name
+        # Feature lists and `sequence=True` each add a level of lists around the arrays.
+        depth = column.has_steps + column.feature.sequence
+        for number, record in enumerate(records):
+            try:
+                record[key] = list(_to_pngs(rows[number], depth))
+            except SchemaError as error:
+                raise SchemaError(f"{quoted(key)} {error}", record=number, key=key) from None
+    return records
+
+
+def _to_pngs(value: Any, depth: int) -> Iterator[bytes]:
+    """An array of more than three dimensions is a series of images."""
+    from ...codec.arrays.image_encoding import encode_image  # This loads Pillow.
+
+    if depth or value.ndim > 3:
+        for item in value:
+            yield from _to_pngs(item, max(0, depth - 1))
+        return
+    pixels = to_pixels(value)
+    if pixels is None or value.dtype.name not in _PIXEL_DTYPES:
+        raise SchemaError(
+            f"holds {value.dtype} values of the shape {list(value.shape)}, which is no image. "
+            "Pixels are uint8 or uint16, as [H, W], [H, W, C] or [C, H, W] with 1, 3 or 4 channels."
+        )
+    yield encode_image(pixels, _PNG)
+
+
 def write(folder: str, batches: Iterable[list[dict[str, Any]]], spec: OutputSpec) -> None:
     """Write each image as it is stored, in a file named by its record's number."""
     keys = spec.image_keys
     assert keys is not None
     os.mkdir(folder)
     label_names, key_names = DistinctNames(), DistinctNames()
-    for number, record in enumerate(chain.from_iterable(batches)):
-        subfolder = folder
-        if len(labels := record.get(keys.label or "", ())):
-            label = "+".join(dict.fromkeys(map(as_text, labels)))
-            subfolder = os.path.join(folder, label_names(label))
-            os.makedirs(subfolder, exist_ok=True)
-        for name, image in _named_images(number, record, keys, key_names):
-            suffix = IMAGE_SUFFIXES[str(image_format(image))]
-            with open(os.path.join(subfolder, name + suffix), "xb") as file:
-                file.write(image)
+    with open(os.path.join(folder, _LIST_NAME), "x", encoding="utf-8") as written:
+        print(_LIST_VERSION, file=written)
+        for number, record in enumerate(chain.from_iterable(batches)):
+            subfolder = ""
+            if len(labels := record.get(keys.label or "", ())):
+                subfolder = label_names("+".join(dict.fromkeys(map(as_text, labels)))) + "/"
+                os.makedirs(os.path.join(folder, subfolder), exist_ok=True)
+            for stem, image in _named_images(number, record, keys, key_names):
+                name = subfolder + stem + IMAGE_SUFFIXES[str(image_format(image))]
+                with open(os.path.join(folder, name), "xb") as file:
+                    file.write(image)
+                print(name, file=written)
+
+
+def written_files(open_file: Callable[[str], File | None], names: list[str]) -> list[str]:
+    """Those of a folder's files that a conversion wrote."""
+    file = open_file(_LIST_NAME)
+    lines = _composed(file.read().decode(errors="replace")).splitlines() if file else []
+    listed = {_LIST_NAME, *lines[1:]} if lines[:1] == [_LIST_VERSION] else set()
+    return [name for name in names if _composed(name) in listed]
 
 
 def _named_images(
@@ -105,14 +174,46 @@ def as_text(value: Any) -> str:
 def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
     """Records of `image` and `filename`, and inside a subfolder also `label` and `label_name`.
 
-    A label is its subfolder's place among the sorted subfolders of all the sources, or the
-    subfolder's own name if all those names are numbers.
+    A label is its subfolder's place among the sorted subfolders of all the sources and of the
+    splits beside them, or the subfolder's own name if all those names are numbers.
     """
     wanted = selection.among(["image", "filename", "label", "label_name"])
     names = {source.path: _image_names(source.path) for source in sources}
-    classes = {_class_of(name) for name in chain.from_iterable(names.values())}
+    classes = set()
+    for source in sources:
+        classes |= set(map(_class_of, names[source.path]))
+        if {"label", "label_name"} & set(wanted):
+            with source.named_in_errors():
+                _refuse_splits(names[source.path])
+            classes |= _classes_of_other_splits(source.path)
     labels = _numbered(sorted(classes - {""}))
     return (_read_folder(source.path, names[source.path], labels, wanted) for source in sources)
+
+
+def _refuse_splits(names: list[str]) -> None:
+    """A lone "train" among other classes, with its images directly in it, is a vehicle."""
+    classes = set(map(_class_of, names)) - {""}
+    splits = set(filter(is_split_name, classes))
+    has_subfolders = any(name.count("/") > 1 and _class_of(name) in splits for name in names)
+    if len(splits) > 1 or has_subfolders or (splits and splits == classes):
+        raise TFRecordError(
+            f"the splits among its subfolders, {listing(sorted(splits))}, would be taken for "
+            "classes. Convert each split by itself: its classes get the same numbers in all."
+        )
+
+
+def _classes_of_other_splits(folder: str) -> set[str]:
+    """For `pets/val`, the classes in `pets/train` and `pets/test`."""
+    parent, name = os.path.split(os.path.abspath(folder))
+    splits = filter(is_split_name, os.listdir(parent)) if is_split_name(name) else ()
+    return {
+        _class_of(f"{inner}/")
+        for split in (os.path.join(parent, split) for split in splits)
+        for inner in (os.listdir(split) if os.path.isdir(split) else ())
+        if os.path.isdir(path := os.path.join(split, inner))
+        and not is_ignored_folder(inner)
+        and any(map(_may_be_image, walk(path)))
+    }
 
 
 def _read_folder(
@@ -124,10 +225,10 @@ def _read_folder(
             images[name] = file.read()
         size += len(images[name]) + 256  # Even a tiny image has a name and a label.
         if size >= _BATCH_BYTES:
-            yield Metadata(), _to_batch(images, labels, wanted)
+            yield _to_batch(images, labels, wanted)
             images, size = {}, 0
     if images:
-        yield Metadata(), _to_batch(images, labels, wanted)
+        yield _to_batch(images, labels, wanted)
 
 
 def _to_batch(images: dict[str, bytes], labels: dict[str, int], wanted: list[str]) -> ColumnBatch:
@@ -140,7 +241,7 @@ def _to_batch(images: dict[str, bytes], labels: dict[str, int], wanted: list[str
     }
     presence = np.array([Presence.LIST if name else Presence.ABSENT for name in classes], np.uint8)
     kept = {name: columns[name] for name in wanted}
-    return ColumnBatch(len(images), kept, {"label": presence, "label_name": presence})
+    return ColumnBatch(len(images), kept, presence={"label": presence, "label_name": presence})
 
 
 def _image_names(folder: str) -> list[str]:
@@ -164,6 +265,10 @@ def _numbered(classes: list[str]) -> dict[str, int]:
     if len(set(numbers.values())) == len(classes):
         return numbers
     return {name: number for number, name in enumerate(classes)}
+
+
+def _may_be_image(path: str) -> bool:
+    return is_image_name(path) or _is_image(path)
 
 
 def _is_image(path: str) -> bool:

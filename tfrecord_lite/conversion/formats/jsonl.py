@@ -24,36 +24,35 @@ import numpy as np
 from ...errors import SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import object_array
-from ...schema.features import BlobFeature, RaggedFeature
+from ...schema.features import BlobFeature
 from ...schema.ragged import unchecked_ragged
 from ...schema.splits import splits_of
 from ...tables.tabular import ColumnBatch, Metadata, Presence
-from ...writing.shards import Sink as ByteSink
+from ...writing.shards import Sink
 from ...writing.targets import metadata_name
-from ..metadata import dump_metadata, load_metadata
-from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
+from . import Batches, ColumnSelection, LocalSource, OutputSpec
 from .json_values import dumps, to_plain
 
 _FINGERPRINT_BYTES = 1 << 16
 _BATCH_CHARACTERS = 2 << 20
 _BATCH_CELLS = 1 << 20
 _ABSENT = object()
+# The dtype of a key that has floats among its ints, and is declared as integers.
+_WHOLE = object()
 
 
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-    assert spec.metadata is not None
     with open(path, "xb") as file:
-        stream = ByteSink(file.write, spec.compression)  # type: ignore[arg-type]
+        stream = Sink(file.write, spec.compression)  # type: ignore[arg-type]
         for batch in batches:
-            records = _to_records(batch, spec.metadata)
-            stream.write("".join(f"{dumps(record)}\n" for record in records).encode())
+            stream.write("".join(f"{dumps(record)}\n" for record in _to_records(batch)).encode())
         stream.finish()
 
 
-def _to_records(batch: ColumnBatch, metadata: Metadata) -> list[dict[str, object]]:
+def _to_records(batch: ColumnBatch) -> list[dict[str, object]]:
     records: list[dict[str, object]] = [{} for _ in range(len(batch))]
     for name, values in batch.columns.items():
-        is_scalar = metadata.column(name).is_scalar
+        is_scalar = batch.metadata.column(name).is_scalar
         presence = batch.presence[name].tolist() if name in batch.presence else [0] * len(batch)
         for record, value, code in zip(records, to_plain(values), presence, strict=True):
             if not code:  # Presence.LIST, without an enum look-up for each value
@@ -65,15 +64,15 @@ def _to_records(batch: ColumnBatch, metadata: Metadata) -> list[dict[str, object
 
 def _needs_sidecar(metadata: Metadata) -> bool:
     """Whether the JSON values alone would be read back as different records."""
-    if not metadata.columns:  # A declared schema may cast, nest and reshape.
-        return bool(list(metadata.schema))
     return any(
-        Presence.NULL in column.when_empty
+        name not in metadata.columns  # A declared feature may cast, nest and reshape.
+        or Presence.NULL in (column := metadata.columns[name]).when_empty
         or column.has_null_steps
         or not column.has_values
         or isinstance(feature := metadata.schema[name], BlobFeature)
-        or (isinstance(feature, RaggedFeature) and feature.value_key is not None)
-        for name, column in metadata.columns.items()
+        or getattr(feature, "value_key", None) is not None
+        or len(getattr(feature, "shape", ())) > 1
+        for name in metadata.schema
     )
 
 
@@ -82,7 +81,7 @@ def write_sidecar(path: str, metadata: Metadata) -> str | None:
     if not _needs_sidecar(metadata):
         return None
     with open(f"{path}.metadata", "w", encoding="ascii") as file:
-        file.write(dump_metadata(metadata, fingerprint=_fingerprint(path)))
+        file.write(metadata.to_json(fingerprint=_fingerprint(path)))
     return file.name
 
 
@@ -91,7 +90,7 @@ def _read_sidecar(path: str) -> Metadata:
     folder, name = os.path.split(path)
     try:
         with open(os.path.join(folder, metadata_name(name)), "rb") as file:
-            metadata, document = load_metadata(file.read(), path)
+            metadata, document = Metadata.from_json(file.read(), path)
     except OSError:
         return Metadata()
     return metadata if document.get("fingerprint") == _fingerprint(path) else Metadata()
@@ -104,10 +103,15 @@ def _fingerprint(path: str) -> list[int]:
 
 @dataclass
 class _KeyType:
-    """The Python types of a key's innermost values, and how deep its lists nest."""
+    """The Python types of a key's innermost values, and how deep its lists nest.
+
+    `longest_int` is the integer that needs the most bits of a float, with that number first.
+    """
 
     leaves: frozenset[type] = frozenset()
     depth: int = 0
+    longest_int: tuple[int, int] = (0, 0)
+    dtype: Any = None
 
 
 def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
@@ -118,6 +122,8 @@ def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator
             _add_types(types, source.path, selection)
     with sources[0].named_in_errors():
         types = {key: types[key] for key in (selection.among(types) if types else [])}
+        for key, known in types.items():
+            known.dtype = _dtype_of(key, known, selection)
     return (_read_file(source.path, types) for source in sources)
 
 
@@ -131,6 +137,24 @@ def _add_types(types: dict[str, _KeyType], path: str, selection: ColumnSelection
                 except ValueError as error:
                     problem = f"on line {line}, {quoted(key)} {error}"
                     raise SchemaError(problem, record=record, key=key) from None
+
+
+def _dtype_of(key: str, known: _KeyType, selection: ColumnSelection) -> Any:
+    if known.leaves & {str, dict}:
+        return object
+    if float not in known.leaves:
+        return bool if known.leaves == {bool} else np.int64
+    bits, number = known.longest_int
+    dtype = getattr(selection.feature(key), "dtype", None)
+    if dtype is None and bits > (53 if selection.keeps_doubles else 24):
+        raise SchemaError(
+            f"{quoted(key)} mixes floats with the integer {number}, which as a float would change. "
+            f"If all are whole, put {quoted(key)}: tfr.RaggedFeature('int64') in the schema, and "
+            "otherwise tfr.RawFeature([], 'float64'). To let them round, give it the dtype "
+            "'float32' there.",
+            key=key,
+        )
+    return _WHOLE if getattr(dtype, "kind", "f") in "iu" else np.float64
 
 
 def _read_file(path: str, types: dict[str, _KeyType]) -> Batches:
@@ -147,7 +171,7 @@ def _read_file(path: str, types: dict[str, _KeyType]) -> Batches:
     # A feature list that never has a step looks like a plain list, so only the metadata tells.
     feature_lists = types.keys() & metadata.schema.sequences.keys() & metadata.columns.keys()
     types = types | {
-        key: _KeyType(depth=max(2, types[key].depth))
+        key: _KeyType(depth=max(2, types[key].depth), dtype=np.int64)
         for key in feature_lists
         if not types[key].leaves
     }
@@ -156,10 +180,10 @@ def _read_file(path: str, types: dict[str, _KeyType]) -> Batches:
         rows.append(row)
         size += characters
         if size >= _BATCH_CHARACTERS or len(rows) * len(types) >= _BATCH_CELLS:
-            yield metadata, _to_batch(rows, types, metadata)
+            yield _to_batch(rows, types, metadata)
             rows, size = [], 0
     if rows:
-        yield metadata, _to_batch(rows, types, metadata)
+        yield _to_batch(rows, types, metadata)
 
 
 def _has_members(key: str, sorted_keys: list[str]) -> bool:
@@ -288,8 +312,13 @@ def _widen(known: _KeyType, value: Any) -> None:
             raise ValueError(f"is not valid base64 ({error}).") from None
     if len({leaf in (str, dict) for leaf in leaves | known.leaves}) > 1:
         raise ValueError("has held both text and numbers by now. Quote all of its values or none.")
-    if int in leaves and not all(-(2**63) <= item < 2**63 for item in items if type(item) is int):
-        raise ValueError("holds an integer that does not fit int64. Write it as a string.")
+    for item in items if int in leaves else ():
+        if type(item) is int and not -(2**24) <= item <= 2**24:
+            if not -(2**63) <= item < 2**63:
+                raise ValueError("holds an integer that does not fit int64. Write it as a string.")
+            if known.longest_int[0] <= 53:
+                bits = (item // (item & -item)).bit_length()  # Without its trailing zeros.
+                known.longest_int = max(known.longest_int, (bits, item))
     # Lists with no value in them may stop short of the values' depth, but not go past it.
     own, earlier = max(depth, 1), max(known.depth, 1)
     if (items and own < earlier) or (known.leaves and own > earlier):
@@ -304,7 +333,7 @@ def _to_bytes(item: Any) -> Any:
 def _to_batch(
     rows: list[dict[str, Any]], types: dict[str, _KeyType], metadata: Metadata
 ) -> ColumnBatch:
-    batch = ColumnBatch(len(rows), {})
+    batch = ColumnBatch(len(rows), {}, metadata)
     for key, known in types.items():
         null = (
             Presence.NULL if Presence.NULL in metadata.column(key).when_empty else Presence.ABSENT
@@ -335,6 +364,11 @@ def _to_column(items: list[Any], known: _KeyType, depth: int) -> Any:
         return unchecked_ragged(
             _to_column(list(chain.from_iterable(items)), known, depth - 1), splits_of(lengths)
         )
-    if known.leaves & {str, dict}:
+    if known.dtype is object:
         return object_array(list(map(_to_bytes, items)) if dict in known.leaves else items)
-    return np.array(items, np.float64 if float in known.leaves else np.int64)
+    if known.dtype is _WHOLE:  # A double would round the long ints. The encoder refuses 1.5.
+        is_whole = all(
+            type(item) is not float or (item % 1 == 0 and abs(item) < 2**53) for item in items
+        )
+        return np.array(items, np.int64 if is_whole else np.float64)
+    return np.array(items, known.dtype)

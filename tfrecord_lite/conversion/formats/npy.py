@@ -14,30 +14,32 @@ import numpy as np
 from ...codec.decode.columns import LENGTH_SUFFIX
 from ...codec.encode.columns import unpadded
 from ...codec.encode.values import named
-from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
+from ...errors import SchemaError, TFRecordError, quoted
 from ...limits import check_expansion
 from ...schema.dtypes import Array
 from ...schema.features import FixedLenSequenceFeature
 from ...schema.ragged import Ragged
 from ...schema.splits import splits_of
+from ...storage.files import File
 from ...tables.tabular import ColumnBatch, Metadata, Presence, holds_strings
 from ...writing.targets import METADATA_NAME
-from ..metadata import dump_metadata, load_metadata
+from . import Batches, ColumnSelection, LocalSource, OutputSpec
 from .arrays import (
     PRESENCE,
     ROW_SPLITS,
     SHAPES,
     VALUES,
+    ArrayAppender,
+    ArrayRows,
     ColumnReader,
-    RowStream,
     check_empty_rows,
     column_names,
+    file_rows,
     flatten,
     holds_integers,
+    leave_out_error,
 )
 from .file_names import DistinctNames
-from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
-from .npy_file import ArrayAppender, file_rows
 
 SUFFIX = ".npy"
 BATCH_BYTES = 8 << 20
@@ -45,40 +47,48 @@ _ARRAY_SUFFIXES = (VALUES, ROW_SPLITS, SHAPES, PRESENCE, LENGTH_SUFFIX)
 
 
 def write(folder: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-    written = write_arrays(folder, batches, spec)
+    written = ArrayFolder(folder, batches, spec)
     files = {os.path.basename(array.path): name for name, array in written.arrays.items()}
     renamed = {file: name for file, name in files.items() if unquote(file) != name + SUFFIX}
     with open(os.path.join(folder, METADATA_NAME), "w", encoding="ascii") as file:
         file.write(written.metadata_json(renamed))
 
 
-def write_arrays(folder: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> ArrayFolder:
-    """Make the folder and write all the arrays in it, but no metadata."""
-    assert spec.metadata is not None
-    arrays = ArrayFolder(folder, spec.metadata)
-    for batch in batches:
-        arrays.add(batch)
-    arrays.finish()
-    return arrays
+def written_files(open_file: Callable[[str], File | None], names: list[str]) -> list[str]:
+    """Those of a folder's files that a conversion wrote: the metadata and the arrays it names."""
+    if (file := open_file(METADATA_NAME)) is None:
+        return []
+    metadata, document = Metadata.from_json(file.read(), file.name)
+    arrays = (name for name in names if name.endswith(SUFFIX) and "/" not in name)
+    return [METADATA_NAME] + [
+        name for name in arrays if _is_described(_array_name(name, document, unquote), metadata)
+    ]
 
 
 class ArrayFolder:
-    """The `.npy` files of a folder that is being written. Each batch is appended to them."""
+    """Makes a folder, and appends each batch to the `.npy` files in it. It writes no metadata."""
 
-    def __init__(self, folder: str, metadata: Metadata) -> None:
+    def __init__(self, folder: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
+        assert spec.metadata is not None
         os.mkdir(folder)
-        self._folder, self._metadata, self._records = folder, metadata, 0
+        self._folder, self._metadata, self._records = folder, spec.metadata, 0
         self.arrays: dict[str, ArrayAppender] = {}
         self._file_name = DistinctNames()
         self._owners: dict[str, str] = {}
         self._split_ends: dict[str, int] = {}
         self._longest: dict[str, int] = {}
+        for batch in batches:
+            self._add(batch)
+        for array in self.arrays.values():
+            array.close()
+        for name, longest in self._longest.items():
+            self._pad(name, longest)
 
-    def add(self, batch: ColumnBatch) -> None:
+    def _add(self, batch: ColumnBatch) -> None:
         self._records += len(batch)
         for name, values in batch.columns.items():
             if _is_padded(self._metadata, name):
-                # Write the steps unpadded for now. `finish` pads them to the longest record.
+                # Write the steps unpadded for now. `_pad` pads them to the longest record.
                 self._append(name, name, values.values)
                 self._append(name, name + LENGTH_SUFFIX, values.lengths)
                 self._longest[name] = int(values.lengths.max(initial=self._longest.get(name, 0)))
@@ -90,14 +100,10 @@ class ArrayFolder:
 
     def _append(self, column: str, name: str, array: Array) -> None:
         if self._owners.setdefault(name, column) != column:
-            raise SchemaError(
-                Message(
-                    f"{quoted(column)} and {quoted(self._owners[name])} would both need an array "
-                    f"{quoted(name)}. Leave one out by naming the other keys",
-                    WITH_KEYS,
-                    ".",
-                ),
-                key=column,
+            raise leave_out_error(
+                f"{quoted(column)} needs an array {quoted(name)}, and so does "
+                f"{quoted(self._owners[name])}.",
+                column,
             )
         is_splits = name != column and name.endswith(ROW_SPLITS)
         if name not in self.arrays:
@@ -114,12 +120,6 @@ class ArrayFolder:
                 f"{quoted(column)} changes its rank or dtype from record to record.", key=column
             )
         self.arrays[name].append(array)
-
-    def finish(self) -> None:
-        for array in self.arrays.values():
-            array.close()
-        for name, longest in self._longest.items():
-            self._pad(name, longest)
 
     def _pad(self, name: str, longest: int) -> None:
         unpadded_steps, feature = self.arrays[name], self._metadata.schema[name]
@@ -149,7 +149,7 @@ class ArrayFolder:
 
     def metadata_json(self, renamed: Mapping[str, str]) -> str:
         """`renamed` gives the name of the array in each file whose own name does not tell it."""
-        return dump_metadata(self._metadata, records=self._records, files=renamed)
+        return self._metadata.to_json(records=self._records, files=renamed)
 
 
 def _is_padded(metadata: Metadata, name: str) -> bool:
@@ -186,7 +186,7 @@ def _read_path(path: str, selection: ColumnSelection) -> Batches:
 
 def read_arrays(
     path: str,
-    files: Mapping[str, Callable[[str], RowStream]],
+    files: Mapping[str, Callable[[str], ArrayRows]],
     file_bytes: int,
     stored_json: bytes | None,
     selection: ColumnSelection,
@@ -197,12 +197,14 @@ def read_arrays(
     `files` maps each file's name to a function that opens it, given the name of its array.
     `decode_name` turns a file's name, less its suffix, into the name of its array.
     """
-    metadata, document = load_metadata(stored_json, path) if stored_json else (Metadata(), {})
+    metadata, document = Metadata.from_json(stored_json, path)
     arrays = {}
     for file, open_rows in files.items():
-        name = document.get("files", {}).get(file, decode_name(_stem(file)))
+        name = _array_name(file, document, decode_name)
         arrays[name] = open_rows(name)
-    columns = selection.among([*metadata.schema, *column_names(_undescribed(arrays, metadata))])
+    # A user may have added arrays later.
+    others = {name: rows for name, rows in arrays.items() if not _is_described(name, metadata)}
+    columns = selection.among([*metadata.schema, *column_names(others)])
     if document.get("records") == 0:
         return
     readers = {
@@ -218,32 +220,27 @@ def read_arrays(
         if _is_padded(metadata, name)
     }
     for count in batch_sizes(records, sum(reader.bytes for reader in readers.values())):
-        batch = ColumnBatch(count, {name: reader.read(count) for name, reader in readers.items()})
+        read = {name: reader.read(count) for name, reader in readers.items()}
+        batch = ColumnBatch(count, read, metadata)
         for name, values in batch.columns.items():
             if name in lengths:
                 batch.columns[name] = _unpadded(name, values, lengths[name].read(count))
             elif len(metadata.column(name).when_empty) > 1:
-                batch.presence[name] = _integer_per_record(arrays, name + PRESENCE, records).read(
-                    count
-                )
+                codes = _integer_per_record(arrays, name + PRESENCE, records)
+                batch.presence[name] = codes.read(count)
                 _check_presence(name, values, batch.presence[name])
-        yield metadata, batch.derive_presence(metadata)
+        yield batch.derive_presence()
 
 
-def _stem(file: str) -> str:
-    return file.rpartition(".")[0] if "." in file else file
+def _array_name(file: str, document: dict[str, Any], decode_name: Callable[[str], str]) -> str:
+    stem = file.rpartition(".")[0] if "." in file else file
+    return document.get("files", {}).get(file, decode_name(stem))
 
 
-def _undescribed(arrays: Mapping[str, RowStream], metadata: Metadata) -> dict[str, RowStream]:
-    """The arrays that the metadata knows nothing of, such as those that a user added later."""
-    columns = set(metadata.schema)
-
-    def is_described(name: str) -> bool:
-        while name not in columns and name.endswith(_ARRAY_SUFFIXES):
-            name = name.rpartition(":")[0]
-        return name in columns
-
-    return {name: rows for name, rows in arrays.items() if not is_described(name)}
+def _is_described(array: str, metadata: Metadata) -> bool:
+    while not metadata.feature(array) and array.endswith(_ARRAY_SUFFIXES):
+        array = array.rpartition(":")[0]
+    return metadata.feature(array) is not None
 
 
 def _common_size(readers: Mapping[str, ColumnReader], records: int | None) -> int:
@@ -251,19 +248,12 @@ def _common_size(readers: Mapping[str, ColumnReader], records: int | None) -> in
         records = max((reader.size for reader in readers.values()), default=0)
     for name, reader in readers.items():
         if reader.size != records:
-            raise SchemaError(
-                Message(
-                    f"{quoted(name)} has {reader.size:,} rows where others have {records:,}. "
-                    "Name keys of one length",
-                    WITH_KEYS,
-                    ".",
-                ),
-                key=name,
-            )
+            problem = f"{quoted(name)} has {reader.size:,} rows where others have {records:,}."
+            raise leave_out_error(problem, name)
     return records
 
 
-def _integer_per_record(arrays: Mapping[str, RowStream], name: str, records: int) -> RowStream:
+def _integer_per_record(arrays: Mapping[str, ArrayRows], name: str, records: int) -> ArrayRows:
     if name not in arrays:
         raise TFRecordError(f"the array {quoted(name)} is missing.", key=name)
     if not holds_integers(arrays[name], 1) or arrays[name].shape[0] != records:

@@ -15,10 +15,9 @@ from typing import IO
 from ...errors import TFRecordError
 from ...tables.tabular import ColumnBatch
 from ...writing.targets import METADATA_NAME
-from . import npy
+from . import Batches, ColumnSelection, LocalSource, OutputSpec, npy
+from .arrays import ArrayRows
 from .file_names import escaped
-from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
-from .npy_file import ArrayRows
 
 _LONGEST_COMMENT = 0xFFFF
 _COMMENT_START = b'{"version"'
@@ -29,7 +28,7 @@ _UNSAFE_MEMBER = re.compile(r"^/|^[A-Za-z]:/|(^|/)\.\.(/|$)|[\\\x00-\x1f]|.{4000
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
     # A zip archive is written one member at a time, so the arrays are first gathered in a folder.
     folder = path + ".arrays"
-    written = npy.write_arrays(folder, batches, spec)
+    written = npy.ArrayFolder(folder, batches, spec)
     members = {
         name: (escaped(name) if _UNSAFE_MEMBER.search(name) else name) + npy.SUFFIX
         for name in written.arrays

@@ -17,8 +17,7 @@ from ...errors import SchemaError, TFRecordError, import_extra
 from ...tables.arrow import to_record_batch
 from ...tables.tabular import ColumnBatch, Metadata
 from ...writing.targets import METADATA_NAME
-from ..metadata import dump_metadata, load_metadata
-from .interface import Batches, ColumnSelection, LocalSource, OutputSpec
+from . import Batches, ColumnSelection, LocalSource, OutputSpec
 
 pa = import_extra("pyarrow", "parquet", "Parquet")
 pc = import_extra("pyarrow.compute", "parquet", "Parquet")
@@ -38,9 +37,9 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
     writer = None
     try:
         with ExitStack() as stack:
-            for table in _row_groups(batches, spec.metadata):
+            for table in _row_groups(batches):
                 if writer is None:
-                    stored = {METADATA_NAME: dump_metadata(spec.metadata)}
+                    stored = {METADATA_NAME: spec.metadata.to_json()}
                     writer = pq.ParquetWriter(path, table.schema.with_metadata(stored))
                     stack.enter_context(writer)
                 writer.write_table(table.cast(writer.schema), row_group_size=max(1, len(table)))
@@ -53,14 +52,14 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
         ) from error
 
 
-def _row_groups(batches: Iterable[ColumnBatch], metadata: Metadata) -> Iterator[Any]:
+def _row_groups(batches: Iterable[ColumnBatch]) -> Iterator[Any]:
     tables, size = [], 0
     for batch in batches:
         if len(batch) and not batch.columns:
             raise SchemaError(
                 "the records have no features, and Parquet cannot hold rows without columns."
             )
-        tables.append(pa.Table.from_batches([to_record_batch(batch, metadata)]))
+        tables.append(pa.Table.from_batches([to_record_batch(batch)]))
         size += tables[-1].nbytes
         if size >= _ROW_GROUP_BYTES:
             yield _joined(tables)
@@ -83,7 +82,7 @@ def _read_file(path: str, selection: ColumnSelection) -> Batches:
     try:
         with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
             stored_json = (file.schema_arrow.metadata or {}).get(METADATA_NAME.encode())
-            metadata = load_metadata(stored_json, path)[0] if stored_json else Metadata()
+            metadata = Metadata.from_json(stored_json, path)[0]
             # Pandas saves a row index that has no name under such a name.
             known = [
                 name for name in file.schema_arrow.names if not name.startswith("__index_level_")
@@ -91,8 +90,10 @@ def _read_file(path: str, selection: ColumnSelection) -> Batches:
             keys_by_column = {name: _keys_of(file.schema_arrow, name) for name in known}
             wanted = _wanted_keys(keys_by_column, selection)
             names = [name for name in known if wanted.intersection(keys_by_column[name])]
-            for table in _read_tables(path, file, names):
-                yield metadata, ColumnBatch(len(table), to_columns(_with_keys(table, wanted)))
+            tables = _read_tables(path, file, names)
+            # A file without rows still gives its columns and their types.
+            for table in tables if file.metadata.num_rows else [file.read(names)]:
+                yield ColumnBatch(len(table), to_columns(_with_keys(table, wanted)), metadata)
     except pa.ArrowException as error:
         raise TFRecordError(f"this is not a valid Parquet file ({error}).") from error
 

@@ -3,77 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...codec.decode.decoder import BlockDecoder
 from ...codec.encode.columns import WithNulls
 from ...codec.encode.encoder import Encoder, ExportedColumn
-from ...codec.wire.frames import frame_all
-from ...codec.wire.spans import Bytes, Offsets, Spans, copy_spans
+from ...codec.wire.spans import Bytes, Offsets
 from ...schema import features
 from ...schema.ragged import Ragged
 from ...schema.schema import Schema
-from ...tables.tabular import ColumnBatch, Metadata, Presence
+from ...tables.tabular import ColumnBatch, Metadata, Presence, only_features
 from ...writing.shards import Sink
-from .interface import OutputSpec
-
-# Frames that lie end to end, and their bounds.
-Framed = tuple[Bytes, Offsets]
+from . import OutputSpec
 
 
-class Reframer(BlockDecoder[Framed]):
-    """A block decoder that leaves each payload as it is."""
+class Frames(NamedTuple):
+    """Frames that lie end to end."""
 
-    block_records = 1 << 16
-
-    def decode(self, buffer: Bytes, payloads: Spans) -> Framed:
-        return frame_all(payloads.lengths, partial(copy_spans, buffer, payloads))
+    data: Bytes
+    bounds: Offsets
 
 
-def write(path: str, batches: Iterable[Any], spec: OutputSpec) -> None:
-    """Write frames as they are, or with `spec.metadata` encode `ColumnBatch`es."""
-    with open(path, "wb") as file:
+def write(path: str, batches: Iterable[Frames | ColumnBatch], spec: OutputSpec) -> None:
+    encoder = TableEncoder()
+    with open(path, "xb") as file:
         sink = Sink(file.write, spec.compression)
         for batch in batches:
-            for data, _ in [batch] if spec.metadata is None else to_frames(spec.metadata, batch):
+            for data, _ in [batch] if isinstance(batch, Frames) else encoder.frames(batch):
                 sink.write(data.data)
         sink.finish()
 
 
-def to_frames(
-    metadata: Metadata, batch: ColumnBatch, schema: Schema | None = None
-) -> Iterator[Framed]:
-    """Encode a batch under the user's schema, or else as its own metadata says."""
-    if schema is None and any(
-        isinstance(metadata.feature(name), features.RawFeature) for name in batch.columns
-    ):
+class TableEncoder:
+    """Encodes batches under the user's schema, or else as their own metadata says.
+
+    It keeps its `Encoder` from batch to batch, since that judges a key's floats as a whole.
+    """
+
+    def __init__(self, schema: Schema | None = None) -> None:
+        self._declared, self._schema, self._encoder = schema, schema, Encoder(schema)
+
+    def frames(self, batch: ColumnBatch) -> Iterator[Frames]:
+        schema = self._declared
+        if schema is None:
+            schema = only_features(batch.metadata.schema, batch.columns)
+            if schema != self._schema:
+                self._schema, self._encoder = schema, Encoder(schema)
+        feature_of = Metadata(schema).feature
         # Only `encode_batch` adds the keys that hold a raw array's dimensions.
-        schema = _schema_of(batch, metadata)
-    if schema is not None:
-        declared = Metadata(schema)
-        columns = {
-            name: _for_encoding(batch, name, declared.feature(name)) for name in batch.columns
-        }
-        return Encoder(schema).encode_batch(columns, None)
-    exported = {name: _exported(metadata, batch, name) for name in batch.columns}
-    return Encoder(metadata.schema).encode_exported(exported, len(batch))
+        has_raw = any(isinstance(feature_of(name), features.RawFeature) for name in schema)
+        if self._declared is None and not has_raw:
+            exported = {name: _exported(batch, name) for name in batch.columns}
+            return map(Frames._make, self._encoder.encode_exported(exported, len(batch)))
+        columns = {name: _for_encoding(batch, name, feature_of(name)) for name in batch.columns}
+        return map(Frames._make, self._encoder.encode_batch(columns or [{}] * len(batch), None))
 
 
-def _schema_of(batch: ColumnBatch, metadata: Metadata) -> Schema:
-    """The metadata's schema without the columns that were left out."""
-    groups = metadata.schema.features, metadata.schema.sequences
-    return Schema(
-        *({name: group[name] for name in group if name in batch.columns} for group in groups)
-    )
-
-
-def _exported(metadata: Metadata, batch: ColumnBatch, name: str) -> ExportedColumn:
-    column, presence = metadata.column(name), batch.presence.get(name)
+def _exported(batch: ColumnBatch, name: str) -> ExportedColumn:
+    column, presence = batch.metadata.column(name), batch.presence.get(name)
     return ExportedColumn(
-        _for_encoding(batch, name, metadata.feature(name)),
+        _for_encoding(batch, name, batch.metadata.feature(name)),
         is_kindless=Presence.NULL in column.when_empty
         if presence is None
         else presence == Presence.NULL,

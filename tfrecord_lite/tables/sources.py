@@ -1,0 +1,164 @@
+"""Any source as stored records, with what is known of their columns.
+
+A `Dataset` with a transform, or of steps, has records that no file holds. `Rewritten` encodes those
+as they are read, so that what follows treats them as it does any others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..codec.decode.decoder import Decoded
+from ..codec.encode.encoder import Encoder
+from ..codec.wire.spans import pack
+from ..errors import SchemaError
+from ..inference.schemas import Names, declared_decoder, is_declared, to_names
+from ..reading.collate import Collator
+from ..reading.options import Settings
+from ..reading.sources import Part, open_source, require_repeatable
+from ..records.blocks import Event, Origins
+from ..records.decoding import decode_events
+from ..records.frame_reader import Framing
+from ..records.numbered import Concatenation, Records
+from ..schema.dtypes import Array
+from ..schema.schema import Schema, to_schema
+from ..storage.files import File
+from ..writing.writer import serialized
+from .tabular import merged_schemas, only_features
+
+# A transform's results may be far larger than its records, so its blocks are made smaller.
+_ASSUMED_GROWTH = 8
+
+
+class StoredSource(NamedTuple):
+    """The records to make a table of.
+
+    Attributes:
+        data: Files, or the records of `Dataset`s.
+        schema: The features of exactly the columns to make, if they are declared.
+        names: Otherwise the keys to keep, or None for all.
+        features: With `Rewritten` records, the features of whichever keys they turn out to have.
+        parts: One for each `Dataset`.
+        origin: Whether the columns of `origin=True` are to be added.
+    """
+
+    data: Records | Sequence[File]
+    schema: Schema | None = None
+    names: Names = None
+    features: Schema | None = None
+    parts: Sequence[Part] = ()
+    origin: bool = False
+
+    @property
+    def files(self) -> Sequence[File]:
+        return self.data.files if isinstance(self.data, Records) else self.data
+
+
+def split_schema(schema: Any) -> tuple[Schema | None, Names]:
+    """A `schema` argument as its features, or else as its list of keys."""
+    if not is_declared(schema):
+        return None, to_names(schema)
+    declared_decoder(schema)  # Refuses keys that collide.
+    return to_schema(schema), None
+
+
+def open_stored(
+    source: Any, schema: Schema | None, names: Names, settings: Settings
+) -> StoredSource:
+    """The call's `schema` and `names` have the last word over those of a `Dataset`."""
+    opened = open_source(source, settings := replace(settings))
+    if not (parts := opened.parts):
+        if settings.epochs not in (0, 1):
+            require_repeatable(opened.data, "a second epoch")  # type: ignore[arg-type]
+        return StoredSource(opened.data, schema, names, origin=settings.origin)
+    own = [None if part.decoder.is_inferred else part.decoder.schema for part in parts]
+    # Where their schemas differ, only the stored values are common to them all.
+    declared = own[0] if own.count(own[0]) == len(own) else None
+    if any(map(_is_unstored, parts)) or any(part.keys != parts[0].keys for part in parts):
+        parts = [part.with_schema(names) for part in parts]
+        records = [
+            Rewritten(part, schema, settings.origin)
+            if _is_unstored(part) or part.keys is not None
+            else part.records
+            for part in parts
+        ]
+        features = merged_schemas(declared or Schema(), schema or Schema())
+        data = Concatenation(records) if len(records) > 1 else records[0]
+        return StoredSource(data, features=features, parts=parts)
+    if schema is None and declared:
+        schema = parts[0].with_schema(names).decoder.schema
+    names = parts[0].keys if names is None else names
+    return StoredSource(opened.data, schema, names, None, parts, settings.origin)
+
+
+def _is_unstored(part: Part) -> bool:
+    return part.transform is not None or not part.records.are_frames
+
+
+class Rewritten(Records):
+    """What a `Dataset` gives, stored by the call's schema or else by the `Dataset`'s features."""
+
+    def __init__(self, part: Part, schema: Schema | None, origin: bool) -> None:
+        self._part, self._schema, self._origin = part, schema or Schema(), origin
+        self._collator = Collator(part.decoder, part.transform)
+        # By the keys of the results, since a feature whose key was dropped would be missed.
+        self._encoders: dict[frozenset[str], Encoder] = {}
+        self.files = list(map(_without_partitions, part.records.files))
+        self.checksums = part.records.checksums
+        self.mean_size = _ASSUMED_GROWTH * part.records.mean_size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_encoders": {}}
+
+    def __len__(self) -> int:
+        return len(self._part.records)
+
+    def size_of(self, numbers: Array) -> Array:
+        return _ASSUMED_GROWTH * self._part.records.size_of(numbers)
+
+    def origins(self, numbers: Array) -> Origins:
+        return self._part.records.origins(numbers)
+
+    def read_block(self, numbers: Array) -> Iterator[Event]:
+        # Damage is passed on in its place, for the caller to raise or skip.
+        framing = Framing(checks_payloads=self.checksums, recovers=True)
+        events, decoder = self._part.records.read_block(numbers), self._part.decoder
+        for result in decode_events(
+            events, decoder, framing, finish=self._encode, origin=self._origin
+        ):
+            if isinstance(result, tuple):
+                buffer, payloads = pack(result[1])
+                result = replace(result[0], buffer=buffer, payloads=payloads, sources=self.files)
+            yield result
+
+    def _encode(self, decoded: Decoded) -> list[bytes]:
+        payloads: list[bytes] = []
+        try:
+            for record in self._collator.records(decoded):
+                is_dict = isinstance(record, Mapping)
+                payloads.append(self._encode_row(record) if is_dict else serialized(record))
+        except SchemaError as error:
+            error.record = len(payloads)
+            raise
+        for encoder in self._encoders.values():
+            encoder.finish()
+        return payloads
+
+    def _encode_row(self, row: Mapping[str, Any]) -> bytes:
+        if (encoder := self._encoders.get(keys := frozenset(row))) is None:
+            if len(self._encoders) >= 64:  # Keys may come from the data.
+                self._encoders.clear()
+            own = only_features(self._part.decoder.schema or Schema(), keys)
+            self._encoders[keys] = encoder = Encoder(merged_schemas(own, self._schema))
+        return b"".join(encoder.encode_row(row, None))
+
+
+def _without_partitions(file: File) -> File:
+    """The transform has seen those keys, and may have dropped them."""
+    if file.partitions:
+        file = copy(file)
+        file.partitions = {}
+    return file
