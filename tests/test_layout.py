@@ -14,8 +14,8 @@ PACKAGE = Path(tfrecord_lite.__file__).parent
 MODULES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it. Parts joined by `+` may import each other.
 LAYERS = """
-    __main__ cli torch __init__ previews conversion tfds integrity writing
-    tables+reading+inference+records+storage order codec schema proto
+    __main__ cli torch __init__ previews conversion tables tfds integrity writing
+    reading+inference+records+storage order codec schema proto
     progress arguments limits errors
 """
 RANKS = {part: rank for rank, layer in enumerate(LAYERS.split()) for part in layer.split("+")}

@@ -104,10 +104,13 @@ def test_public_files_open_with_the_stored_values(corpus_entry, rows_in):
 def test_the_columns_are_those_of_a_parquet_conversion(tmp_path):
     (path := tmp_path / "a.tfrecord").write_bytes(varied())
     table = tfr.read_arrow(path).read_all()
-    assert table.equals(pq.read_table(tfr.convert(path, tmp_path / "a.pq", strings=True)[0]))
+    assert table.equals(pq.read_table(tfr.convert(path, tmp_path / "a.pq")[0]))
     assert table["name"].type == pa.string() and table["blob"].type == pa.list_(pa.binary())
     assert table["text"].type == pa.list_(pa.list_(pa.string()))
-    assert pq.read_table(tfr.convert(path, tmp_path / "b.pq")[0])["name"].type == pa.binary()
+    assert (
+        pq.read_table(tfr.convert(path, tmp_path / "b.pq", strings=False)[0])["name"].type
+        == pa.binary()
+    )
 
 
 def test_later_records_may_lack_a_key_or_have_other_lengths():

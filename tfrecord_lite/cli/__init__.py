@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..errors import TFRecordError, for_command, message_of, printable
 from . import checking, convert, head, inspect, preview, publish
-from .common import Command
 
 PROGRAM = "tfrecord-lite"
 COMMANDS = (

@@ -13,7 +13,7 @@ from ..reading.options import to_settings
 from ..records.compression import compression_names
 from . import common
 
-_DESCRIPTION = """Convert between TFRecord and npz, npy, pickle, Parquet, JSON Lines, CSV and images.
+_DESCRIPTION = """Convert between TFRecord, npz, npy, pickle, Parquet, JSON Lines, CSV and images.
 
 The source's format is found by itself. Between two formats other than
 TFRecord, values keep their types. The target appears whole or not at all."""
