@@ -115,6 +115,17 @@ def test_values_in_tuples_and_dicts_and_empty_lists(batches, path):
     assert {(values.dtype.kind, values.shape[1:]) for values in pairs} == {("i", (2,))}
 
 
+def test_ints_among_floats_and_none_among_arrays(batches, path):
+    def mark(record):
+        is_long = len(record["tokens"]) > 1
+        return {"weight": 0.5 if is_long else 1, "rest": record["tokens"] if is_long else None}
+
+    found = batches(rows(path, [1, 1, 2, 2]), TOKENS, batch_size=2, transform=mark)
+    assert {(b["weight"].dtype.name, b["rest"].dtype.name) for b in found} == {
+        ("float64", "object")
+    }
+
+
 def test_a_batch_that_does_not_fit_names_a_remedy_that_works(batches, path):
     def strip(record):
         return {"tokens": np.trim_zeros(record["tokens"])}

@@ -42,6 +42,8 @@ Trial: TypeAlias = tuple[Any, Any]
 _FEWEST_CANDIDATES, _CANDIDATES, _CANDIDATE_BYTES = 3, 1000, 16 << 20
 # Of records by number, the smallest and the largest of this many come first.
 _SIZES_TO_COMPARE = 1 << 16
+# It has the extremes of up to this many lists, and this many other records.
+_MOST_LISTS, _OTHERS = 12, 6
 _NUMBERS = np.number, np.bool_
 # Trials borrow the global random generators, so threads must take turns.
 _TRIAL_LOCK = threading.RLock()
@@ -285,8 +287,8 @@ def sample_of(
     block = merge([block for block, _ in parts])
     columns = concatenate([columns for _, columns in parts]).columns
     lengths = [block.payloads.lengths, *(c.lengths for c in columns if isinstance(c, Ragged))]
-    extremes = [row for each in lengths[:12] for row in (each.argmin(), each.argmax())]
-    rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, 6, dtype=int)])
+    extremes = [row for each in lengths[:_MOST_LISTS] for row in (each.argmin(), each.argmax())]
+    rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, _OTHERS, dtype=int)])
     with suppress(TFRecordError):
         for result in decode_events([block[rows]], decoder, framing, origin=origin):
             if isinstance(result, tuple):
@@ -314,9 +316,13 @@ def _layout(
     before, after = map(list, zip(*trials, strict=True))
     unchanged = [old is new for old, new in trials]
     if not all(map(_is_array_like, after)):
-        return empty if empty and all(unchanged) and not is_ragged else stack
+        if any(map(_is_array_like, after)):  # Such as arrays and None.
+            return object_array
+        return empty if empty and all(unchanged) else stack
     arrays = list(map(_to_array, after))
     like = next((array for array in arrays if array.size), arrays[0])
+    if numbers := {each.dtype for each in arrays if each.size and each.dtype.kind in "biufc"}:
+        like = like.astype(np.result_type(like, *numbers))
     column = empty.values if empty else None
     # Arrays of open shape, such as images, whose column holds them as objects.
     is_list = (
@@ -328,7 +334,7 @@ def _layout(
         # Values that come out as they went in, if only at times, keep the type of their column.
         was_uneven = len({getattr(value, "shape", None) for value in before}) > 1
         if not (is_list or isinstance(column, Ragged)) or was_uneven or not any(unchanged):
-            return partial(_as_array, name)
+            return partial(_as_array, name, like.dtype)
     if is_list or not all(_has_rows_like(array, like) for array in arrays):
         return _as_objects
     splits_dtype = column.row_splits.dtype if isinstance(column, Ragged) else np.int64
@@ -362,9 +368,9 @@ def _by_key(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {key: [record[key] for record in records] for key in records[0]}
 
 
-def _as_array(name: str, items: list[Any]) -> Array:
+def _as_array(name: str, dtype: np.dtype[Any], items: list[Any]) -> Array:
     if isinstance(items[0], _NUMBERS):
-        return np.array(items)
+        return _widened(np.array(items), dtype)
     arrays = list(map(_to_array, items))
     if len(shapes := sorted({array.shape for array in arrays})) > 1:
         raise SchemaError(
@@ -373,7 +379,14 @@ def _as_array(name: str, items: list[Any]) -> Array:
             f"{list(shapes[-1])}. Pass ragged=[{name!r}].",
             key=name,
         )
-    return np.stack(arrays)
+    return _widened(np.stack(arrays), dtype)
+
+
+def _widened(array: Array, dtype: np.dtype[Any]) -> Array:
+    """So that a key that is `1` in some records and `0.5` in others is floats in every batch."""
+    return (
+        array.astype(dtype) if array.dtype != dtype and np.can_cast(array.dtype, dtype) else array
+    )
 
 
 def _as_ragged(name: str, like: Array, splits_dtype: Any, items: list[Any]) -> Ragged:
@@ -381,7 +394,7 @@ def _as_ragged(name: str, like: Array, splits_dtype: Any, items: list[Any]) -> R
     # An empty row, such as `[]`, would otherwise turn a column of ints into floats.
     filled = [array for array in arrays if array.shape[:1] != (0,)] or [like]
     try:
-        values = np.concatenate(filled)
+        values = _widened(np.concatenate(filled), like.dtype)
     except ValueError:
         odd = next(array for array in filled if not _has_rows_like(array, filled[0]))
         raise SchemaError(
@@ -440,7 +453,7 @@ def stack(items: list[Any]) -> Any:
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays)
     if len({(array.ndim, array.shape[1:]) for array in arrays}) == 1:
-        return _as_ragged("", arrays[0], np.int64, arrays)
+        return _as_ragged("", max(arrays, key=len), np.int64, arrays)
     return object_array(arrays)
 
 
