@@ -323,6 +323,8 @@ def _layout(
     like = next((array for array in arrays if array.size), arrays[0])
     if numbers := {each.dtype for each in arrays if each.size and each.dtype.kind in "biufc"}:
         like = like.astype(np.result_type(like, *numbers))
+    elif not like.size and isinstance(after[0], list):  # `[]` must not make later ints floats.
+        like = like.astype(np.int64)
     column = empty.values if empty else None
     # Arrays of open shape, such as images, whose column holds them as objects.
     is_list = (
