@@ -141,9 +141,9 @@ class Counting(io.RawIOBase):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_endless_stream_does_not_read_again_what_it_has_counted(monkeypatch, shuffle):
     monkeypatch.setattr("tfrecord_lite.order.streams._BUNDLE_BYTES", 1)
-    files = [Counting(10 * number, 10) for number in range(80)]
+    files, copies = ([Counting(10 * number, 10) for number in range(80)] for _ in range(2))
     options = {"steps_per_epoch": 5, "shuffle": shuffle, "max_cache_bytes": 0}
-    loader, twin = loader_of(files, **options), loader_of(files, **options)
+    loader, twin = loader_of(files, **options), loader_of(copies, **options)
     epochs = [batches(twin) for _ in range(81)]
     assert sorted(flat(flat(epochs[:40]))) == sorted(flat(flat(epochs[40:80]))) == [*range(800)]
 

@@ -57,7 +57,8 @@ def test_epochs_are_exact_and_differ(choice, ranks):
     assert len(first) == len(second) == len(made[0]) and first != second
     assert len(first) == choice.options.get("steps_per_epoch", len(first))
     assert_whole_passes(flat(first), choice)
-    assert_whole_passes(flat(second), choice)
+    is_endless = choice.options.keys() & {"weights", "steps_per_epoch"}
+    assert_whole_passes(flat(first + second if is_endless else second), choice)
 
 
 def test_every_step_resumes_exactly(choice):

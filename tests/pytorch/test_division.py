@@ -182,11 +182,11 @@ def test_skipping(tmp_path, packing, kind, equal_steps):
             assert len(reported) == 3
 
 
-@packings
-def test_nothing_to_repeat_is_an_error(tmp_path, packing):
-    paths = write_numbered(tmp_path, [3], packing, dict.fromkeys(range(3), "payload"))
+@pytest.mark.parametrize("options", [{}, {"shuffle_buffer": 2}])
+def test_nothing_to_repeat_is_an_error(tmp_path, options):
+    paths = write_numbered(tmp_path, [3], "plain", dict.fromkeys(range(3), "payload"))
     with pytest.raises(tfr.CorruptRecordError, match="none to repeat"):
-        list(loader_of(paths, batch_size=2, on_error=lambda error: None))
+        list(loader_of(paths, batch_size=2, on_error=lambda error: None, **options))
 
 
 @packings
@@ -222,7 +222,7 @@ def write_tfds_shard(folder, count, stated):
 def test_a_count_that_is_out_of_date_is_an_error(tmp_path, now, how):
     paths, folder = write_numbered(tmp_path / "data", [now], "gzip"), tmp_path / "cache"
     assert len(loader_of(paths, batch_size=1, cache_dir=folder)) == now
-    (stored,) = folder.iterdir()
+    (stored,) = folder.glob("*.count")
     stored.write_text("10\n")
     loader = loader_of(paths, cache_dir=folder)
     assert len(loader) == 3
@@ -256,9 +256,9 @@ def test_one_stream_is_not_counted(tmp_path):
     paths = write_numbered(tmp_path, [5, 6], "gzip")
     options = {"shuffle": True, "workers": 2, "cache_dir": tmp_path / "cache"}
     assert len(id_batches(loader_of(paths, **options))) == 3
-    assert list(tmp_path.glob("cache/*")) == []
+    assert list(tmp_path.glob("cache/*.count")) == []
     assert len(loader_of(paths, **options)) == 3
-    assert len(list(tmp_path.glob("cache/*"))) == 2
+    assert len(list(tmp_path.glob("cache/*.count"))) == 2
 
 
 def test_counts_are_kept_until_a_file_changes(tmp_path):

@@ -99,7 +99,7 @@ def test_persistent_workers_go_on_after_an_error(tmp_path):
 def held():
     """This process's children, threads and open files."""
     for thread in threading.enumerate():
-        if thread.name == "QueueFeederThread":  # Torch closes its queues without waiting.
+        if thread.name in ("QueueFeederThread", "tfrecord_lite"):  # Told to end, but not awaited.
             thread.join(60)
     return multiprocessing.active_children(), threading.enumerate(), len(os.listdir("/dev/fd"))
 

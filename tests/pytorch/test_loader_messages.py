@@ -57,5 +57,6 @@ def test_each_source_of_a_mixture_keeps_its_class(tmp_path):
 def test_a_class_that_does_not_pickle_is_an_error_and_not_a_hang(tmp_path):
     file = descriptor_pb2.FileDescriptorProto(name="made.proto", message_type=[{"name": "Made"}])
     made = message_factory.GetMessages([file])["Made"]
+    paths = write_parts(tmp_path, [wire.framed(b"", b"")])
     with pytest.raises(pickle.PicklingError, match="Made"):
-        list(TFRecordLoader(write(tmp_path), made, batch_size=2, num_workers=1))
+        list(TFRecordLoader(paths, made, batch_size=2, num_workers=1))

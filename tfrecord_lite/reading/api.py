@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..arguments import optional_number, whole_number
-from ..codec.decode.decoder import PayloadDecoder, concatenate
+from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..inference.schemas import (
@@ -119,17 +119,15 @@ def read(
     """
     settings, opened = prepare(source, options)
     require_callable("transform", transform)
-    schema = to_names(schema) if is_inferred(schema) else schema
-    if schema is bytes:
-        to_names(schema)  # Its error names `read_records`.
-    is_stored = is_inferred(schema) and not opened.parts
-    collator = None if is_stored else opened.collator(schema, settings, None, stack=False)
+    checked: Any = schema if is_message_class(schema) else _checked_schema(schema)
+    is_stored = is_inferred(checked) and not opened.parts
+    collator = None if is_stored else opened.collator(checked, settings, None, stack=False)
 
     def records() -> Generator[Any]:
         reader = Reader(opened.data, settings)
-        if collator is None and schema:
-            find_keys(reader.source, settings.framing, schema)
-        decoder: Any = collator.decoder if collator else SchemalessDecoder(schema)
+        if collator is None and checked:
+            find_keys(reader.source, settings.framing, checked)
+        decoder: Any = collator.decoder if collator else SchemalessDecoder(checked)
         with closing(reader.decoded(decoder)) as parts:
             for part in parts:
                 if collator:

@@ -72,7 +72,7 @@ class Dataset(Opened):
         array([2, 3])
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # `cache_dir` is an option too.
         self,
         source: AnySource,
         schema: SchemaLike | type[bytes | Message] | None = None,
@@ -82,7 +82,7 @@ class Dataset(Opened):
         cache_dir: Location | None = None,
         sample: int | None = 1000,
         ragged: Sequence[str] | None = None,
-        **options: Unpack[DatasetOptions],  # type: ignore[misc]
+        **options: Unpack[DatasetOptions],
     ) -> None:
         settings = to_settings({"cache_dir": cache_dir, **options}, DatasetOptions)
         sample = optional_number("sample", sample, least=1)

@@ -446,9 +446,10 @@ def _lengths(parts: list[Part], key: str, settings: Settings) -> Array:
         events = Reader(part.records, Settings()).blocks(sizer)
         with closing(decode_events(events, part.decoder, settings.framing, sizer)) as results:
             for result in results:
-                is_skipped = isinstance(result, CorruptRecordError)
-                found = np.zeros(1) if is_skipped else _lengths_of(result[1].columns[0], key)
-                lengths.append(found.astype(np.uint32))
+                if isinstance(result, CorruptRecordError):
+                    lengths.append(np.zeros(1, np.uint32))
+                else:
+                    lengths.append(_lengths_of(result[1].columns[0], key).astype(np.uint32))
     return np.concatenate(lengths)
 
 

@@ -37,6 +37,8 @@ from .options import Settings
 _MIN_SHUFFLED_FILES = 16
 # A loader takes fewer at a time than other readers, so that its batches arrive early and evenly.
 _LOADER_BLOCK_RECORDS = 8192
+# Stands in for the size of a streamed file that does not tell it.
+_LIKELY_BYTES = 16 << 20
 # A batch with no valid record is filled from the first this many. Saved states depend on it.
 _SUBSTITUTE_RECORDS = 64
 
@@ -84,7 +86,7 @@ class Reader:
         rank, ranks = settings.shard or (0, 1)
         self.plan = plan or EpochPlan(Schedule(ranks=ranks), rank, is_one_stream=True)
         self.plan.seed, self.plan.limit = settings.shuffle_seed, settings.limit
-        self.plan.file_sizes = [file.size or 0 for file in self.files]
+        self.plan.file_sizes = [_LIKELY_BYTES if f.size is None else f.size for f in self.files]
         if self.records is not None and self.plan.sizes is None:
             self.plan.sizes = [len(self.records)]
         self.seen_counts: Any = [-1] * len(self.files)

@@ -63,7 +63,7 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
         tensor([0, 1, 2, 3])
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # `cache_dir` is an option too.
         self,
         source: AnySource | Sequence[AnySource],
         schema: SchemaLike | type[bytes | Message] | None = None,
@@ -85,7 +85,7 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
         stack: bool = True,
         ragged: Sequence[str] | None = None,
         sample: int | None = 1000,
-        **options: Unpack[LoaderOptions],  # type: ignore[misc]
+        **options: Unpack[LoaderOptions],
     ) -> None:
         arguments = arguments_of(locals())
         if not arguments.pop("in_order", True):

@@ -43,7 +43,8 @@ class SharedIntegers:
     """
 
     def __init__(self, values: Sequence[int]) -> None:
-        self._own, self._shared, self._owner_pid = array("q", values), None, 0
+        self._own, self._owner_pid = array("q", values), 0
+        self._shared: Any = None
         _instances.add(self)
 
     def __getitem__(self, index: int) -> int:
@@ -60,8 +61,7 @@ class SharedIntegers:
             self._view()[:] = self._own
 
     def _view(self) -> Any:
-        shared: Any = self._shared
-        return shared.create_memoryview().cast("q") if self._is_shared_here() else self._own
+        return self._shared.create_memoryview().cast("q") if self._is_shared_here() else self._own
 
     def _is_shared_here(self) -> bool:
         is_worker = get_worker_info() is not None
@@ -81,7 +81,7 @@ _instances: WeakSet[SharedIntegers] = WeakSet()
 def _before_starting_process() -> None:
     for instance in list(_instances):
         instance.share()
-    iterator = dataloader_iterator() if _instances else None
+    iterator: Any = dataloader_iterator() if _instances else None
     is_new = iterator is not None and not isinstance(iterator, _Reporting)
     if is_new and _listeners(iterator._dataset):
         iterator.__class__ = _with_reports(type(iterator))
