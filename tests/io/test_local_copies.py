@@ -166,6 +166,26 @@ def test_jobs_that_race_download_each_byte_once(server, start, tmp_path, tempora
     assert not is_kept or sorted(cache.iterdir()) == copies(cache)
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_jobs_that_come_and_go_share_a_cold_cache(start, tmp_path, temporary, is_kept):
+    program = """
+import sys, tfrecord_lite as tfr
+schema, cache_dir = {"id": tfr.FixedLenFeature([], "int64")}, sys.argv[1] or None
+print(flush=True)
+sys.stdin.readline()
+datasets = (tfr.Dataset(sys.argv[n:], schema, cache_dir=cache_dir) for n in range(13, 1, -1))
+print(sum(len(dataset.steps(prefix="")[:]["id"]) for dataset in datasets))
+"""
+    paths, cache = write_numbered(tmp_path / "data", [10] * 12, "gzip"), tmp_path / "cache"
+    jobs = [start(paths, cache if is_kept else "", program) for _ in range(3)]
+    assert [job.stdout.readline() for job in jobs] == ["\n"] * 3
+    for job in jobs:
+        print(file=job.stdin, flush=True)
+    assert [(job.stdout.read(), job.wait()) for job in jobs] == [("780\n", 0)] * 3
+    assert os.listdir(temporary) == []
+    assert not is_kept or len(os.listdir(cache)) == 2 * 12
+
+
 def test_many_files_are_downloaded_at_once(server, tmp_path):
     urls, together = serve(server), threading.Barrier(8, timeout=60)
 
