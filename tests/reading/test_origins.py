@@ -6,6 +6,7 @@ from support import wire
 from support.record_files import write_numbered
 
 import tfrecord_lite as tfr
+from tfrecord_lite.cli import main
 
 ID = {"id": tfr.FixedLenFeature([], "int64")}
 
@@ -141,6 +142,11 @@ def test_partition_folders_are_keys_unless_the_record_has_its_own(read, days, sc
 @pytest.mark.parametrize("schema", [["id"], ID])
 def test_a_schema_gets_only_the_partitions_that_it_names(days, schema):
     assert list(tfr.load(days[0], schema)) == ["id"]
+
+
+def test_inspect_counts_the_records_of_each_partition(days, capsys):
+    assert not main(["inspect", days[0]])
+    assert "'mon': 3" in capsys.readouterr().out
 
 
 def test_payloads_do_not_get_partitions(days):

@@ -35,7 +35,7 @@ from ..errors import (
 )
 from ..limits import check_expansion
 from ..records.blocks import Block, Event
-from ..records.decoding import decode_events
+from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP, decode_events
 from ..records.frame_reader import Framing
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.features import Feature, FixedLenFeature, RaggedFeature
@@ -145,9 +145,12 @@ class Statistics:
 
     def no_such_key(self, name: str) -> SchemaError:
         keys = sorted({*self.context, *self.feature_lists})
+        advice = did_you_mean(name, keys)
+        if name in (ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP):
+            advice = " Leave it out of the keys: origin=True adds it."
         return SchemaError(
             f"no record has a feature {quoted(name)}. The first ones have "
-            f"{listing(keys) or 'none'}.{did_you_mean(name, keys)}",
+            f"{listing(keys) or 'none'}.{advice}",
             key=name,
         )
 

@@ -172,7 +172,9 @@ def join_small_blocks(
             yield event
         elif len(event):
             size = event.payload_bytes
-            if is_large := size >= BLOCK_BYTES // 8:
+            # Blocks of different reads number their files differently.
+            is_other_read = bool(pending) and event.sources is not pending[-1].sources
+            if (is_large := size >= BLOCK_BYTES // 8) or is_other_read:
                 yield from flush()
             # A few records that were picked from a block still keep its whole buffer alive.
             if not pending or event.buffer is not pending[-1].buffer:
