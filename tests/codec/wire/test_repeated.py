@@ -70,25 +70,6 @@ def test_hopping(max_hops, item_size, groups):
     assert_found(repeated._by_hopping(buffer, bodies, item_size, max_hops), groups, bodies)
 
 
-def test_a_small_item_before_a_large_one_does_not_start_a_search_of_every_byte():
-    with spy_on(repeated, "_by_tag_search") as search:
-        assert_splits([[b"label", bytes(100_000 + number)] for number in range(32)])
-    assert not search.called
-
-
-@given(item_groups())
-def test_tag_search_is_right_or_declines(groups):
-    buffer, bodies = bodies_of(groups)
-    found = repeated._by_tag_search(buffer, bodies)
-    assert found is None or found.positions.tolist() == tag_positions(groups, bodies)
-
-
-@given(item_groups(make=lambda random, size: (b"xy\n\x01z" + bytes(size))[:size]))
-def test_tag_search_drops_false_tags(groups):
-    buffer, bodies = bodies_of(groups)
-    assert_found(repeated._by_tag_search(buffer, bodies), groups, bodies)
-
-
 @pytest.mark.parametrize("size", SIZES + LARGE_SIZES)
 def test_equal_items_are_found_by_stride(size):
     random = Random(size)
@@ -107,7 +88,6 @@ def test_a_stride_that_only_adds_up_is_not_trusted():
         ("_by_hopping", [4] * 400),
         ("_hop_short_items", [30] * 400),
         ("_append_tails", [4] * 400 + [300]),
-        ("_by_tag_search", [3000, 2000]),
         ("_by_walking", [5, 3]),
     ],
 )

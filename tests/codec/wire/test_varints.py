@@ -72,6 +72,15 @@ def test_a_narrow_dtype_is_right_or_refused(dtype, count):
                     tfr.parse_example(payloads, schema)
 
 
+@given(RANDOMS, st.sampled_from([5, 9, 10]), st.sampled_from([16, 61, 1 << 15]))
+def test_wide_varints_that_protobuf_may_decode(random, width, piece_bytes):
+    runs = [numbers(random, 64, random.choice([0, 1, 3, 300])) for _ in range(6)]
+    with mock.patch.multiple(varints, _PIECE_BYTES=piece_bytes, _MIN_PROTOBUF_BYTES=0):
+        assert_decodes(runs, width)
+        with pytest.raises(NonCanonicalError):
+            varints.decode_runs(*scattered([varint(-1) * 9, b"\x80" * 25 + varint(-1)]))
+
+
 @pytest.mark.parametrize("last", [5, 300], ids=["a cast", "one wider value"])
 def test_runs_of_equal_size(last):
     assert_decodes([[1] * 20, [127] * 20, [0] * (20 - len(varint(last))) + [last]])

@@ -32,8 +32,6 @@ _Feature = TypeVar("_Feature", bound=features.Feature)
 LENGTH_SUFFIX = ":length"
 # Set in the three kinds of list, and clear in Kind.NONE and Kind.ABSENT.
 _LIST_BITS = 3
-# The size assumed for one list of strings when choosing the number of records in a block.
-_STRINGS_BYTES = 1 << 13
 _DEFAULT_ADVICE = "If it may be absent, give it a default_value."
 
 
@@ -55,9 +53,7 @@ class Column(Generic[_Feature]):
 
     def declared_bytes(self) -> int:
         """An estimate of the size of one record's row, from the schema alone."""
-        # Strings count as large, to keep their blocks small. Making `bytes` objects slows down
-        # once those of a block no longer fit the CPU cache.
-        return _STRINGS_BYTES if self.requests()[0].kind == Kind.BYTES else 8
+        return 8
 
     def may_expand(self) -> bool:
         """Whether a row can be far larger than both its stored bytes and `declared_bytes`."""

@@ -44,6 +44,8 @@ COLUMN_TYPES: dict[type, type[Column[Any]]] = {
 # A block's columns stay near this size, and its table of keys by records near this many cells.
 _BLOCK_OUTPUT_BYTES = 16 << 20
 _BLOCK_CELLS = 1 << 18
+# What a string counts for. Making `bytes` slows down once those of a block outgrow the CPU cache.
+_OBJECT_BYTES = 128
 
 
 class BlockDecoder(Generic[_Output]):
@@ -109,7 +111,9 @@ class Decoded:
 
 
 def _bytes_of_values(column: Values) -> int:
-    return _bytes_of_values(column.values) if isinstance(column, Ragged) else column.nbytes
+    if isinstance(column, Ragged):
+        return _bytes_of_values(column.values)
+    return column.size * _OBJECT_BYTES if column.dtype == object else column.nbytes
 
 
 def concatenate(parts: Sequence[Decoded]) -> Decoded:

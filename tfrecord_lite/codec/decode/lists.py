@@ -29,7 +29,7 @@ from ..wire.fields import (
     read_sole_field,
 )
 from ..wire.repeated import split_evenly, split_items
-from ..wire.spans import LOW_BYTES, PADDING, Bytes, Offsets, Spans, join, read_rows, to_bytes
+from ..wire.spans import LOW_BYTES, Bytes, Offsets, Spans, join, read_rows, to_bytes
 from ..wire.varints import decode_runs, encode_varint
 
 # For a run below this size, each length in its header takes at most two bytes.
@@ -110,11 +110,9 @@ def decode_if_simple(
         has_value = header_sizes > 2
         values: Any = runs if np.count_nonzero(has_value) == len(runs) else runs[has_value]
         return Lists(kinds, has_value.astype(np.int64), values)
-    if longest <= 12:
-        # Each run lies in the 16 bytes that were just read, which is a smaller buffer.
-        words = np.append(words_at(4), np.zeros(PADDING // 8, "<u8"))
-        buffer, runs = words.view(np.uint8), Spans(np.arange(0, 8 * len(runs), 8), runs.lengths)
-    values, counts = _decode_numbers(buffer, kind, runs, int_dtype)
+    # A short run lies in the 16 bytes that were just read, so reuse them.
+    words = words_at(4).view("<u4").reshape(-1, 2) if longest <= 12 else None
+    values, counts = _decode_numbers(buffer, kind, runs, int_dtype, words)
     return Lists(kinds, counts, values)
 
 
@@ -145,13 +143,17 @@ def decode_if_uniform(
 
 
 def _decode_numbers(
-    buffer: Bytes, kind: Kind, runs: Spans, int_dtype: str
+    buffer: Bytes, kind: Kind, runs: Spans, int_dtype: str, words: Array | None = None
 ) -> tuple[Array, Offsets]:
     if kind == Kind.INT:
-        return decode_runs(buffer, runs, np.dtype(int_dtype))
+        return decode_runs(buffer, runs, np.dtype(int_dtype), words)
     raise_if_noncanonical(runs.lengths & 3 != 0, runs)
     counts = runs.lengths >> 2
-    values = join(buffer, runs if np.count_nonzero(counts) == len(counts) else runs[counts > 0])
+    filled: Any = slice(None) if np.count_nonzero(counts) == len(counts) else counts.nonzero()[0]
+    if words is not None and counts.max() == 1:
+        values = np.ascontiguousarray(words[:, 0][filled])
+    else:
+        values = join(buffer, runs[filled])
     return values.view("<f4").astype(np.float32, copy=False), counts
 
 

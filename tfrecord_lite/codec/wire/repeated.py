@@ -1,14 +1,12 @@
 """Splitting message bodies into their repeated items: map entries, steps, or strings.
 
 A body is `0A length item, 0A length item, ...`, so each item's position depends on the one before.
-Items of one size are found by their stride. Otherwise there are three methods, which give the same
-result, and the one with the lowest estimated cost is used:
+Items of one size are found by their stride. Otherwise there are two methods, which give the same
+result, and the one with the lower estimated cost is used:
 
 - *Hopping* keeps a cursor in each body, and moves all cursors to their next item with one array
   operation, a *hop*. It suits many bodies. The few that outlast the rest are *stragglers*.
-- *Tag search* takes every 0A byte for an item and then discards the false ones. It suits a few
-  bodies with many small items.
-- *Walking* is a Python loop over the items. It suits a few large items.
+- *Walking* is a Python loop over the items. It suits a few bodies, or a few large items.
 """
 
 from __future__ import annotations
@@ -19,7 +17,7 @@ import numpy as np
 
 from ...schema.splits import lengths_of, ranges, splits_of
 from .fields import ITEM_TAG, NonCanonicalError, raise_if_noncanonical, read_bodies
-from .spans import LOW_BYTES, Bytes, Offsets, Spans, copy_spans, new_buffer, read_rows
+from .spans import LOW_BYTES, Bytes, Offsets, Spans, read_rows
 
 # Rough costs in nanoseconds. They only choose the method, so only their ratios matter. Choosing by
 # the number of bodies alone makes batches of 32 records with long lists 1.3 to 2 times slower.
@@ -28,15 +26,9 @@ _HOP_COST = 10_000  # For each hop, however many cursors it moves.
 _SHORT_HOP_COST = 2_500  # The same in `_hop_short_items`.
 _HOPPED_ITEM_COST = 12
 _WALKED_ITEM_COST = 350
-_TAG_SEARCH_SETUP_COST = 150_000
-_TAGGED_ITEM_COST = 45
-_TAGGED_BYTE_COST = 1.5
 # Once only stragglers are left, hop this many more times and then choose a new method for them.
 # Without this limit, lists of log-normal lengths take up to 1.45 times as long to read.
 _STRAGGLER_HOPS = 6
-# The tag search gives up if false tags remain after this many rounds. Strings that
-# themselves look like lists of items could otherwise take a round for each item.
-_MAX_PRUNINGS = 8
 # The mean item size is estimated from 16 items, plus one for each this many bytes of input. With
 # 16 alone, batches of records with 30 small keys and one image take 1.5 to 2.5 times as long.
 _BYTES_PER_PROBE = 4096
@@ -121,11 +113,11 @@ def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
     start, length = int(bodies.starts[longest]), int(bodies.lengths[longest])
     probed: list[int] = []
     stop = _walk(buffer.data, start, start + length, probed, max_items)
-    return _by_cheapest_method(buffer, bodies, (stop - start) / len(probed))
+    return _by_cheaper_method(buffer, bodies, (stop - start) / len(probed))
 
 
-def _by_cheapest_method(buffer: Bytes, bodies: Spans, item_size: float) -> ItemPositions:
-    """Find the items by the method with the lowest estimated cost, given their mean size."""
+def _by_cheaper_method(buffer: Bytes, bodies: Spans, item_size: float) -> ItemPositions:
+    """Find the items by the method with the lower estimated cost, given their mean size."""
     size = int(bodies.lengths.sum())
     items, hops = size / item_size, int(bodies.lengths.max()) / item_size
     hop_cost = _SHORT_HOP_COST if item_size < _SHORT_ITEM_BYTES else _HOP_COST
@@ -133,15 +125,12 @@ def _by_cheapest_method(buffer: Bytes, bodies: Spans, item_size: float) -> ItemP
     hopping = _HOPPING_SETUP_COST + hop_cost * min(hops, 4 * items / len(bodies))
     hopping += _HOPPED_ITEM_COST * items
     walking = _WALKED_ITEM_COST * max(items, 2 * len(bodies))
-    searching = _TAG_SEARCH_SETUP_COST + _TAGGED_ITEM_COST * items + _TAGGED_BYTE_COST * size
-    if hopping < min(walking, searching):
-        # Stop at twice the cost of the next best method. Each hop stores a cursor for every body,
-        # so this also keeps the memory in proportion to the input.
-        max_hops = int(2 * min(walking, searching) / (hop_cost + _HOPPED_ITEM_COST * len(bodies)))
-        return _by_hopping(buffer, bodies, item_size, max_hops)
-    if searching < walking and (found := _by_tag_search(buffer, bodies)):
-        return found
-    return _by_walking(buffer, bodies)
+    if walking <= hopping:
+        return _by_walking(buffer, bodies)
+    # Stop at twice the cost of walking. Each hop stores a cursor for every body, so this also keeps
+    # the memory in proportion to the input.
+    max_hops = int(2 * walking / (hop_cost + _HOPPED_ITEM_COST * len(bodies)))
+    return _by_hopping(buffer, bodies, item_size, max_hops)
 
 
 def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, max_hops: int) -> ItemPositions:
@@ -183,7 +172,7 @@ def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, max_hops: int) -
     # Many bodies are unfinished, so the estimate of the item size was wrong. Use the mean size of
     # the items seen so far, because sampling the longest body could be wrong again.
     item_size = int((tails.starts - bodies.starts[stragglers]).sum()) / (unfinished * hops)
-    return _append_tails(found, stragglers, _by_cheapest_method(buffer, tails, item_size))
+    return _append_tails(found, stragglers, _by_cheaper_method(buffer, tails, item_size))
 
 
 def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
@@ -216,33 +205,6 @@ def _append_tails(heads: ItemPositions, stragglers: Offsets, tails: ItemPosition
     positions[ranges(splits[:-1], heads.counts)] = heads.positions
     positions[ranges(splits[1:][stragglers] - tails.counts, tails.counts)] = tails.positions
     return ItemPositions(positions, counts)
-
-
-def _by_tag_search(buffer: Bytes, bodies: Spans) -> ItemPositions | None:
-    """Take every 0A byte for an item, then drop those that no other item ends at.
-
-    Returns None unless what remains is an exact chain of items. Without this method, lists of
-    20,000 words take 1.7 to 2.4 times as long, and batches of 32 records with 500 keys 1.4 times.
-    """
-    splits = splits_of(bodies.lengths)
-    size = int(splits[-1])
-    data = new_buffer(size)
-    copy_spans(buffer, bodies, data, splits[:-1])
-    tags = (data[:size] == ITEM_TAG).nonzero()[0]
-    successors = np.minimum(read_bodies(data, tags).ends, size + 1)
-    for _ in range(_MAX_PRUNINGS):
-        is_reached = np.zeros(size + 2, bool)
-        is_reached[0] = is_reached[successors] = True
-        kept = is_reached.take(tags).nonzero()[0]
-        if len(kept) == len(tags):
-            break
-        tags, successors = tags.take(kept), successors.take(kept)
-    chain = np.append(tags, size)
-    firsts = chain.searchsorted(splits)
-    if np.count_nonzero(chain[1:] != successors) or np.count_nonzero(chain[firsts] != splits):
-        return None
-    counts = lengths_of(firsts)
-    return ItemPositions(tags + (bodies.starts - splits[:-1]).repeat(counts), counts)
 
 
 def _by_walking(buffer: Bytes, bodies: Spans) -> ItemPositions:

@@ -1,17 +1,23 @@
 """Encoding and decoding varints, many at a time.
 
 A varint has seven bits in each byte, low bits first. The top bit is the continuation bit, set in
-every byte but the last. A *run* is the packed varints of one Int64List.
+every byte but the last. A *run* is the packed varints of one Int64List, and a *word* is four
+bytes read as one little-endian integer.
 """
 
 from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from ...schema.dtypes import Array, out_of_range
 from ...schema.splits import lengths_of, row_holding, splits_of
-from .fields import NonCanonicalError, raise_if_noncanonical
+from .fields import ITEM_TAG, NonCanonicalError, raise_if_noncanonical
 from .spans import (
+    LOW_BYTES,
+    PADDING,
     Bytes,
     Offsets,
     Spans,
@@ -20,13 +26,16 @@ from .spans import (
     new_buffer,
     new_values,
     read_rows,
+    windows,
 )
 
 MAX_VARINT_BYTES = 10
 # Runs are decoded in pieces whose temporaries stay in the CPU cache.
 _PIECE_BYTES = 256 << 10
-# Each fold joins pairs of numbers of this many bits into a wider dtype.
-_FOLDS = [(np.uint16, 7), (np.uint32, 14), (np.uint64, 28), (np.uint64, 56)]
+# For less, importing protobuf would cost more than it saves.
+_MIN_PROTOBUF_BYTES = 64 << 10
+_WORD_BYTES, _WORD = 4, np.dtype("<u4")
+_LOW_BYTES_OF_WORD = LOW_BYTES[: _WORD_BYTES + 1].astype(_WORD)
 _INT64 = np.dtype(np.int64)
 
 
@@ -65,17 +74,22 @@ def encode_runs(values: Array, counts: Offsets) -> tuple[Bytes, Offsets]:
     return data[: splits[-1]], lengths_of(splits[splits_of(counts)])
 
 
-def decode_runs(buffer: Bytes, runs: Spans, dtype: np.dtype = _INT64) -> tuple[Array, Offsets]:
+def decode_runs(
+    buffer: Bytes, runs: Spans, dtype: np.dtype = _INT64, words: Array | None = None
+) -> tuple[Array, Offsets]:
     """Decode the runs. Returns their values end to end, and the number in each run.
 
-    The values have this dtype if they all fit it, and are otherwise int64.
+    The values have this dtype if they all fit it, and are otherwise int64. `words` has a row for
+    each run that holds all of it, if the caller has already read those.
     """
     is_filled = runs.lengths > 0
-    if runs.lengths.max(initial=0) <= MAX_VARINT_BYTES:  # Probably one varint in each.
-        filled = runs if np.count_nonzero(is_filled) == len(runs) else runs[is_filled.nonzero()[0]]
-        numbers, widths = _decode_at(buffer, filled.starts)
-        if not np.count_nonzero(widths != filled.lengths):
-            return _converted(numbers, dtype), is_filled.astype(np.int64)
+    if len(runs) and (longest := int(runs.lengths.max())) <= MAX_VARINT_BYTES:
+        words = read_rows(buffer, runs.starts, 12).view(_WORD) if words is None else words
+        if _are_single_varints(words[:, : -(-longest // _WORD_BYTES)], runs.lengths):
+            firsts = is_filled.nonzero()[0] * words.shape[1]
+            return _converted(_decode_at(words.ravel(), firsts, 1), dtype), is_filled.astype(
+                np.int64
+            )
     raise_if_noncanonical((buffer.take(runs.ends - 1) >= 128) & is_filled, runs)
     if (width := runs.shared_length()) and all_below_128(buffer[runs.starts[0] :][:width]):
         rows = read_rows(buffer, runs.starts, width).reshape(-1)
@@ -86,80 +100,113 @@ def decode_runs(buffer: Bytes, runs: Spans, dtype: np.dtype = _INT64) -> tuple[A
     copy_spans(buffer, runs, data, byte_splits[:-1])
     if all_below_128(data[: byte_splits[-1]]):
         return _converted(data[: byte_splits[-1]], dtype), runs.lengths
-    values, value_splits = _decode_joined(data, byte_splits, dtype, runs)
-    return values, lengths_of(value_splits)
+    try:
+        return _decode_joined(data, byte_splits, dtype)
+    except NonCanonicalError as overlong:
+        raise NonCanonicalError(runs.starts[row_holding(byte_splits, overlong.positions)]) from None
 
 
-def _decode_joined(
-    data: Bytes, byte_splits: Offsets, dtype: np.dtype, runs: Spans
-) -> tuple[Array, Offsets]:
-    """Decode runs that lie end to end. Returns the values, and where each run's values start."""
+def _are_single_varints(words: Array, lengths: Offsets) -> bool:
+    """Whether each run is one varint: only its last byte lacks the continuation bit."""
+    for place, word in enumerate(words.T):
+        rest = lengths - _WORD_BYTES * place
+        differences = word ^ _LOW_BYTES_OF_WORD.take(rest - 1, mode="clip")
+        differences &= (_LOW_BYTES_OF_WORD & 0x80808080).take(rest, mode="clip")
+        if np.count_nonzero(differences):
+            return False
+    return True
+
+
+def _decode_joined(data: Bytes, byte_splits: Offsets, dtype: np.dtype) -> tuple[Array, Offsets]:
+    """Decode runs that lie end to end, with the results of `decode_runs`."""
     size = int(byte_splits[-1])
     # A varint begins after each byte below 128.
     begins = np.empty(size, bool)
     begins[0] = True
     np.less(data[: size - 1], 128, out=begins[1:])
-    values = new_values(int(np.count_nonzero(begins)), dtype)
-    value_splits, done = np.full(len(byte_splits), len(values)), 0
-    for start in range(0, size, _PIECE_BYTES):
-        firsts = begins[start : start + _PIECE_BYTES].nonzero()[0]
-        numbers, widths = _decode_at(data[start:], firsts)
-        if widths.max(initial=0) > MAX_VARINT_BYTES:
-            overlong = start + firsts[widths > MAX_VARINT_BYTES]
-            raise NonCanonicalError(runs.starts[row_holding(byte_splits, overlong)])
+    lengths = lengths_of(byte_splits)
+    counts, is_filled = np.zeros(len(lengths), np.int64), lengths > 0
+    narrowest = np.min_scalar_type(lengths.max())  # Summing in int64 takes ten times as long.
+    counts[is_filled] = np.add.reduceat(
+        begins.view(np.uint8), byte_splits[:-1][is_filled], 0, narrowest
+    )
+    count = int(counts.sum())
+    values, done, start = new_values(count, dtype), 0, 0
+    while start < size:
+        end = min(start + _PIECE_BYTES, size)
+        end += int(np.append(begins[end : end + MAX_VARINT_BYTES], True).argmax())
+        is_wide = size > _WORD_BYTES * count and end - start > _MIN_PROTOBUF_BYTES
+        if not is_wide or (numbers := _by_protobuf(data[start:end])) is None:
+            # Copying the word at every byte is faster than picking out words that are not aligned.
+            words = windows(data[start : end + PADDING], _WORD).copy()
+            try:
+                numbers = _decode_at(words, begins[start:end].nonzero()[0], _WORD_BYTES)
+            except NonCanonicalError as overlong:
+                raise NonCanonicalError(start + overlong.positions) from None
         if not _fits(numbers, values.dtype):
             values = values.astype(np.int64)
-        values[done : done + len(firsts)] = numbers
-        inside = slice(*byte_splits.searchsorted((start, start + _PIECE_BYTES)))
-        value_splits[inside] = done + firsts.searchsorted(byte_splits[inside] - start)
-        done += len(firsts)
-    return values, value_splits
+        values[done : done + len(numbers)] = numbers
+        done, start = done + len(numbers), end
+    return values, counts
 
 
-def _decode_at(data: Bytes, starts: Offsets) -> tuple[Array, Bytes]:
-    """The varint at each start, and its size in bytes, which is 11 for one that is too long.
+def _by_protobuf(run: Bytes) -> Array | None:
+    """The values of a run, if protobuf accepts it and can give an array, as it can from 7.34.
 
-    The first bytes of all the varints are read, then their second bytes, and so on. Their 7-bit
-    groups are then folded into 14 bits, 28, 56 and 64, as far as the longest needs. The numbers
-    have that dtype. NumPy takes a byte ten times as fast as a word that is not aligned.
+    Its compiled loop is slower than NumPy for narrow varints, but faster for wide ones.
     """
-    groups: list[Array] = []
-    widths, longer = np.ones(len(starts), np.uint8), starts[:0]
-    continues = widths
-    for place in range(MAX_VARINT_BYTES):
-        byte = data[place:].take(starts, mode="wrap")  # The fastest mode. No start wraps.
-        byte *= continues
-        continues = (byte > 127).view(np.uint8)
-        byte &= 127
-        groups.append(byte)
-        widths += continues
-        if not (count := np.count_nonzero(continues)):
-            break
-        if place >= 2 and 16 * count + 8192 < len(starts):  # Such as -100 among tokens.
-            longer = continues.view(bool).nonzero()[0]
-            break
-    for dtype, bits in _FOLDS[: (len(groups) - 1).bit_length()]:
-        for low in range(len(groups) // 2):
-            folded = groups.pop(low + 1).astype(dtype)
-            folded *= dtype(1 << bits)
-            folded += groups[low]
-            groups[low] = folded
-    numbers = groups[0].view(np.int64) if groups[0].itemsize == 8 else groups[0]
-    if len(longer):
-        numbers = numbers.astype(np.int64)
-        numbers[longer], widths[longer] = _decode_at(data, starts[longer])
-    return numbers, widths
+    from google.protobuf.internal import api_implementation
+    from google.protobuf.message import DecodeError
+
+    from ...proto import Int64List
+
+    if hasattr(Int64List().value, "__array__") and api_implementation.Type() == "upb":
+        with suppress(DecodeError):
+            header = bytes([ITEM_TAG]) + encode_varint(len(run))
+            return np.asarray(Int64List.FromString(header + run.data).value, np.int64)
+    return None
+
+
+def _decode_at(
+    words: Array, firsts: Offsets, step: int, place: int = 0, is_live: Array | None = None
+) -> Array:
+    """The varints that start with `words[firsts]`, and go on `step` words further each time.
+
+    A call takes 28 bits from each varint's word number `place`, and calls itself for the higher
+    bits. Varints that are not `is_live` have ended already. The result is uint32 or int64.
+    """
+    word = words[place * step :].take(firsts, mode="wrap")  # The fastest mode. No index wraps.
+    if is_live is not None:
+        word *= is_live
+    if place == 2 and np.count_nonzero(is_overlong := word & 0x8080 == 0x8080):
+        raise NonCanonicalError(firsts[is_overlong])
+    spare = word | 0x7F7F7F7F
+    continues = spare == 0xFFFFFFFF if spare.max(initial=0) == 0xFFFFFFFF else None
+    # Adding 1 to `spare` would carry up to the varint's last byte. This is the complement of that
+    # sum, and so clears the bytes after it.
+    word &= np.subtract(np.uint32(0xFFFFFFFE), spare, out=spare)
+    # Close the gaps between the 7-bit groups, and then between the 14-bit ones.
+    np.bitwise_and(word, 0x7F007F00, out=spare)
+    word &= 0x007F007F
+    spare >>= 1
+    word |= spare
+    np.right_shift(word, 16, out=spare)
+    spare *= (1 << 16) - (1 << 14)
+    word -= spare
+    if continues is None:
+        return word
+    is_rare = 4 * np.count_nonzero(continues) < len(word)  # Such as -100 among tokens.
+    longer: Any = continues.nonzero()[0] if is_rare else slice(None)
+    higher = _decode_at(words, firsts[longer], step, place + 1, continues[longer])
+    numbers, higher = word.astype(np.int64), higher.astype(np.int64, copy=False)
+    higher <<= 28
+    numbers[longer] |= higher
+    return numbers
 
 
 def _fits(numbers: Array, dtype: np.dtype) -> bool:
-    # An unsigned result of `_decode_at` never has its top bit set.
-    if (
-        dtype.kind != "b"
-        and numbers.itemsize <= dtype.itemsize
-        and numbers.dtype.kind in ("u", dtype.kind)
-    ):
-        return True
-    return out_of_range(numbers, dtype) is None
+    is_wide_enough = dtype == np.int64 or (numbers.dtype.kind == "u" and dtype.itemsize >= 4)
+    return is_wide_enough or out_of_range(numbers, dtype) is None  # Unsigned ones have 28 bits.
 
 
 def _converted(numbers: Array, dtype: np.dtype) -> Array:
