@@ -103,6 +103,9 @@ class Dataset(Opened):
 
     def _use(self, part: Part) -> None:
         self._part, self._size = part, len(part.records)
+        # Only blocks get origins and partition keys.
+        partitions = {key for file in part.records.files for key in file.partitions}
+        self._needs_blocks = part.origin or any(map(part.decoder.wants, partitions))
         sample = partial(sample_of, part.records, part.decoder, Framing(), part.origin)
         self._collator = Collator(part.decoder, part.transform, ragged=part.ragged, sample=sample)
 
@@ -146,8 +149,8 @@ class Dataset(Opened):
 
     def _record(self, number: int) -> Any:
         """One record by the short path, which leaves anything unusual to the path for blocks."""
-        records, decoder, transform, _, origin, _ = self._part
-        if not origin and (frame := records.read_frame(number)) is not None:
+        records, decoder, transform, _, _, _ = self._part
+        if not self._needs_blocks and (frame := records.read_frame(number)) is not None:
             record = decoder.decode_record(frame, HEADER_BYTES, len(frame) - CHECKSUM_BYTES)
             if record is not None:
                 return record if transform is None else self._collator.transformed(record)
@@ -157,7 +160,7 @@ class Dataset(Opened):
         """A list of records, read and decoded together. A DataLoader calls this."""
         numbers, part = self._checked(indices), self._part
         has_short_path = part.records.are_frames and part.records.files[0].access == "local"
-        if len(numbers) <= _FEW_RECORDS and has_short_path and not part.origin:
+        if len(numbers) <= _FEW_RECORDS and has_short_path and not self._needs_blocks:
             return list(map(self._record, numbers.tolist()))
         return list(self._collator.records(self._decode(numbers)))
 

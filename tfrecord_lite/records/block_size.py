@@ -8,7 +8,7 @@ decoded block, and need not be joined from two. Sizes change how fast records co
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -50,12 +50,14 @@ class BlockSizer:
     Attributes:
         large_records: With this, a reader may decode large records as it reads them, and give
             blocks that cannot be joined. It is set to None once the records prove unsuitable.
+        wants: Whether the decoder needs a partition key, which large records would not get.
     """
 
     batch_size: int = 1
     max_records: int = BLOCK_RECORDS
     target_bytes: int = BLOCK_BYTES
     large_records: LargeRecordDecoder | None = None
+    wants: Callable[[str], bool] | None = None
     _position: int = 0
     # Of the sizes of recent frames.
     _mean: float = 0.0

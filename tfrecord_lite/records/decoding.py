@@ -42,7 +42,7 @@ def sizer_for(
     """A sizer for one pass of this decoder. Give it to the fetch step and to `decode_events`."""
     records = min(decoder.block_records, max_records or decoder.block_records)
     target_bytes = decoder.block_bytes or BLOCK_BYTES
-    return BlockSizer(batch_size, records, target_bytes, decoder.for_large_records())
+    return BlockSizer(batch_size, records, target_bytes, decoder.for_large_records(), decoder.wants)
 
 
 def decode_events(
@@ -142,9 +142,7 @@ class _DecodeStep:
         return results
 
     def _decode(self, block: Block) -> Any:
-        if block.decoded is not None:
-            decoded = self.decoder.from_columns(block.decoded)
-        else:
+        if (decoded := block.decoded) is None:
             block = with_partitions(block, self.decoder.wants)
             decoded = self.decoder.for_files(block.files).decode(block.buffer, block.payloads)
         return replace(decoded, origin=origin_of(block)) if self.origin else decoded

@@ -45,9 +45,10 @@ _NO_BYTES = new_buffer(0)
 _MIN_WINDOW_BYTES = WINDOW_BYTES // 2
 
 
-def can_read_large(file: File) -> TypeGuard[LocalFile]:
+def can_read_large(file: File, sizer: BlockSizer) -> TypeGuard[LocalFile]:
     """Windows has no `preadv`, and partition keys are added to whole payloads."""
-    return isinstance(file, LocalFile) and hasattr(os, "preadv") and not file.partitions
+    needs_partitions = any(filter(sizer.wants, file.partitions))
+    return isinstance(file, LocalFile) and hasattr(os, "preadv") and not needs_partitions
 
 
 class _FramePieces:
@@ -200,7 +201,7 @@ def read_large_at(
     try:
         decoder.start(len(rows))
         for number, own_rows in groupby(rows, file_numbers.__getitem__):
-            if not can_read_large(file := files[number]):
+            if not can_read_large(file := files[number], sizer):
                 raise UnusualRecordError
             with file.open() as opened:
                 stream = _FramePieces(opened, checksums)

@@ -162,8 +162,7 @@ class FileRecords(Records):
 
     def read_frame(self, number: int) -> bytes | None:
         file = self.files[bisect_right(self._first_numbers, number) - 1]
-        # A request takes far longer than a block does, and only blocks get the partition keys.
-        if file.access != "local" or file.partitions:
+        if file.access != "local":  # A request takes far longer than a block does.
             return None
         size = self._sizes.item(number)
         frame = file.read(self._offsets.item(number), size)

@@ -137,7 +137,7 @@ class _RangeReader:
             is_small = 0 < (source.size or 0) <= _SMALL_FILE_BYTES
             is_from_start = byte_range == WHOLE_FILE and not first
             may_decode = sizer.large_records and self.framing.compression in ("auto", "")
-            if may_decode and is_from_start and not is_small and can_read_large(source):
+            if may_decode and is_from_start and not is_small and can_read_large(source, sizer):
                 # Both readers use one open file, since its name may be gone by the second's turn.
                 opened = stack.enter_context(source.open())
                 large = read_large_in_order(opened, self.files, file, self.framing, sizer)
