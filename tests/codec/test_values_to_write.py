@@ -77,6 +77,8 @@ REFUSED = [
     (tfr.Sparse([[3]], [1], [4]), tfr.SparseFeature("i", "v", "int64", 3), "outside"),
     (tfr.Sparse([[2]], [1], [3]), tfr.VarLenFeature("int64"), "gaps"),
     (tfr.Sparse([[1], [0]], [1, 2], [2]), tfr.VarLenFeature("int64"), "gaps"),
+    (2**53 + 1, tfr.RawFeature([], "float64"), "exactly"),
+    ([2**53 + 1, 0.5], None, "a key of their own"),
     ([300], tfr.RawFeature([1], "uint8"), "exactly"),
     (b"abc", tfr.RawFeature([-1], "uint16"), "3 bytes"),
     (b"abc", tfr.RawFeature(["n"], "uint8"), "'n' must tell"),
@@ -165,6 +167,13 @@ def test_data_frames(text):
     assert tfr.encode_example({"k": pd.NA}) == example({})
     with pytest.raises(tfr.SchemaError, match="'when'"):
         by_batch(pd.DataFrame({"when": pd.to_datetime(["2020-01-01"])}))
+
+
+def test_a_named_index_is_data():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"id": [7, 8], "city": ["a", "b"], "x": [0.5, 1.5]})
+    for indexed in frame.set_index("id", drop=False), frame.groupby(["id", "city"]).mean():
+        assert by_batch(indexed) == by_batch(frame)
 
 
 def test_arrow_tables():

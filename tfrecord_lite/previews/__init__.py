@@ -124,13 +124,12 @@ def find_tiles(
 ) -> tuple[str, list[Tile]]:
     """The key of the images, and a tile for each of the first `limit`."""
     limit = whole_number("limit", limit, least=1)
-    if raw is not None and not is_image_shape(raw := tuple(whole_number("raw", n) for n in raw)):
-        raise ValueError(
-            f"raw is (height, width), with any 1, 3 or 4 channels first or last: {raw}"
-        )
+    shape = None if raw is None else tuple(whole_number("raw", size) for size in raw)
+    if shape is not None and not is_image_shape(shape):
+        raise ValueError(f"raw is a height and a width, or also 1, 3 or 4 channels, not {shape}")
     reader, decoder = Reader(source, settings), SchemalessDecoder()
     class_names = find_tfds_folder(reader.files, settings.storage_options).class_names
-    finder = _Finder(key, label, raw, class_names)
+    finder = _Finder(key, label, shape, class_names)
     # One record at a time, so that no more images are decoded than are drawn.
     sizer = sizer_for(decoder, max_records=1)
     with closing(reader.blocks(sizer)) as events, Reporter(settings.on_error) as report:

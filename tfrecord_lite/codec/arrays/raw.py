@@ -139,7 +139,7 @@ def _each_in_its_shape(
         # An array of bytes may be meant to hold a whole file, unless its samples are bytes too.
         data = view[start:end]
         if feature.dtype.itemsize > 1 or (
-            data[_WAV_BITS_PER_SAMPLE] == b"\x08" and file_format(data) == "WAV"
+            bytes(data[_WAV_BITS_PER_SAMPLE]) == b"\x08" and file_format(data) == "WAV"
         ):
             _refuse_file(data, key, place)
         if min(shape, default=0) < -1:  # NumPy would take any negative size for -1.

@@ -22,7 +22,7 @@ from ..wire.fields import (
     VALUE_TAG,
 )
 from ..wire.frames import FRAMING_BYTES, frame_all
-from ..wire.spans import Bytes, Offsets, new_buffer
+from ..wire.spans import Bytes, Offsets, Spans, new_buffer
 from ..wire.varints import encode_runs
 from . import assembly
 from .assembly import Fragment, concatenated, field, field_header, only_in, repeated
@@ -94,6 +94,9 @@ def _features(column: FlatColumn) -> Fragment:
 def _list_bodies(column: FlatColumn, counts: Offsets) -> Fragment:
     if column.kind == Kind.BYTES:
         return repeated(field(ITEM_TAG, assembly.strings(column.values)), counts)
+    if column.kind == Kind.FLOAT and (width := Spans(counts, counts).shared_length()):
+        floats = np.ascontiguousarray(column.values, "<f4").reshape(-1, width)
+        return field(ITEM_TAG, assembly.strings(floats.view(np.uint8)))
     # An empty list has no run at all.
     rows = None if np.count_nonzero(counts) == len(counts) else counts.nonzero()[0]
     filled = counts if rows is None else counts[rows]

@@ -73,9 +73,9 @@ def to_columns(table: Any) -> dict[str, Any]:
     elif isinstance(table, list | tuple):
         table = _transposed(table)
     if _is_arrow_table(table):
-        pairs = zip(table.column_names, table.columns, strict=True)
+        pairs: Any = zip(table.column_names, table.columns, strict=True)
     elif _has_items(table):
-        pairs = table.items()
+        pairs = chain(table.items(), _named_index(table))
     else:
         raise SchemaError(
             "a batch is a dict of columns, a list of dicts, a DataFrame or anything with "
@@ -91,6 +91,13 @@ def to_columns(table: Any) -> dict[str, Any]:
         except SchemaError as error:
             raise named(error, str(name)) from None
     return columns
+
+
+def _named_index(table: Any) -> Iterator[tuple[str, Any]]:
+    """An index with a name holds data, as after `set_index` or `groupby`. Row numbers have none."""
+    for name in () if isinstance(table, Mapping) else getattr(table.index, "names", ()):
+        if name is not None and name not in table.columns:
+            yield name, table.index.get_level_values(name)
 
 
 def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:

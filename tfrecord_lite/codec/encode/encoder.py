@@ -147,11 +147,13 @@ class Encoder:
         list_names = []
         shortcuts = self._shortcuts
         for name, value in row.items():
-            item = value
-            if type(value) is list and len(value) == 1 and type(value[0]) is not np.ndarray:
-                (item,) = value
-            shortcut = (shortcuts.get(name) or self._find_shortcuts(name)).get(type(item))
-            entry = shortcut(item) if shortcut else None
+            by_type = shortcuts.get(name) or self._find_shortcuts(name)
+            entry = None
+            if shortcut := by_type.get(type(value)):
+                entry = shortcut(value)
+            elif type(value) is list and len(value) == 1 and type(value[0]) is not np.ndarray:
+                shortcut = by_type.get(type(value[0]))
+                entry = shortcut(value[0]) if shortcut else None
             if entry is not None:
                 if entries.setdefault(name, entry) != entry:
                     raise _conflict(name)
@@ -161,7 +163,7 @@ class Encoder:
                 raise _padding_error(name)
             else:
                 self._add_entries(entries, name, value)
-        if not entries.keys() >= self._context.required:
+        if self._context.required and not entries.keys() >= self._context.required:
             raise _missing(self._context.rules(min(self._context.required - entries.keys())), row)
         return entries, list_names
 

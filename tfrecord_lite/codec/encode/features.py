@@ -1,6 +1,6 @@
 """How each type of feature is flattened to the lists that store it.
 
-Each type has a `Rules` class with two methods that must agree. `flatten_value` takes one record's
+Each layout has a `Rules` class with two methods that must agree. `flatten_value` takes one record's
 value. It is the definition, and it raises the errors that users see. `_flatten_at_once` takes a
 whole column with array operations. If it declines a column, by returning None or by raising a
 `SchemaError`, the column goes through `flatten_value` row by row, which finds the row at fault.
@@ -87,9 +87,6 @@ class Rules(Generic[_Feature]):
     def _from_sparse(self, column: Sparse) -> Any:
         return sparse_to_ragged(column)
 
-    def _step_rules(self) -> Rules[Any]:
-        return self
-
     def flatten_column(self, column: Any) -> FlatColumns:
         """Flatten any column. An error's `record` is the number of the row."""
         column = separate_nulls(column, self.nan_is_null)
@@ -126,89 +123,52 @@ class Rules(Generic[_Feature]):
             steps = [[] if is_null(step) else step for step in steps]
         if len(steps):
             with rows_holding(counts):
-                flattened = self._step_rules()._flatten_rows(steps)
+                flattened = self._flatten_rows(steps)
         else:
             flattened = {key: join_flats([]) for key in self._stored_keys()}
         for flat in flattened.values():
             flat.step_counts = counts
         return flattened
 
-    def _under_own_name(self, flat: FlatColumn | None) -> FlatColumns | None:
+
+class ListRules(Rules[Any]):
+    """For a feature that is one list, or for a key that the schema does not name.
+
+    Without a feature, the type of the value decides the kind.
+    """
+
+    def __init__(self, name: str, feature: features.Feature | None, has_steps: bool) -> None:
+        super().__init__(name, feature, has_steps)
+        self._dtype, shape = getattr(feature, "dtype", None), getattr(feature, "shape", None)
+        self._size = None if shape is None else math.prod(shape)
+        # In the context, a FixedLenSequenceFeature has all its steps in one list.
+        self._is_one_row = has_steps or isinstance(feature, features.FixedLenFeature)
+
+    def flatten_value(self, value: Any) -> FlatLists:
+        if isinstance(value, Sparse) and isinstance(self.feature, features.VarLenFeature):
+            value = gapless_values(value)
+        flat = to_flat(value, self._dtype)
+        if self._size is not None and self._is_one_row:
+            _require_size(len(flat[1]), self.feature.shape)
+        elif self._size is not None:
+            _require_whole_rows(len(flat[1]), self._size)
+        return {self.name: flat}
+
+    def _flatten_at_once(self, column: Any) -> FlatColumns | None:
+        flat = to_flat_column(column, self._dtype)
+        if self._size is not None:
+            flat = _if_whole_rows(flat, self._size, self._is_one_row)
         return None if flat is None else {self.name: flat}
 
-
-class UndeclaredRules(Rules[None]):
-    """For a key that the schema does not name. The type of the value decides the kind."""
-
-    def flatten_value(self, value: Any) -> FlatLists:
-        return {self.name: to_flat(value)}
-
-    def _flatten_at_once(self, column: Any) -> FlatColumns | None:
-        return self._under_own_name(to_flat_column(column, None))
-
     @cached_property
     def shortcuts(self) -> Shortcuts:
-        return scalar_shortcuts(self.name, None)
-
-
-class VarLenRules(Rules[features.VarLenFeature]):
-    def flatten_value(self, value: Any) -> FlatLists:
-        values = gapless_values(value) if isinstance(value, Sparse) else value
-        return {self.name: to_flat(values, self.feature.dtype)}
-
-    def _flatten_at_once(self, column: Any) -> FlatColumns | None:
-        return self._under_own_name(to_flat_column(column, self.feature.dtype))
-
-    @cached_property
-    def shortcuts(self) -> Shortcuts:
-        return scalar_shortcuts(self.name, self.feature.dtype)
-
-
-class FixedLenRules(Rules[features.FixedLenFeature]):
-    def flatten_value(self, value: Any) -> FlatLists:
-        flat = to_flat(value, self.feature.dtype)
-        _require_size(len(flat[1]), self.feature.shape)
-        return {self.name: flat}
-
-    def _flatten_at_once(self, column: Any) -> FlatColumns | None:
-        flat = to_flat_column(column, self.feature.dtype)
-        return self._under_own_name(_if_of_size(flat, math.prod(self.feature.shape)))
-
-    @cached_property
-    def shortcuts(self) -> Shortcuts:
-        is_scalar = math.prod(self.feature.shape) == 1
-        return scalar_shortcuts(self.name, self.feature.dtype) if is_scalar else {}
+        return scalar_shortcuts(self.name, self._dtype) if self._size in (None, 1) else {}
 
     @cached_property
     def missing_advice(self) -> str | None:
-        return "give it a default_value" if self.feature.default_value is None else None
-
-
-class FixedLenSequenceRules(Rules[features.FixedLenSequenceFeature]):
-    def flatten_value(self, value: Any) -> FlatLists:
-        flat = to_flat(value, self.feature.dtype)
-        _require_whole_rows(len(flat[1]), math.prod(self.feature.shape))
-        return {self.name: flat}
-
-    def _flatten_at_once(self, column: Any) -> FlatColumns | None:
-        flat = to_flat_column(column, self.feature.dtype)
-        return self._under_own_name(_if_whole_rows(flat, math.prod(self.feature.shape)))
-
-    @cached_property
-    def shortcuts(self) -> Shortcuts:
-        return self._one_step.shortcuts
-
-    @cached_property
-    def missing_advice(self) -> str | None:
-        return None if self.feature.allow_missing else "pass allow_missing=True"
-
-    def _step_rules(self) -> Rules[Any]:
-        return self._one_step
-
-    @cached_property
-    def _one_step(self) -> FixedLenRules:
-        step = features.FixedLenFeature(self.feature.shape, self.feature.dtype)
-        return FixedLenRules(self.name, step, has_steps=False)
+        if isinstance(self.feature, features.FixedLenFeature):
+            return "give it a default_value" if self.feature.default_value is None else None
+        return None if getattr(self.feature, "allow_missing", True) else "pass allow_missing=True"
 
 
 class RaggedRules(Rules[features.RaggedFeature]):
@@ -270,12 +230,6 @@ class RaggedRules(Rules[features.RaggedFeature]):
             rows, splits = rows.values, rows.row_splits[splits].astype(np.int64)
         fits = np.array_equal(flat.counts, self._row_size * lengths_of(splits))
         return flattened if fits else None
-
-    @cached_property
-    def shortcuts(self) -> Shortcuts:
-        if self.feature.partitions or self.feature.value_key is not None:
-            return {}
-        return scalar_shortcuts(self.name, self.feature.dtype)
 
     def _stored_keys(self) -> list[str]:
         keyed = [each for each in self._partitions if isinstance(each, features.KeyedPartition)]
@@ -350,22 +304,18 @@ class BlobRules(Rules[features.BlobFeature]):
             self.codec.collect_sizes(item, sizes)
 
 
-_RULES: dict[type, type[Rules[Any]]] = {
-    type(None): UndeclaredRules,
-    features.FixedLenFeature: FixedLenRules,
-    features.FixedLenSequenceFeature: FixedLenSequenceRules,
-    features.VarLenFeature: VarLenRules,
-    features.RaggedFeature: RaggedRules,
-    features.SparseFeature: SparseRules,
-    features.BlobFeature: BlobRules,
-}
-
-
 # This is cached because `encode_example` makes an `Encoder` for every record.
 @lru_cache(maxsize=4096)
 def rules_for(name: str, feature: features.Feature | None, has_steps: bool) -> Rules[Any]:
-    rules = next(rules for cls, rules in _RULES.items() if isinstance(feature, cls))
-    return rules(name, feature, has_steps)
+    if isinstance(feature, features.BlobFeature):
+        return BlobRules(name, feature, has_steps)
+    if isinstance(feature, features.SparseFeature):
+        return SparseRules(name, feature, has_steps)
+    if isinstance(feature, features.RaggedFeature) and (
+        feature.partitions or feature.value_key is not None
+    ):
+        return RaggedRules(name, feature, has_steps)
+    return ListRules(name, feature, has_steps)
 
 
 def _require_size(count: int, shape: tuple[int, ...]) -> None:
@@ -375,10 +325,6 @@ def _require_size(count: int, shape: tuple[int, ...]) -> None:
         )
 
 
-def _if_of_size(flat: FlatColumn | None, size: int) -> FlatColumn | None:
-    return None if flat is None or np.count_nonzero(flat.counts != size) else flat
-
-
 def _require_whole_rows(count: int, length: int) -> None:
     if count % length if length else count:
         raise SchemaError(
@@ -386,10 +332,12 @@ def _require_whole_rows(count: int, length: int) -> None:
         )
 
 
-def _if_whole_rows(flat: FlatColumn | None, length: int) -> FlatColumn | None:
-    if not length:
-        return _if_of_size(flat, 0)
-    return None if flat is None or np.count_nonzero(flat.counts % length) else flat
+def _if_whole_rows(flat: FlatColumn | None, length: int, is_one: bool = False) -> FlatColumn | None:
+    """The column if each list is some rows of this length, or with `is_one` exactly one."""
+    if flat is None:
+        return None
+    is_wrong = flat.counts != length if is_one or not length else flat.counts % length
+    return None if np.count_nonzero(is_wrong) else flat
 
 
 def _breaks_uniform_length(partition: features.Partition, lengths: Array) -> bool:

@@ -116,7 +116,8 @@ class FloatRule:
             # A batch that is refused is not written, so it must leave no trace.
             seen = replace(self._watched.get(key) or _Seen())
             seen.add(doubles, rounded)
-            seen.is_scalar &= column.rows is None and not np.count_nonzero(column.counts != 1)
+            if len(seen.large):
+                seen.is_scalar &= column.rows is None and not np.count_nonzero(column.counts != 1)
             if is_row:
                 self._keep(key, seen)
                 self._count_row(key, seen)
@@ -177,4 +178,5 @@ class FloatRule:
 
 def _are_whole(doubles: Array) -> bool:
     """A NaN does not count against that, since it often marks a gap among integers."""
-    return bool(np.isnan(doubles[doubles != np.trunc(doubles)]).all())
+    is_fraction = doubles != np.trunc(doubles)
+    return not np.count_nonzero(is_fraction) or bool(np.isnan(doubles[is_fraction]).all())

@@ -3,7 +3,7 @@
 A record is made of *entries*: the serialized `key, Feature` or `key, FeatureList` pairs of its
 maps. Most entries of a file repeat their key and their size, so their headers are cached.
 
-A *shortcut* turns a scalar or a raw array straight into its entry, because flattening a scalar
+A *shortcut* turns a scalar or a plain array straight into its entry, because flattening a scalar
 costs several times as much as serializing it. It returns the entry that flattening would lead to,
 or None to leave the value to flattening, so it never has to report an error.
 """
@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -43,6 +43,7 @@ _ONE_BYTE_VARINTS = [bytes([number]) for number in range(128)]
 _pack_float = struct.Struct("<f").pack
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
+_KIND_BY_DTYPE: dict[Any, Kind] = {np.dtype(np.float32): _FLOAT, np.dtype(np.int64): _INT}
 
 
 def record_parts(
@@ -180,13 +181,19 @@ def _uniform_float_steps(rows: Array) -> bytes:
 
 
 def scalar_shortcuts(key: str, dtype: DType | None) -> Shortcuts:
-    """The shortcuts for a list of one value of this dtype, or of any dtype if it is None."""
+    """The shortcuts for a list of one value of this dtype, or for any plain value if it is None."""
     if dtype is None:
         ints = _int_shortcuts(key, np.dtype(np.int64))
-        return ints | _float_shortcuts(key, np.dtype(np.float32)) | _string_shortcuts(key, bytes)
+        floats, arrays = _float_shortcuts(key, np.dtype(np.float32)), partial(_array_entry, key)
+        return ints | floats | _string_shortcuts(key, bytes) | {np.ndarray: arrays}
     if not isinstance(dtype, np.dtype):
         return _string_shortcuts(key, dtype)
     return _float_shortcuts(key, dtype) if kind_of(dtype) == _FLOAT else _int_shortcuts(key, dtype)
+
+
+def _array_entry(key: str, array: Array) -> bytes | None:
+    kind = _KIND_BY_DTYPE.get(array.dtype)
+    return list_entry(key, kind, array.ravel()) if kind else None
 
 
 def _int_shortcuts(key: str, dtype: np.dtype[Any]) -> Shortcuts:

@@ -148,14 +148,14 @@ def refuse_rounded_ints(items: Any, floats: Array, splits: Array | None = None) 
         if isinstance(items[place], float | np.floating):
             continue
         if (number := int(items[place])) != int(to_floats(floats[place : place + 1])[0]):
-            is_whole = np.array_equal(floats, np.trunc(floats), equal_nan=True)
-            entry = (
-                "RaggedFeature('int64')" if is_whole else "RawFeature([], 'float64', sequence=True)"
-            )
+            remedy = "give the key tfr.RawFeature([], 'float64', sequence=True) in the schema"
+            if np.array_equal(floats, np.trunc(floats), equal_nan=True):
+                remedy = "give the key tfr.RaggedFeature('int64') in the schema"
+            elif number != float(number):
+                remedy = "put the ints under a key of their own"
             raise SchemaError(
                 f"holds the int {number} among floats, and float32 would change it. To keep it, "
-                f"give the key tfr.{entry} in the schema. To let it "
-                "round, give it the dtype 'float32'.",
+                f"{remedy}. To let it round, give the key the dtype 'float32'.",
                 record=None if splits is None else int(row_holding(splits, place)),
             )
 
@@ -310,6 +310,10 @@ def _converted(array: Array, dtype: np.dtype[Any]) -> Array | None:
     except FloatingPointError:
         return None
     if dtype.kind in "fc":
-        return converted
+        # Float64 is chosen to keep numbers as they are, so an int must not round in it.
+        may_round = array.dtype.kind not in "iu" or dtype != _FLOAT64
+        if may_round or np.abs(converted).max(initial=0) < 2**53:
+            return converted
+        return converted if converted.tolist() == array.tolist() else None
     is_exact = np.array_equal(converted, array) and out_of_range(array, dtype) is None
     return converted if is_exact else None
