@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tfrecord_lite.codec.arrays.pixels import to_pixels
+from tfrecord_lite.codec.arrays.signatures import to_pixels
 
 COLOUR = np.arange(5 * 6 * 3).reshape(5, 6, 3)
 GREY = COLOUR[:, :, 0]

@@ -17,8 +17,7 @@ import numpy as np
 
 from ..arguments import whole_number
 from ..codec.arrays import decode_image
-from ..codec.arrays.pixels import CHANNEL_COUNTS, is_image_shape, to_pixels
-from ..codec.arrays.signatures import image_format
+from ..codec.arrays.signatures import CHANNEL_COUNTS, image_format, is_image_shape, to_pixels
 from ..codec.arrays.tensors import parse_tensor
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.encode.values import leaves

@@ -31,8 +31,10 @@ class Writer:
     """Writes records to a path, a URL or a binary file object. Use it in a `with` block.
 
     Files get their names on `close`, replacing the target's earlier shards and indexes. Until then
-    the data is in hidden `.name.partial` files beside them, which stay, with a warning, if the
-    writer fails or is never closed. Threads may share a writer; processes need a target each.
+    the data is in hidden `.name.partial` files beside them. If the writer fails or is never closed,
+    the old files are untouched and the partial ones stay, for `repair`, until the next writer to
+    that target. File objects and pipes are written directly, and left open. Threads may share a
+    writer; processes need a target each.
 
     Records hold floats as float32. Unless the schema says "float32", a key's floats are refused
     where that would ruin them: if all are whole numbers and one would change, as with ids, or if
@@ -41,8 +43,9 @@ class Writer:
 
     Args:
         target: A path, a URL or a binary file. Missing folders are made. In the file's name,
-            `{shard}` says where a shard's numbers go, as in "train-{shard}.tfrecord".
-        schema: The features to check and store the values as. Other keys are written too.
+            `{shard}` says where a shard's numbers go, after a hyphen: "train-{shard}.tfrecord".
+        schema: The features to check and store the values as. Other keys are written too. What
+            a reader gives under a schema, the writer takes back under it.
         compression: "gzip", "zlib", None, or "auto" to follow the target's suffix.
         shards: Write this many files, which take the records in turn.
         max_shard_bytes: Or fill one file after another, with this many bytes before compression.
@@ -77,11 +80,17 @@ class Writer:
         compression = to_compression(compression, writable=True)
         if compression == "auto":
             compression = compression_by_name(_name_of(target))
-        is_stream = _is_file_object(target) or _is_device(target)
+        destination: Any = target
+        is_file = _is_file_object(target)
+        is_stream = is_file or is_device(destination)
         if is_stream and (shards or max_shard_bytes or index):
             raise ValueError("shards, max_shard_bytes and index need the path of a file")
-        self._own_file = _open_device(target) if _is_device(target) else None
-        destination = (self._own_file or target) if is_stream else _locate(target, storage_options)
+        self._own_file: IO[bytes] | None = None
+        if not is_stream:
+            destination = Target(destination, storage_options)
+            destination.require_no_folder()
+        elif not is_file:
+            destination = self._own_file = open(destination, "wb", buffering=0)  # noqa: SIM115
         keep_freed_memory()
         self._shards = Shards(destination, compression, shards, max_shard_bytes, index)
         self._abandon = weakref.finalize(self, _abandon, self._shards, self._own_file, os.getpid())
@@ -104,7 +113,9 @@ class Writer:
         Args:
             row: A dict of values, as for `encode_example`; or a protobuf message, or its bytes.
             sequences: Feature lists by key, each with one item per step. With them, the record is
-                a SequenceExample, and `row` is its context.
+                a SequenceExample, and `row` is its context. They may also stand in `row`, if the
+                schema names them or they are as `read` gave them with no schema. Any other array
+                or nested list there is stored flat.
 
         Raises:
             SchemaError: If a value cannot be stored, or would not read back under the schema.
@@ -136,7 +147,9 @@ class Writer:
             >>> list(tfr.read_records("notes.tfrecord"))
             [b'any bytes']
         """
-        self._write_frame(frame(data if type(data) is bytes else _as_bytes(data)))
+        if type(data) is not bytes and not isinstance(data, BYTES_TYPES):
+            raise SchemaError(f"a payload is bytes, not a {type(data).__name__}.")
+        self._write_frame(frame(data if type(data) is bytes else bytes(data)))
 
     def _write_frame(self, framed: bytes | bytearray) -> None:
         with self._lock:
@@ -152,7 +165,10 @@ class Writer:
         Args:
             columns: A dict of columns (arrays, lists, `Ragged`, `Sparse`), a list of dicts, a
                 pandas DataFrame, or anything with `__arrow_c_stream__`, such as an Arrow table, a
-                Polars frame or a DuckDB query. A null leaves its key out of that record.
+                Polars frame or a DuckDB query. A null, or NaN in pandas, leaves its key out of that
+                record. An Arrow struct gives a key "a/b" for each member, and a list of lists is a
+                feature list. Of a DataFrame's index, the levels that have a name are written. A
+                column has one kind, so its ints become floats if it has any.
             sequences: The feature lists, in the same form.
 
         Raises:
@@ -258,20 +274,6 @@ def _name_of(target: Any) -> str:
     return target.name if is_plain and isinstance(target.name, str) else ""
 
 
-def _is_device(target: Any) -> bool:
-    return not _is_file_object(target) and is_device(target)
-
-
-def _open_device(path: Any) -> IO[bytes]:
-    return open(path, "wb", buffering=0)
-
-
-def _locate(location: Any, storage_options: Mapping[str, Any] | None) -> Target:
-    target = Target(location, storage_options)
-    target.require_no_folder()
-    return target
-
-
 def serialized(row: Any) -> bytes:
     if hasattr(row, "SerializeToString"):
         return row.SerializeToString(deterministic=True)
@@ -281,12 +283,6 @@ def serialized(row: Any) -> bytes:
     raise SchemaError(
         f"a record is a dict, a protobuf message or bytes, not a {type(row).__name__}.{advice}"
     )
-
-
-def _as_bytes(data: Any) -> bytes:
-    if not isinstance(data, BYTES_TYPES):
-        raise SchemaError(f"a payload is bytes, not a {type(data).__name__}.")
-    return bytes(data)
 
 
 def _closed_error() -> Exception:

@@ -1,11 +1,14 @@
-"""What a value's signature and headers tell, without loading Pillow or decoding any pixels."""
+"""Recognizing images and other files without Pillow: by signature, header, or an array's shape."""
 
 from __future__ import annotations
 
 import re
 import struct
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from ...schema.dtypes import Array
 
 _IMAGE = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
@@ -13,6 +16,8 @@ _IMAGE = re.compile(
     re.S,
 )
 IMAGE_SUFFIXES = {"JPEG": ".jpg", "PNG": ".png", "GIF": ".gif", "BMP": ".bmp", "WebP": ".webp"}
+# Grey, RGB and RGBA.
+CHANNEL_COUNTS = (1, 3, 4)
 # These are long enough that raw samples and pixels do not start so by chance.
 _FILE = re.compile(
     rb"(?P<WAV>(?:RIFF|RIFX|RF64)....WAVE)|(?P<AIFF>FORM....AIF[FC])|(?P<FLAC>fLaC[\0\x80]\0\0\x22)"
@@ -47,6 +52,28 @@ def file_format(data: bytes | memoryview) -> str | None:
     """The format, such as "WAV", if the value is a whole file with a header, and not raw data."""
     match = _FILE.match(data)
     return match.lastgroup if match else None
+
+
+def is_image_shape(shape: Sequence[int]) -> bool:
+    """Whether a shape is `[H, W]`, `[H, W, C]` or `[C, H, W]`. A size of -1 fits H and W only."""
+    if 0 in shape:
+        return False
+    return len(shape) == 2 or (
+        len(shape) == 3 and (shape[2] in CHANNEL_COUNTS or shape[0] in CHANNEL_COUNTS)
+    )
+
+
+def to_pixels(array: Array) -> Array | None:
+    """A view of the array as Pillow takes it, or None if it does not have the shape of an image.
+
+    That is `[H, W]` for grey, and otherwise `[H, W, C]`. If both the first axis and the last could
+    be the channels, they are the last, as in TensorFlow.
+    """
+    if not is_image_shape(array.shape):
+        return None
+    if array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS:
+        array = array.transpose(1, 2, 0)
+    return array[:, :, 0] if array.shape[2:] == (1,) else array
 
 
 class JpegFrame(NamedTuple):

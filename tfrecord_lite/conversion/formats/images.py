@@ -12,8 +12,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from ...codec.arrays.pixels import is_image_shape, to_pixels
-from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format
+from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format, is_image_shape, to_pixels
 from ...codec.decode.decoder import Decoded, Decoder
 from ...errors import SchemaError, TFRecordError, listing, quoted
 from ...inference.statistics import Statistics
