@@ -42,7 +42,8 @@ _FORMAT = "v2"
 _COPY_NAME = re.compile(rf"{_FORMAT}-([0-9a-f]{{32}})-(\d+)\.tfrecord")
 _READ_ONLY_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS)
 _FULL_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_DOWNLOADS = 32
+_DOWNLOADS, _INFLATING_THREADS = 32, 8
+_THREADED_FILE_BYTES = 1 << 18
 # Remote files that add up to less than this many times the largest are fetched in parts.
 _FEW_FILES = 12
 _READ_AHEAD_BYTES = 64 << 20
@@ -273,9 +274,13 @@ class _Copier:
         sizes = [file.size or 0 for file in sources if file.access == "remote"]
         # One connection is slow, so it takes many files or many parts to fill the network.
         is_in_parts = sum(sizes) < _FEW_FILES * max(sizes, default=0)
-        threads = _DOWNLOADS if sizes else min(_DOWNLOADS, os.cpu_count() or 1)
         if is_in_parts or any(file.access in ("serial", "once") for file in sources):
             threads = 1
+        elif sizes:
+            threads = _DOWNLOADS
+        else:  # Inflating releases the GIL, but small files spend their time elsewhere.
+            large = sum((file.size or 0) >= _THREADED_FILE_BYTES for file in sources)
+            threads = max(1, min(large, _INFLATING_THREADS, os.cpu_count() or 1))
         parted = sources if is_in_parts else []
         with read_ahead(parted, 1, _READ_AHEAD_BYTES, index_ends) as upcoming:
             items = upcoming if is_in_parts else sources

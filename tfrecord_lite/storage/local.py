@@ -28,6 +28,7 @@ _LONGEST_READ = 1 << 30
 _END_BYTES = 1 << 10
 _SMALL_FILE_BYTES = 1 << 15
 _READ_BYTES = 1 << 20
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class LocalFile(File):
@@ -42,7 +43,7 @@ class LocalFile(File):
 
     def open_descriptor(self) -> int:
         # Not io.FileIO, which makes the same `fstat` call as our check but hides the result.
-        return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        return os.open(self.path, _READ_FLAGS)
 
     def require_unchanged(self, descriptor: int) -> None:
         if how := self._known.difference(descriptor):

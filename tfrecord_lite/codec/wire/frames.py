@@ -137,7 +137,8 @@ def is_valid_frame(data: bytes, checks_payload: bool) -> bool:
     end = len(data) - CHECKSUM_BYTES
     if end < HEADER_BYTES or not data.startswith(_header(end - HEADER_BYTES)):
         return False
-    return not checks_payload or is_valid_payload(memoryview(data), HEADER_BYTES, end)
+    stored = _CHECKSUM.unpack_from(data, end)[0]
+    return not checks_payload or mask(crc32c(memoryview(data)[HEADER_BYTES:end])) == stored
 
 
 def find_payloads(buffer: Bytes, start: int, end: int, stop: int) -> Spans:
