@@ -65,6 +65,11 @@ def test_one_odd_image_among_photographs_is_resized_like_them(place, reader, wri
         assert np.array_equal(pixels[:, :, 0], expected)
 
 
+def test_an_odd_first_image_does_not_stop_a_table(written):
+    pytest.importorskip("pyarrow")
+    assert len(tfr.read_arrow(written([MASK] + [PHOTO] * 3), SCHEMA, limit=1).read_all()) == 1
+
+
 @pytest.mark.parametrize("backend", ["pillow", "opencv"])
 @pytest.mark.parametrize("mode", ["L", "RGB", "P"])
 def test_a_palette_image_takes_the_nearest_pixel(mode, backend):

@@ -114,13 +114,18 @@ def decoder_for(
         return PayloadDecoder(schema)
     if is_declared(schema):
         decoder = declared_decoder(schema)
-        if isinstance(source, Records) or all(file.access != "once" for file in source):
-            for column in decoder.columns:
-                if isinstance(column, BlobColumn) and isinstance(column.feature, ImageFeature):
-                    column.codec.first_values = partial(_first_bytes, source, framing, column.name)
+        offer_first_images(decoder, source, framing)
         return decoder
     names = to_names(schema)
     return InferredDecoder(statistics_to_infer(source, framing, names, sample), names)
+
+
+def offer_first_images(decoder: Decoder, source: FilesOrRecords, framing: Framing) -> None:
+    """Let the decoder look at the first images, should it meet what may be a mask."""
+    if isinstance(source, Records) or all(file.access != "once" for file in source):
+        for column in decoder.columns:
+            if isinstance(column, BlobColumn) and isinstance(column.feature, ImageFeature):
+                column.codec.first_values = partial(_first_bytes, source, framing, column.name)
 
 
 def _first_bytes(source: FilesOrRecords, framing: Framing, key: str) -> list[bytes]:

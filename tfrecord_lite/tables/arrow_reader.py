@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..arguments import optional_number
 from ..codec.decode.decoder import Decoded
 from ..errors import SchemaError
-from ..inference.schemas import first_records, statistics_to_infer
+from ..inference.schemas import first_records, offer_first_images, statistics_to_infer
 from ..inference.values import Detail
 from ..reading.options import ReadOptions, to_settings
 from ..reading.reader import Reader
@@ -88,6 +88,7 @@ def read_arrow(
         )
     metadata = with_origin(metadata) if stored.origin else metadata
     decoder = TableDecoder(metadata, is_complete=stored.schema is None and stored.names is None)
+    offer_first_images(decoder, reader.source, framing)
     if statistics:
         statistics.check_column_size(min(decoder.block_records, statistics.records))
 
