@@ -143,6 +143,16 @@ def test_splits():
             tfr.read("d", **options)
 
 
+def test_several_splits_take_one_listing(monkeypatch):
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    for number, split in enumerate(["train", "test"]):
+        memory.pipe(f"/listed/set-{split}.tfrecord-00000-of-00001", numbered(2, 2 * number))
+    listed, ls = [], type(memory).ls
+    monkeypatch.setattr(type(memory), "ls", lambda *a, **k: listed.append(a[1]) or ls(*a, **k))
+    assert ids("memory://listed", split="test+train[1:]+train[:1]") == [2, 3, 1, 0]
+    assert listed == ["/listed"]
+
+
 class OnlyRead:
     def __init__(self, data):
         self.read = io.BytesIO(data).read

@@ -25,7 +25,7 @@ SHARD = re.compile(
 )
 SHARD_PLACE = "-{shard}"
 # `name@8`, or `name@8.gz`
-SHARDED_NAME = re.compile(r"(?P<stem>.*)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/\\]*)?", re.S)
+_SHARDED_NAME = re.compile(r"(?P<stem>.*)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/\\]*)?", re.S)
 # Hadoop's suffix for zlib. Unlike the others, it does not move to the end of a shard's name.
 _HADOOP_ZLIB_SUFFIX = ".deflate"
 # Compressions that we neither read nor write. A plain file must not get one of these names either.
@@ -105,7 +105,7 @@ def shard_templates(name: str) -> tuple[int, list[str]] | None:
     Here they are `rows.csv-{shard}` and `rows-{shard}.csv`, since writers differ in where they put
     the numbers.
     """
-    if not (sharded := SHARDED_NAME.fullmatch(name)):
+    if not (sharded := _SHARDED_NAME.fullmatch(name)):
         return None
     stem, suffix = sharded["stem"], sharded["suffix"] or ""
     stems = [stem, shorter := os.path.splitext(stem)[0], os.path.splitext(shorter)[0]]

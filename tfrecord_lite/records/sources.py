@@ -117,13 +117,14 @@ def resolve(
     """The files of a source. Having none is a FileNotFoundError. A slice may have to `count`."""
     if isinstance(source, list) and source and all(isinstance(file, File) for file in source):
         return list(source)  # Resolved already. A slice must not be taken twice.
+    search = _Search(storage_options)
     if split is None:
-        return _files_of_split(source, None, storage_options)
+        return search.files_of_split(source, None)
     if isinstance(source, Iterator) and not _is_file_object(source):
         source = list(source)
     files = []
     for term in parse_split(split):
-        whole = _files_of_split(source, term.name, storage_options)
+        whole = search.files_of_split(source, term.name)
         assert count or term.bounds is None
         files += take_slice(whole, term, count) if count and term.bounds else whole
     if not files:
@@ -131,67 +132,65 @@ def resolve(
     return files
 
 
-def _files_of_split(
-    source: Source, split: str | None, storage_options: Mapping[str, Any] | None
-) -> list[File]:
-    files = _resolve(source, split, storage_options)
-    if not files:
-        raise FileNotFoundError("the source is an empty list: it names no file")
-    label_partitions(files)
-    if split is not None:
-        label_custom_named(files)
-        files = choose_split(files, split)
-    attach_counts(files)
-    return files
+class _Search:
+    """One call's search. It keeps one system for each host, which remembers what it has listed."""
 
+    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
+        self._options = storage_options
+        self._systems: dict[str, _System] = {}
 
-def _resolve(source: Any, split: str | None, options: Mapping[str, Any] | None) -> list[File]:
-    if isinstance(source, File):
-        return [source]
-    if _is_file_object(source):
-        return [object_file(source)]
-    if _is_data(source):
-        raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
-    if isinstance(source, str | bytes | os.PathLike):
-        name = _expanded(os.fsdecode(source))
-        return _resolve_name(system_for(name, options), name, split)
-    if isinstance(source, Mapping):
-        raise TypeError(
-            "a source cannot be a dict, whose values would be ignored. To read files in turn, give "
-            "a list. To draw by weight, give a loader a list and weights=, or use "
-            "mix([read(a), read(b)], weights)."
-        )
-    if not isinstance(source, Iterable):
-        raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
-    parts = []
-    for part in sorted(source) if isinstance(source, set | frozenset) else source:
-        if isinstance(part, Mapping) and not isinstance(source, list | tuple):
-            raise TypeError(f"a source names files, but this {type(source).__name__} gives records")
-        if not isinstance(part, str | os.PathLike):
-            part = _resolve(part, split, options)  # Now, since an iterator may yield without end.
-        parts.append(part)
-    files, systems = [], _look_up_urls([part for part in parts if isinstance(part, str)], options)
-    for part in parts:
-        if isinstance(part, list):
-            files += part
-        elif isinstance(part, str) and part in systems:
-            files += _resolve_name(systems[part], part, split)
-        else:
-            files += _resolve(part, split, options)
-    return files
+    def _system(self, name: str) -> _System:
+        host = "" if not is_url(name) else name if "::" in name else "/".join(name.split("/")[:3])
+        if host not in self._systems:
+            self._systems[host] = system_for(name, self._options)
+        return self._systems[host]
 
+    def files_of_split(self, source: Source, split: str | None) -> list[File]:
+        files = self._files(source, split)
+        if not files:
+            raise FileNotFoundError("the source is an empty list: it names no file")
+        label_partitions(files)
+        if split is not None:
+            label_custom_named(files)
+            files = choose_split(files, split)
+        attach_counts(files)
+        return files
 
-def _look_up_urls(names: list[str], options: Mapping[str, Any] | None) -> dict[str, _System]:
-    """The system of each URL that may name a file. It has looked up all of its own at once."""
-    by_host, systems = defaultdict(list), {}
-    for name in names:
-        if "://" in name and "::" not in name and not name.endswith("/") and is_url(name):
-            by_host[tuple(name.split("/", 3)[:3])].append(name)
-    for urls in by_host.values():
-        system = system_for(urls[0], options)
-        system.look_up(urls)
-        systems.update(dict.fromkeys(urls, system))
-    return systems
+    def _files(self, source: Any, split: str | None) -> list[File]:
+        if isinstance(source, File):
+            return [source]
+        if _is_file_object(source):
+            return [object_file(source)]
+        if _is_data(source):
+            raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
+        if isinstance(source, str | bytes | os.PathLike):
+            name = _expanded(os.fsdecode(source))
+            return _resolve_name(self._system(name), name, split)
+        if isinstance(source, Mapping):
+            raise TypeError(
+                "a source cannot be a dict, whose values would be ignored. To read files in turn, "
+                "give a list. To draw by weight, give a loader a list and weights=, or use "
+                "mix([read(a), read(b)], weights)."
+            )
+        if not isinstance(source, Iterable):
+            raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
+        parts, names = [], defaultdict(list)
+        for part in sorted(source) if isinstance(source, set | frozenset) else source:
+            if isinstance(part, Mapping) and not isinstance(source, list | tuple):
+                kind = type(source).__name__
+                raise TypeError(f"a source names files, but this {kind} gives records")
+            if not isinstance(part, str | os.PathLike):
+                part = self._files(part, split)  # Now, since an iterator may yield without end.
+            elif isinstance(part, str) and not part.endswith("/"):
+                names[self._system(part)].append(part)
+            parts.append(part)
+        for system, own in names.items():
+            system.look_up(own)
+        return [
+            file
+            for part in parts
+            for file in (part if isinstance(part, list) else self._files(part, split))
+        ]
 
 
 def _is_file_object(source: object) -> bool:
@@ -346,7 +345,7 @@ def _listed_set(system: _System, count: int, templates: list[str]) -> list[File]
         # `name@8` also finds `name-00000-of-00008.gz`, if that is all there is.
         longer = (name for each in by_suffix if each.startswith(suffix) for name in by_suffix[each])
         files = _record_files(system, longer)
-        if len({shard["suffix"] for file in files if (shard := SHARD.fullmatch(file.name))}) == 1:
+        if len({match["suffix"] for file in files if (match := SHARD.fullmatch(file.name))}) == 1:
             return files
     return []
 

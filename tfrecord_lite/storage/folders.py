@@ -133,7 +133,7 @@ class LocalFolder:
         work = self.path + unique_partial_name(first)
         moves = [(self.path + name, os.path.join(work, name)) for name in earlier]
         moves += [(path, self.path + name) for name, path in staged.items()]
-        done = []
+        done: list[tuple[str, str]] = []
         if earlier:
             os.mkdir(work)
         try:
