@@ -325,7 +325,7 @@ class LocalCopy(LocalFile):
             folder.hold()
         try:
             return super().open_descriptor()
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):  # Another user's may have replaced it.
             if self._original is None:
                 raise
         # Any damage was reported when the first copy was made.

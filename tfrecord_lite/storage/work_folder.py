@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import platform
 import re
 import shutil
 import stat
@@ -21,7 +20,7 @@ from functools import cache
 
 _NAME = re.compile(r"tfrecord_lite-([0-9a-f]{8})-[0-9a-f]{32}")
 _HOLDERS, _TURN = "holders", "turn"
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _SILENT_POLLS = 0.02, 500
 # Some network file systems keep each machine's locks to itself. So the folder of another machine,
 # such as a container that is gone, is removed only when it is also this old.
 _OTHER_MACHINE_SECONDS = 7 * 24 * 3600
@@ -49,6 +48,9 @@ if sys.platform == "win32":
     def _user() -> int:
         return 0  # What `os.stat` gives for every owner.
 
+    def _machine() -> object:
+        return os.environ.get("COMPUTERNAME"), os.environ.get("USERNAME")
+
 else:
     import fcntl
 
@@ -66,6 +68,9 @@ else:
 
     def _user() -> int:
         return os.geteuid()
+
+    def _machine() -> object:
+        return os.uname().nodename
 
 
 def random_key() -> str:
@@ -141,10 +146,12 @@ class WorkFolder:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Wait until no other process or thread has its turn in the held folder."""
-        descriptor = _open(self.path, _TURN)
+        descriptor, polls = _open(self.path, _TURN), 0
         try:
             with suppress(OSError):  # Without locks the folder is not shared.
                 while not _try_lock(descriptor, is_shared=False):
+                    if (polls := polls + 1) == _SILENT_POLLS and sys.stderr:
+                        print(f"Waiting for another process in {self.path!r}", file=sys.stderr)
                     time.sleep(_POLL_SECONDS)
             yield
         finally:
@@ -177,7 +184,7 @@ def _path(parent: str, key: str) -> str:
 
 
 def _owner() -> str:
-    return hashlib.sha256(ascii((platform.node(), _user())).encode()).hexdigest()[:8]
+    return hashlib.sha256(ascii((_machine(), _user())).encode()).hexdigest()[:8]
 
 
 def _make_folder(path: str) -> bool:
