@@ -304,6 +304,23 @@ def test_a_failed_rename_leaves_the_old_output(tmp_path, source, monkeypatch, na
     assert sorted(map(str, tmp_path.iterdir())) == paths
 
 
+@pytest.mark.parametrize("last", range(5))
+def test_an_interrupt_just_after_a_rename_leaves_both_sets(tmp_path, monkeypatch, last):
+    write(tmp_path / "a", shards=3)
+    before, replace, calls = tree(tmp_path), os.replace, count()
+
+    def replace_and_interrupt(*paths):
+        replace(*paths)
+        if next(calls) == last:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", replace_and_interrupt)
+    with pytest.warns(UserWarning, match="partial"), pytest.raises(KeyboardInterrupt):
+        write(tmp_path / "a", [4, 5, 6], shards=3)
+    new = {f".a-0000{n}-of-00003.partial": numbered(1, 4 + n) for n in range(3)}
+    assert tree(tmp_path) == before | new
+
+
 @pytest.mark.skipif(os.name != "nt", reason="Only Windows cannot replace an open file")
 def test_an_open_shard_is_named_and_both_sets_stay_whole(tmp_path):
     paths = write(tmp_path / "a", shards=4)

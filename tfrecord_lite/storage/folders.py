@@ -105,9 +105,8 @@ class LocalFolder:
                 os.replace(path, self.path + name)
         else:
             self._swap(staged, earlier)
-        with suppress(
-            OSError
-        ):  # Make the renames last through a power cut, where that is possible.
+        # Make the renames last through a power cut, where the system allows it.
+        with suppress(OSError):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -133,22 +132,22 @@ class LocalFolder:
         work = self.path + unique_partial_name(first)
         moves = [(self.path + name, os.path.join(work, name)) for name in earlier]
         moves += [(path, self.path + name) for name, path in staged.items()]
-        done: list[tuple[str, str]] = []
+        begun: list[tuple[str, str]] = []
         if earlier:
             os.mkdir(work)
         try:
             for source, destination in moves:
-                is_old = len(done) < len(earlier)
-                # A link keeps the first file in place until a rename replaces it. Other readers
-                # then never find it missing, as they never do a file that has no index or shards.
+                begun.append((source, destination))  # Ctrl-C may come just after the rename.
+                # A link keeps the first file in place until a rename replaces it. So readers
+                # never find a lone file missing while it and its index are replaced.
                 if not (source == self.path + first and _link(source, destination)):
-                    with _naming_lock(source if is_old else destination):
+                    with _naming_lock(source if len(begun) <= len(earlier) else destination):
                         os.replace(source, destination)
-                done.append((source, destination))
         except BaseException as error:
             with _restoring(work, error):
-                for source, destination in reversed(done):
-                    os.replace(destination, source)
+                for source, destination in reversed(begun):
+                    if not os.path.lexists(source) and os.path.lexists(destination):
+                        os.replace(destination, source)
             with suppress(OSError):
                 remove_local(work)
             raise
