@@ -35,6 +35,7 @@ bench: .venv-bench/lite/ready .venv-bench/tensorflow/ready .venv-bench/tfx/ready
 	.venv-bench/lite/bin/python benchmarks/subsets.py
 	.venv-bench/lite/bin/python benchmarks/large_records.py
 	.venv-bench/lite/bin/python benchmarks/episodes.py
+	.venv-bench/lite/bin/python benchmarks/rewriting.py
 	.venv-bench/lite/bin/python benchmarks/lopsided.py
 	.venv-bench/lite/bin/python benchmarks/parquet_memory.py
 	.venv-bench/lite/bin/python benchmarks/expanding.py
