@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -324,6 +325,38 @@ def test_what_is_kept_of_a_private_file_is_private(tmp_path, mode):
     tfr.Dataset(path, SCHEMA, cache_dir=tmp_path / "cache").steps(prefix="")
     modes = [stat.S_IMODE(each.stat().st_mode) for each in (tmp_path / "cache").iterdir()]
     assert len(modes) == 2 and not any(each & ~(mode | 0o600) for each in modes)
+
+
+@posix_only
+def test_the_copy_of_a_member_of_an_archive_is_private(tmp_path):
+    pytest.importorskip("fsspec")
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("a", wire.numbered(5))
+    assert len(shuffled(f"zip://a::{tmp_path}/all.zip", cache_dir=tmp_path / "cache")) == 5
+    assert [stat.S_IMODE(each.stat().st_mode) for each in copies(tmp_path)] == [0o600]
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_ranks_with_workers_download_each_byte_once(server, start, tmp_path, temporary, is_kept):
+    pytest.importorskip("torch")
+    program = """
+import sys
+from tfrecord_lite.torch import TFRecordLoader
+_, cache_dir, rank, *urls = sys.argv
+options = {"rank": int(rank), "world_size": 2, "num_workers": 1, "persistent_workers": True}
+loader = TFRecordLoader(urls, batch_size=500, shuffle=True, cache_dir=cache_dir or None, **options)
+print(flush=True)
+sys.stdin.readline()
+print(sum(int(batch["id"].sum()) for _ in range(2) for batch in loader))
+"""
+    urls = serve(server)
+    ranks = [
+        start([rank, *urls], tmp_path / "cache" if is_kept else "", program) for rank in (0, 1)
+    ]
+    assert [rank.stdout.readline() for rank in ranks] == ["\n"] * 2
+    assert sum(map(finish, ranks)) == 2 * sum(range(16_000))
+    assert server.sent < 1.05 * stored_bytes(server)
+    assert not list(temporary.glob("tfrecord_lite*"))
 
 
 def test_urls_that_differ_in_their_query_have_their_own_copies(server, tmp_path):

@@ -352,7 +352,9 @@ def _digest(*parts: object) -> str:
 
 def _create(work: WorkFolder, original: File) -> tuple[str, BinaryIO]:
     """A new partial file, which nobody may read who may not read a local original."""
-    path, mode = os.path.join(work.path, unique_partial_name("copy")), 0o666
+    path = os.path.join(work.path, unique_partial_name("copy"))
+    # A download gets the usual mode. The member of an archive may be private, for all we know.
+    mode = 0o666 if original.access == "remote" else 0o600
     if isinstance(original, LocalFile):
         status = os.stat(original.path)
         is_same_group = status.st_gid == os.stat(work.path).st_gid
