@@ -107,3 +107,10 @@ def test_every_method_refuses_a_flawed_body(counts, flaw):
     with pytest.raises(NonCanonicalError) as raised:
         repeated.split_items(buffer, spans)
     assert all(spans.starts[1] - 1 <= p < spans.ends[1] for p in raised.value.positions)
+
+
+@pytest.mark.parametrize("size", [8, 200])
+def test_equal_items_but_for_one_tag_are_refused(size):
+    item = field(1, bytes(size))
+    with pytest.raises(NonCanonicalError):
+        repeated.split_items(*scattered([item * 2, item + field(2, bytes(size)) + item]))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -78,14 +78,6 @@ class BlockDecoder(Generic[_Output]):
     def for_large_records(self) -> LargeRecordDecoder | None:
         """A new decoder for the large records of one pass, or None to decode them in blocks."""
         return None
-
-    def from_columns(self, decoded: Decoded) -> _Output:
-        """The result for a block that the decoder from `for_large_records` has already decoded.
-
-        The default returns the columns unchanged. Override it unless the code that uses this
-        decoder's results accepts a `Decoded`.
-        """
-        return cast("_Output", decoded)
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ from ...schema.splits import row_holding, row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical
 from ..wire.repeated import split_items
 from ..wire.spans import Bytes, Offsets, Spans, to_bytes
-from .lists import Lists, decode_if_simple, decode_if_uniform, decode_lists, read_kinds
+from .lists import Lists, decode_if_simple, decode_lists, read_kinds
 from .scan import Entries, KeyIndex, find_maps, have_same_layout, scan, scan_in_slices
 
 ABSENT_LENGTH = -1
@@ -154,8 +154,6 @@ class FeatureTable:
         """One list per step."""
         cells = self.cells(request)
         bodies = Spans(cells.starts, np.maximum(cells.lengths, 0))
-        if uniform := decode_if_uniform(self.buffer, request.kind, bodies, request.int_dtype):
-            return Steps(*uniform, cells.lengths == ABSENT_LENGTH)
         features, counts = split_items(self.buffer, bodies)
         lists = self._decode(
             request,
