@@ -23,7 +23,7 @@ from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
-from ..records.decoding import decode_events
+from ..records.decoding import decode_valid
 from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..records.stream import stream
@@ -70,7 +70,7 @@ def holds_examples(source: FilesOrRecords, framing: Framing) -> bool:
         first = next(events, None)
     try:
         if isinstance(first, Block):
-            list(decode_events([first[:1]], SchemalessDecoder(), Framing(recovers=True)))
+            list(decode_valid([first[:1]], SchemalessDecoder()))
     except SchemaError:
         return False
     return True
@@ -108,16 +108,14 @@ def decoder_for(
     source: FilesOrRecords, schema: Any, framing: Framing, sample: int | None
 ) -> Decoder:
     """The decoder for any `schema` argument, inferred from `sample` records if none is declared."""
-    if schema is bytes:
-        return PayloadDecoder()
-    if is_message_class(schema):
-        return PayloadDecoder(schema)
+    if schema is bytes or is_message_class(schema):
+        return PayloadDecoder(None if schema is bytes else schema)
     if is_declared(schema):
         decoder = declared_decoder(schema)
         offer_first_images(decoder, source, framing)
         return decoder
     names = to_names(schema)
-    return InferredDecoder(statistics_to_infer(source, framing, names, sample), names)
+    return InferredDecoder(sample_statistics(source, framing, names, sample), names)
 
 
 def offer_first_images(decoder: Decoder, source: FilesOrRecords, framing: Framing) -> None:
@@ -132,9 +130,8 @@ def _first_bytes(source: FilesOrRecords, framing: Framing, key: str) -> list[byt
     """The bytes values of a key in the first few records."""
     decoder, framing = SchemalessDecoder([key]), replace(framing, recovers=True)
     with first_records(source, framing) as events:
-        results = decode_events(BlockCursor(events).take(16, _KEY_SEARCH_BYTES), decoder, framing)
-        blocks = [result[1] for result in results if isinstance(result, tuple)]
-    lists = [list(record.values()) for block in blocks for record in decoder.to_records(block)]
+        blocks = list(decode_valid(BlockCursor(events).take(16, _KEY_SEARCH_BYTES), decoder))
+    lists = [list(record.values()) for _, block in blocks for record in decoder.to_records(block)]
     return [value for value in leaves(lists) if isinstance(value, bytes)]
 
 
@@ -204,24 +201,6 @@ def read_and_infer(
     return InferredDecoder(statistics, names), (kept.popleft() for _ in range(len(kept)))
 
 
-def statistics_to_infer(
-    source: FilesOrRecords,
-    framing: Framing,
-    names: Names,
-    sample: int | None,
-    detail: Detail = Detail.NONE,
-) -> Statistics:
-    """The statistics from which to infer the schema of a read that follows."""
-    statistics, damage = sample_statistics(source, framing, names, sample, detail=detail)
-    if damage and damage.kind != "format":
-        # With shuffling or random access, valid records beyond the damage can be read before it is
-        # reached, so the schema has to fit them too.
-        with suppress(SchemaError):
-            skipping = replace(framing, recovers=True)
-            statistics, _ = sample_statistics(source, skipping, names, sample, detail=detail)
-    return statistics
-
-
 def find_keys(
     source: FilesOrRecords, framing: Framing, names: Names, sample: int = 16
 ) -> Statistics:
@@ -229,7 +208,7 @@ def find_keys(
 
     Raises `SchemaError` for a name that no record has, so that a typing error is found at once.
     """
-    return sample_statistics(source, framing, names, sample, keys_only=True)[0]
+    return sample_statistics(source, framing, names, sample, keys_only=True)
 
 
 def sample_statistics(
@@ -237,39 +216,45 @@ def sample_statistics(
     framing: Framing,
     names: Names,
     sample: int | None,
-    *,
-    keys_only: bool = False,
     detail: Detail = Detail.NONE,
-) -> tuple[Statistics, CorruptRecordError | None]:
+    keys_only: bool = False,
+) -> Statistics:
     """The statistics of the first `sample` records, and of more if a name is not among those.
 
-    Damage that ends the sample early is returned, not raised: the read that follows will raise it
-    after the records before it. With `keys_only`, no schema will be made from the result, so a key
-    may hold several kinds, and fewer records are read if they are large.
+    Damage is left for the read that follows to raise, after the records before it. With
+    `keys_only`, no schema will be made from the result, so a key may hold several kinds, and fewer
+    records are read if they are large.
     """
-    statistics, damage = Statistics(), None
-    count = _ALL_RECORDS if sample is None else sample
-    with first_records(source, framing) as events:
-        cursor = BlockCursor(events)
-        while not (damage or cursor.is_spent):
-            taken = cursor.take(count, _KEY_SEARCH_BYTES if keys_only else None)
-            if not (keys_only or statistics.records):
-                taken = warning_if_large(taken, sample)
-            try:
+    statistics, count = Statistics(), _ALL_RECORDS if sample is None else sample
+    try:
+        with first_records(source, framing) as events:
+            cursor = BlockCursor(events)
+            while not cursor.is_spent and (not statistics.records or statistics.missing(names)):
+                taken = cursor.take(count, _KEY_SEARCH_BYTES if keys_only else None)
+                if not (keys_only or statistics.records):
+                    taken = warning_if_large(taken, sample)
                 collect_statistics(
                     taken, framing, names, detail=detail, allow_mixed=keys_only, into=statistics
                 )
-            except CorruptRecordError as error:
-                damage = error
-            if statistics.records and not statistics.missing(names or ()):
-                break
-            count = min(4 * count, 1 << 16)
-    if names and statistics.records and (missing := statistics.missing(names)):
+                count = min(4 * count, 1 << 16)
+    except CorruptRecordError as damage:
+        if statistics.records and statistics.missing(names):
+            raise
+        if not (keys_only or framing.recovers or damage.kind == "format"):
+            # With shuffling or random access, valid records beyond the damage can be read before
+            # it is reached, so the schema has to fit them too.
+            with suppress(SchemaError):
+                skipping = replace(framing, recovers=True)
+                return sample_statistics(source, skipping, names, sample, detail)
+    if statistics.records and (missing := statistics.missing(names)):
         files = source.files if isinstance(source, Records) else source
         absent = find_keys(source, framing, None, 100).no_such_key(missing[0])
         absent.path = files[0].name if len(files) == 1 else None
-        raise damage or absent
-    return statistics, damage
+        raise absent
+    return statistics
+
+
+statistics_to_infer = sample_statistics
 
 
 def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Event]:

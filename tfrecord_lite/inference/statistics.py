@@ -6,8 +6,7 @@ Schema inference, conversion and the `inspect` command all get theirs from `coll
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,7 +33,7 @@ from ..errors import (
     quoted,
 )
 from ..limits import check_expansion
-from ..records.blocks import Block, Event
+from ..records.blocks import Event
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP, decode_events
 from ..records.frame_reader import Framing
 from ..schema.dtypes import KIND_NAMES, Kind
@@ -133,11 +132,11 @@ class Statistics:
         """The keys whose bytes values are all encoded images. Needs `Detail.IMAGE_SHAPES`."""
         return sorted(key for key, values in self.values.items() if values.holds_only_images)
 
-    def missing(self, names: Collection[str]) -> list[str]:
+    def missing(self, names: Collection[str] | None) -> list[str]:
         """Those of the names that no record has."""
         return [
             name
-            for name in names
+            for name in names or ()
             if name not in self.context
             and name not in self.feature_lists
             and name.removesuffix(STEPS_SUFFIX) not in self.feature_lists
@@ -219,7 +218,6 @@ def collect_statistics(
     detail: Detail = Detail.NONE,
     allow_mixed: bool = False,
     into: Statistics | None = None,
-    row_sizes: Mapping[Key, int] | None = None,
     on_damage: Callable[[CorruptRecordError], object] = lambda error: None,
     threads: int = 1,
 ) -> Statistics:
@@ -232,40 +230,30 @@ def collect_statistics(
         detail: Which statistics of the values to compute as well.
         allow_mixed: If false, the first record that gives a key a second kind raises `SchemaError`.
         into: Statistics to add to. After an error, they cover the records before it.
-        row_sizes: The size of the vectors that a key's lists hold end to end, where that is known.
         on_damage: Hears of each skipped record. A look before the real pass leaves that to it.
         threads: How many blocks to measure at once.
     """
-    total, decoder = Statistics() if into is None else into, SchemalessDecoder(names)
-    finish = partial(statistics_of, detail=detail, total=total, row_sizes=row_sizes)
-
-    def mixed_error(block: Block) -> SchemaError | None:
-        return total.mixed_kinds_error(
-            collect_statistics([block], framing, names, allow_mixed=True)
-        )
-
-    with closing(
-        decode_events(events, decoder, framing, finish=finish, threads=threads)
-    ) as results:
+    total = Statistics() if into is None else into
+    decoder, finish = SchemalessDecoder(names), partial(statistics_of, detail=detail, total=total)
+    results = decode_events(events, decoder, framing, finish=finish, threads=threads)
+    with closing(results):
         for result in results:
             if isinstance(result, CorruptRecordError):
                 on_damage(result)
                 continue
             block, statistics = result
             if not allow_mixed and (error := total.mixed_kinds_error(statistics)):
-                rows = range(len(block))
-                row = bisect_left(rows, True, key=lambda n: bool(mixed_error(block[: n + 1])))
-                raise block.locate(mixed_error(block[: row + 1]) or error, row)
+                if middle := len(block) // 2:  # Halve the block until the record is alone.
+                    for half in block[:middle], block[middle:]:
+                        collect_statistics([half], framing, names, into=total)
+                raise block.locate(error, 0)
             statistics.payload_bytes = block.payload_bytes
             total.merge(statistics)
     return total
 
 
 def statistics_of(
-    stored: SchemalessBlock,
-    detail: Detail = Detail.NONE,
-    total: Statistics | None = None,
-    row_sizes: Mapping[Key, int] | None = None,
+    stored: SchemalessBlock, detail: Detail = Detail.NONE, total: Statistics | None = None
 ) -> Statistics:
     """The statistics of one block. The running `total` tells what a key no longer needs."""
     block, earlier_values = Statistics(stored.size), total.values if total else {}
@@ -286,7 +274,7 @@ def statistics_of(
                 stats.measure_bytes(stored.buffer, values, detail, earlier.contents.total())
             else:
                 list_size = lists.longest if lists.shortest == lists.longest else 1
-                stats.measure_numbers(kind, values, detail, (row_sizes or {}).get(key, list_size))
+                stats.measure_numbers(kind, values, detail, list_size)
     return block
 
 
@@ -294,8 +282,7 @@ def _last_entries(entries: DecodedMap) -> Offsets:
     """The entries that protobuf keeps: where a record repeats a key, only the last."""
     cells = entries.records * len(entries.keys) + entries.key_ids
     # Keys are rarely repeated, and a plain sort shows that several times faster than `np.unique`.
-    ordered = np.sort(cells)
-    if not np.count_nonzero(ordered[1:] == ordered[:-1]):
+    if np.diff(np.sort(cells)).all():
         return np.arange(len(cells))
     return np.sort(len(cells) - 1 - np.unique(cells[::-1], return_index=True)[1])
 

@@ -25,7 +25,7 @@ from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, concatenate
 from ..errors import SchemaError, TFRecordError, did_you_mean, listing, quoted
 from ..inference.schemas import FilesOrRecords, first_records
 from ..records.blocks import BlockCursor, merge
-from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, decode_events
+from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, decode_valid
 from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..schema.dtypes import Array, object_array
@@ -91,19 +91,16 @@ class Collator:
         for transform in transforms:
             require_callable("transform", transform)
         require_callable("batch_transform", batch_transform)
-        self.decoder, self._batch_transform, self.stacks = decoder, batch_transform, stack
+        self.decoder, self._batch_transform, self._stacks = decoder, batch_transform, stack
         self._transforms = [transform for transform in transforms if transform is not None]
         self._ragged, self._sample = to_keys(ragged), sample
-
-    @property
-    def makes_records(self) -> bool:
-        """Whether a batch is made from single records, and not straight from the columns."""
-        return bool(self._transforms) or not self.stacks
+        # Whether a batch is made from single records, and not straight from the columns.
+        self._makes_records = bool(self._transforms) or not stack
 
     @property
     def keeps_columns(self) -> bool:
         """Whether a batch is just the decoded columns, which no code of the user's has seen."""
-        return not self.makes_records and self._batch_transform is None
+        return not self._makes_records and self._batch_transform is None
 
     def records(self, decoded: Decoded) -> Iterator[Any]:
         records = with_origin(self.decoder.to_records(decoded), decoded)
@@ -111,25 +108,18 @@ class Collator:
 
     def batch(self, decoded: Decoded, seed: tuple[int, ...] | None = None) -> Any:
         """One batch. With a `seed`, the user's functions draw as `seeded` says."""
-        if self.keeps_columns:
-            return self._columns_as_batch(decoded)
-        with nullcontext() if seed is None else seeded(seed):
-            if not self.makes_records:
-                batch = self._columns_as_batch(decoded)
-            elif self.stacks:
+        with nullcontext() if seed is None or self.keeps_columns else seeded(seed):
+            batch: Any
+            if not self._makes_records:
+                batch = self.decoder.to_batch(decoded)
+                batch = batch | decoded.origin if decoded.origin else batch
+            elif self._stacks:
                 batch = self(self.records(decoded))
             else:
                 batch = list(map(_scalars_as_arrays, self.records(decoded)))
-            if (
-                self._batch_transform is not None
-                and (batch := self._batch_transform(batch)) is None
-            ):
-                raise TypeError("the batch_transform returned None: it should return the batch")
-        return batch
-
-    def _columns_as_batch(self, decoded: Decoded) -> Any:
-        batch = self.decoder.to_batch(decoded)
-        return batch | decoded.origin if decoded.origin else batch
+            if self._batch_transform is None:
+                return batch
+            return apply_transform(self._batch_transform, batch, "batch_transform", "batch")
 
     def marked(self, record: Any) -> Any:
         """A plain dict as a `Record`, and anything else as it is."""
@@ -146,8 +136,7 @@ class Collator:
 
     @cached_property
     def columns(self) -> dict[str, EmptyColumn]:
-        pairs = zip(self.decoder.columns, self.decoder.empty().columns, strict=False)
-        return {column.name: EmptyColumn(column, values) for column, values in pairs}
+        return empty_columns(self.decoder)
 
     def trials(self) -> list[Trial]:
         """The same in every process and run. An error is left for the real pass to raise."""
@@ -163,7 +152,7 @@ class Collator:
     @cached_property
     def _layouts(self) -> dict[str, Layout | EmptyColumn]:
         """The layout of each value, by its name in `leaves`. Others are stacked as they come."""
-        if not self.makes_records:
+        if not self._makes_records:
             return dict(self.columns)
         with _TRIAL_LOCK:
             trials = self.trials()
@@ -193,6 +182,11 @@ class Collator:
         return _stacked(records, "", layouts)
 
 
+def empty_columns(decoder: Decoder) -> dict[str, EmptyColumn]:
+    pairs = zip(decoder.columns, decoder.empty().columns, strict=False)
+    return {column.name: EmptyColumn(column, values) for column, values in pairs}
+
+
 def require_callable(name: str, function: object) -> None:
     if not (function is None or callable(function)):
         raise TypeError(f"{name} must be callable, not {function!r}")
@@ -206,19 +200,20 @@ def require_keys(decoder: Any) -> None:
 
 def to_keys(ragged: Iterable[str] | None) -> list[str]:
     """The `ragged` argument as a list."""
-    keys = list(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else None
-    if keys is None and ragged is not None:
+    if isinstance(ragged, str) or not isinstance(ragged, Iterable | None):
         raise TypeError(f"ragged is a list of keys, not {ragged!r}")
-    return list(map(str, keys or ()))
+    return list(map(str, ragged or ()))
 
 
-def apply_transform(transform: Transform, record: Any) -> Any:
+def apply_transform(
+    transform: Transform, value: Any, name: str = "transform", noun: str = "record"
+) -> Any:
     try:
-        result = transform(record)
+        result = transform(value)
     except StopIteration as error:  # The caller would take it for the end of the records.
-        raise RuntimeError("the transform raised StopIteration") from error
+        raise RuntimeError(f"the {name} raised StopIteration") from error
     if result is None:
-        raise TypeError("the transform returned None: it should return the record")
+        raise TypeError(f"the {name} returned None: it should return the {noun}")
     return result
 
 
@@ -267,33 +262,29 @@ def sample_of(
         spread = np.arange(0, len(source), len(source) // _SIZES_TO_COMPARE + 1)
         sizes, first = source.size_of(spread), np.arange(min(len(source), _CANDIDATES))
         source = source.select(np.append(spread[[sizes.argmin(), sizes.argmax()]], first))
-    framing, parts, decoded = replace(framing, recovers=True), [], []
-    lists = decoder.only(
-        [
-            column.name
-            for column, values in zip(decoder.columns, decoder.empty().columns, strict=False)
-            if isinstance(values, Ragged)
-            and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
-        ]
-    )
-    with suppress(TFRecordError), first_records(source, framing) as events:
+    names = [
+        name
+        for name, (column, values) in empty_columns(decoder).items()
+        if isinstance(values, Ragged)
+        and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
+    ]
+    lists = decoder.only(names[:_MOST_LISTS]) if names else PayloadDecoder()
+    parts, sample = list[Any](), list[Decoded]()
+    with suppress(TFRecordError), first_records(source, replace(framing, recovers=True)) as events:
         cursor = BlockCursor(events)
         taken = [*cursor.take(_FEWEST_CANDIDATES), *cursor.take(_CANDIDATES, _CANDIDATE_BYTES)]
-        for result in decode_events(taken, lists if lists.columns else PayloadDecoder(), framing):
-            if isinstance(result, tuple):
-                parts.append(result)
-    if not parts:
-        return None
-    block = merge([block for block, _ in parts])
-    columns = concatenate([columns for _, columns in parts]).columns
-    lengths = [block.payloads.lengths, *(c.lengths for c in columns if isinstance(c, Ragged))]
-    extremes = [row for each in lengths[:_MOST_LISTS] for row in (each.argmin(), each.argmax())]
-    rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, _OTHERS, dtype=int)])
-    with suppress(TFRecordError):
-        for result in decode_events([block[rows]], decoder, framing, origin=origin):
-            if isinstance(result, tuple):
-                decoded.append(result[1])
-    return concatenate(decoded) if decoded else None
+        parts.extend(decode_valid(taken, lists))
+    if parts:
+        block, columns = merge([part[0] for part in parts]), concatenate([p[1] for p in parts])
+        lengths = [
+            block.payloads.lengths,
+            *(c.lengths for c in columns.columns if isinstance(c, Ragged)),
+        ]
+        extremes = [row for each in lengths for row in (each.argmin(), each.argmax())]
+        rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, _OTHERS, dtype=int)])
+        with suppress(TFRecordError):
+            sample.extend(decoded for _, decoded in decode_valid([block[rows]], decoder, origin))
+    return concatenate(sample) if sample else None
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

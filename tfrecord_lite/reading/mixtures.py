@@ -114,11 +114,7 @@ class _MixtureCollator(Collator):
 
     def __init__(self, decoder: Decoder, sources: Sequence[Collator], **options: Any) -> None:
         super().__init__(decoder, **options)
-        self._sources = sources
-
-    @property
-    def makes_records(self) -> bool:
-        return True
+        self._sources, self._makes_records = sources, True
 
     def records(self, decoded: Decoded) -> Iterator[Any]:
         sources, records = decoded.columns

@@ -57,7 +57,7 @@ class BlockSizer:
     max_records: int = BLOCK_RECORDS
     target_bytes: int = BLOCK_BYTES
     large_records: LargeRecordDecoder | None = None
-    wants: Callable[[str], bool] | None = None
+    wants: Callable[[str], bool] = bool
     _position: int = 0
     # Of the sizes of recent frames.
     _mean: float = 0.0

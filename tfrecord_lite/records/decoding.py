@@ -89,6 +89,14 @@ def decode_events(
                     raise result
 
 
+def decode_valid(
+    events: Iterable[Event], decoder: BlockDecoder[Any], origin: bool = False
+) -> Iterator[tuple[Block, Any]]:
+    """As `decode_events`, for a look that leaves it to the real pass to report damage."""
+    results = decode_events(events, decoder, Framing(recovers=True), origin=origin)
+    return (result for result in results if isinstance(result, tuple))
+
+
 def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer) -> Iterator[Event]:
     """The events in blocks whose size is bounded both before and after decoding."""
     for event in events:

@@ -47,7 +47,7 @@ _MIN_WINDOW_BYTES = WINDOW_BYTES // 2
 
 def can_read_large(file: File, sizer: BlockSizer) -> TypeGuard[LocalFile]:
     """Windows has no `preadv`, and partition keys are added to whole payloads."""
-    needs_partitions = any(filter(sizer.wants, file.partitions))
+    needs_partitions = any(map(sizer.wants, file.partitions))
     return isinstance(file, LocalFile) and hasattr(os, "preadv") and not needs_partitions
 
 
