@@ -33,6 +33,7 @@ windows:
 bench: .venv-bench/lite/ready .venv-bench/tensorflow/ready .venv-bench/tfx/ready
 	.venv-bench/lite/bin/python benchmarks/run.py --chart docs/speed.svg
 	.venv-bench/lite/bin/python benchmarks/subsets.py
+	.venv-bench/lite/bin/python benchmarks/epoch_start.py
 	.venv-bench/lite/bin/python benchmarks/large_records.py
 	.venv-bench/lite/bin/python benchmarks/episodes.py
 	.venv-bench/lite/bin/python benchmarks/rewriting.py
