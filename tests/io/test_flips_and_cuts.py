@@ -9,7 +9,7 @@ from support import wire
 from support.damaged import COMPRESSORS, Unseekable, salvaged, until_error
 
 import tfrecord_lite as tfr
-from tfrecord_lite.records.compression import deflate as inflater
+from tfrecord_lite.records import compression as inflater
 
 PAYLOADS = [wire.example({"id": wire.ints(7)}), b"", b"\0" * 16, b"the last one"]
 PLAIN = wire.framed(*PAYLOADS)

@@ -1,8 +1,8 @@
-"""`ReadBuffer`, in which frames are found, and the interface of the decompressors that fill it."""
+"""`ReadBuffer`, in which frames are found, and the `Decompressor` that may fill it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from ..codec.wire.spans import PADDING, new_buffer
@@ -18,34 +18,15 @@ class DecompressionError(Exception):
     """The compressed stream is damaged here. All before it has been delivered."""
 
 
-# Opens the compressed file again at its start. The caller does not have to close the result.
-Reopen: TypeAlias = Callable[[], Readable]
+# What a decompression yields: bytes-like objects of bounded size, and an error for each damaged
+# place. Whatever follows an error is from where reading could go on.
+Pieces: TypeAlias = Iterator[Any]
 
 
 class Decompressor:
-    """The decompressed bytes of a stream. Its memory is bounded, however far the input expands."""
+    """Pieces as a stream. Each error is raised once all the bytes before it have been read."""
 
-    def readinto(self, target: memoryview, /) -> int:
-        """Fill some of the target. Only the end of an undamaged stream gives 0.
-
-        Raises:
-            DecompressionError: At damage or a cut, once all bytes before it have been delivered.
-        """
-        raise NotImplementedError
-
-    def recover(self) -> bool:
-        """After a DecompressionError, move to where reading can go on. False if it cannot."""
-        return False
-
-
-class PieceDecompressor(Decompressor):
-    """A decompressor that is written as a generator of bytes, with an error for each damaged place.
-
-    Args:
-        pieces: Bytes-like objects, and `DecompressionError`s, which it yields and does not raise.
-    """
-
-    def __init__(self, pieces: Iterator[Any]) -> None:
+    def __init__(self, pieces: Pieces) -> None:
         self._pieces, self._output = pieces, memoryview(b"")
 
     def readinto(self, target: memoryview, /) -> int:
@@ -60,7 +41,7 @@ class PieceDecompressor(Decompressor):
         return count
 
     def recover(self) -> bool:
-        """Damaged places that follow each other count as one."""
+        """Go on after an error, if possible. Errors that follow each other count as one."""
         for piece in self._pieces:
             if not isinstance(piece, DecompressionError):
                 self._output = memoryview(piece)

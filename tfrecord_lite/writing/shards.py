@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
-from ..records.compression.deflate import deflater
+from ..records.deflate import WINDOW_BITS
 from ..records.index import INDEX_SUFFIX, format_lines
 from ..schema.splits import lengths_of, row_holding, splits_of
 from ..storage.folders import NotRestoredError
@@ -24,7 +24,8 @@ class Sink:
 
     def __init__(self, send: Callable[[Any], object], compression: str = "") -> None:
         self._send, self._buffer = send, bytearray()
-        self._compressor = deflater(compression) if compression else None
+        # zlib's gzip header has no name and no time, so equal input gives equal bytes.
+        self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
         self.size = 0
 
     def write(self, data: bytes | bytearray | memoryview) -> None:

@@ -1,4 +1,4 @@
-"""gzip and zlib: recognizing them, writing them, and reading on past damage.
+"""gzip and zlib: recognizing them, and reading on past damage.
 
 A file is one or more *members*, each a complete compressed stream with a header of its own. Damage
 can make a member repeat earlier bytes, whole records included. Its own checksum shows that, and the
@@ -12,23 +12,19 @@ import re
 import zlib
 from collections import deque
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
-from ...codec.wire.frames import HEADER_BYTES, is_valid_header
-from ...errors import Message, option_hint
-from ...storage.files import Readable, fill, read_fully
-from ..read_buffer import DecompressionError, Decompressor, Reopen
+from ..codec.wire.frames import HEADER_BYTES, is_valid_header
+from ..errors import Message, option_hint
+from ..storage.files import Readable, read_fully
+from .read_buffer import DecompressionError, Pieces
 
-_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+WINDOW_BITS = {"gzip": 31, "zlib": 15}
+CHUNK_BYTES, MAX_OUTPUT_BYTES = 1 << 17, 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"
-_CHUNK_BYTES = 1 << 17
-_MAX_OUTPUT_BYTES = 1 << 20
 # After damage, the next member is sought from this far back: junk can inflate for a while.
 _HISTORY_CHUNKS = 16
-# The first bytes of a member, which hold the flags of both gzip and zlib.
-_FLAGS_END = 4
 
 
 def is_gzip(head: bytes) -> bool:
@@ -61,137 +57,52 @@ def is_zlib(head: bytes) -> bool:
     return True
 
 
-def deflater(compression: str) -> zlib._Compress:
-    # zlib's gzip header has no name and no time, so equal input gives equal bytes.
-    return zlib.compressobj(wbits=_WINDOW_BITS[compression])
-
-
-@cache
-def _fast_zlib() -> Any:
-    try:
-        from isal import isal_zlib
-    except ImportError:
-        return zlib
-    return isal_zlib
-
-
-class Inflater(Decompressor):
-    """Inflates member after member. After a `DecompressionError`, `recover` seeks the next one.
+def inflate_past_damage(compression: str, raw: Readable) -> Pieces:
+    """Member after member. After an error, it seeks the next one.
 
     A failed call gives no output, so saving what precedes damage takes a copy of the state from
-    before the call. ISA-L cannot make one: at its first failure, zlib reads the file again.
+    before each call. That is slow, and ISA-L cannot make one.
     """
+    search, is_first = _MemberSearch(raw, compression), True
+    data = search.read()
+    while data:
+        member = zlib.decompressobj(WINDOW_BITS[compression])
+        history = deque[memoryview](maxlen=_HISTORY_CHUNKS)  # What it has consumed lately
+        problem = ""
+        while not (member.eof or problem):
+            data, before = data or search.read(), member.copy()
+            try:
+                output = member.decompress(data, MAX_OUTPUT_BYTES)
+            except zlib.error as error:
+                output = _inflate_up_to_damage(before, data)
+                problem = _describe(compression, error, is_first)
+            else:
+                if not (data or output or member.eof):
+                    problem = f"the {compression} stream is cut short"
+                rest = member.unused_data if member.eof else member.unconsumed_tail
+                history.append(memoryview(data)[: len(data) - len(rest)])
+                data = rest
+            yield output
+        if problem:
+            yield DecompressionError(problem)
+            # Also after a failed call, zlib tells how much of the input it did not get to.
+            recent, unread = b"".join([*history, data]), min(len(data), len(member.unconsumed_tail))
+            data = search.next_member(recent, len(recent) - unread)
+        else:  # Tapes and block devices pad a file with zeros.
+            while not (data := data.lstrip(b"\0")) and (data := search.read()):
+                pass
+        is_first = False
 
-    def __init__(self, compression: str, raw: Readable, reopen: Reopen | None, _: int) -> None:
-        self._compression, self._reopen = compression, reopen
-        self._start(raw, _fast_zlib() if reopen else zlib)
 
-    def _start(self, raw: Readable, library: Any) -> None:
-        self._raw, self._library = raw, library
-        self._member: Any = None
-        self._input = self._output = b""
-        # What the current member has consumed lately.
-        self._history: deque[memoryview] = deque(maxlen=_HISTORY_CHUNKS)
-        self._failure: DecompressionError | None = None
-        self._delivered, self._is_first_member = 0, True
-
-    def readinto(self, target: memoryview) -> int:
-        while not self._output:
-            if self._failure:
-                raise self._failure
-            if not self._inflate(min(len(target), _MAX_OUTPUT_BYTES)):
-                return 0
-        count = min(len(target), len(self._output))
-        target[:count], self._output = self._output[:count], self._output[count:]
-        self._delivered += count
-        return count
-
-    def _inflate(self, max_bytes: int) -> bool:
-        """Produce some output or a failure. Return False at the end of an undamaged stream."""
-        self._input = self._input or self._next_chunk()
-        if self._member is None and not self._begin_member():
-            return False
-        data, member = self._input, self._member
-        before = member.copy() if self._library is zlib else None
-        try:
-            self._output = member.decompress(data, max_bytes)
-        except self._library.error as error:
-            self._output = b"" if before is None else _inflate_up_to_damage(before, data)
-            self._fail(self._describe(error))
-            return True
-        self._input = member.unused_data if member.eof else member.unconsumed_tail
-        if self._library is zlib:
-            self._history.append(memoryview(data)[: len(data) - len(self._input)])
-        if member.eof:
-            self._member, self._is_first_member = None, False
-        elif not data and not self._output:
-            self._fail(f"the {self._compression} stream is cut short")
-        return True
-
-    def _next_chunk(self) -> Any:
-        chunk = bytearray(_CHUNK_BYTES)
-        count = fill(self._raw, memoryview(chunk))
-        return chunk if count == _CHUNK_BYTES else chunk[:count]
-
-    def _begin_member(self) -> bool:
-        """False at the end of the file, which tapes and block devices pad with zeros."""
-        while not self._is_first_member and self._input.startswith(b"\0"):
-            self._input = self._input.lstrip(b"\0") or read_fully(self._raw, _CHUNK_BYTES)
-        if not self._input:
-            return False
-        if self._library is not zlib and not self._has_valid_start():
-            self._start_again_with_zlib()
-            self._input = self._input or self._next_chunk()
-            return self._member is not None or self._begin_member()
-        self._member = self._library.decompressobj(_WINDOW_BITS[self._compression])
-        self._history.clear()
-        return True
-
-    def _has_valid_start(self) -> bool:
-        """ISA-L ignores reserved flags. zlib would stop there later, and then repeat members."""
-        if len(self._input) < _FLAGS_END:
-            self._input = bytes(self._input) + read_fully(self._raw, _CHUNK_BYTES)
-        try:
-            zlib.decompressobj(_WINDOW_BITS[self._compression]).decompress(self._input[:_FLAGS_END])
-        except zlib.error:
-            return False
-        return True
-
-    def _fail(self, problem: str) -> None:
-        if self._library is zlib:
-            self._failure = DecompressionError(problem)
-        else:
-            self._start_again_with_zlib()
-
-    def _describe(self, error: Exception) -> str:
-        name, reason = self._compression, str(error).rpartition(": ")[2]
-        if reason != "incorrect header check":
-            return f"the {name} stream is damaged ({reason})"
-        if not self._is_first_member:
-            return f"the {name} stream is followed by bytes that are not {name}"
-        return Message(
-            f"this is not {name} data, or its first bytes are damaged",
-            option_hint("compression", "auto", "; with {}, the content decides"),
-        )
-
-    def _start_again_with_zlib(self) -> None:
-        delivered, scratch = self._delivered, memoryview(bytearray(_MAX_OUTPUT_BYTES))
-        assert self._reopen is not None  # Without it, zlib is used from the start.
-        self._start(self._reopen(), zlib)
-        while self._delivered < delivered and self.readinto(scratch[: delivered - self._delivered]):
-            pass
-
-    def recover(self) -> bool:
-        """Move on to the next member, if there is one."""
-        if not isinstance(self._raw, _MemberSearch):
-            self._raw = _MemberSearch(self._raw, self._compression)
-        data = b"".join([*self._history, self._input])
-        # Also after a failed call, zlib tells how much of the input it did not get to.
-        unread = min(len(self._input), len(self._member.unconsumed_tail))
-        self._input = self._raw.next_member(data, len(data) - unread)
-        self._member = self._failure = None
-        self._is_first_member = False
-        return bool(self._input)
+def _describe(compression: str, error: zlib.error, is_first_member: bool) -> str:
+    if (reason := str(error).rpartition(": ")[2]) != "incorrect header check":
+        return f"the {compression} stream is damaged ({reason})"
+    if not is_first_member:
+        return f"the {compression} stream is followed by bytes that are not {compression}"
+    return Message(
+        f"this is not {compression} data, or its first bytes are damaged",
+        option_hint("compression", "auto", "; with {}, the content decides"),
+    )
 
 
 def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
@@ -238,20 +149,20 @@ class _MemberSearch:
     """
 
     def __init__(self, raw: Readable, compression: str) -> None:
-        self._raw, self._magic, self._bits = raw, _MAGIC[compression], _WINDOW_BITS[compression]
+        self._raw, self._magic, self._bits = raw, _MAGIC[compression], WINDOW_BITS[compression]
         # `_data[_given:]` has been read ahead. `_offset` counts the bytes before `_data`.
         self._data, self._given, self._offset = b"", 0, 0
         self._is_drained = False
         self._spent = 0
 
-    def readinto(self, target: memoryview) -> int:
-        if count := min(len(target), len(self._data) - self._given):
-            target[:count] = memoryview(self._data)[self._given : self._given + count]
-            self._given += count
-            return count
-        count = self._raw.readinto(target) or 0
-        self._data, self._given, self._offset = b"", 0, self._offset + self._given + count
-        return count
+    def read(self) -> bytes:
+        """The next chunk of the compressed stream."""
+        if data := self._data[self._given : self._given + CHUNK_BYTES]:
+            self._given += len(data)
+            return data
+        data = read_fully(self._raw, CHUNK_BYTES)
+        self._data, self._given, self._offset = b"", 0, self._offset + self._given + len(data)
+        return data
 
     def next_member(self, data: bytes, consumed: int) -> bytes:
         """The first bytes of the next member, or none. The stream goes on after them.
