@@ -66,8 +66,17 @@ def test_one_odd_image_among_photographs_is_resized_like_them(place, reader, wri
 
 
 def test_an_odd_first_image_does_not_stop_a_table(written):
+    path = written([MASK] + [PHOTO] * 3)
     pytest.importorskip("pyarrow")
-    assert len(tfr.read_arrow(written([MASK] + [PHOTO] * 3), SCHEMA, limit=1).read_all()) == 1
+    assert len(tfr.read_arrow(path, SCHEMA, limit=1).read_all()) == 1
+
+
+def test_converting_masks_needs_resample(written, tmp_path):
+    with pytest.raises(tfr.SchemaError, match="resample='nearest'"):
+        tfr.convert(path := written([MASK]), tmp_path / "out.npz", image_size=(6, 6))
+    tfr.convert(path, tmp_path / "out.npz", image_size=(6, 6), resample="nearest")
+    with np.load(tmp_path / "out.npz") as arrays:
+        assert set(arrays["x"].flat) == {0, 20}
 
 
 @pytest.mark.parametrize("backend", ["pillow", "opencv"])
