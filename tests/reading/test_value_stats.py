@@ -20,7 +20,7 @@ def measure(payloads, per_block=7, key=("x", False)):
         files = settings.files(io.BytesIO(framed(*payloads[start : start + per_block])))
         events = Reader(files, settings).blocks(BlockSizer())
         collect_statistics(
-            events, settings.framing, detail=Detail.NUMBERS, allow_mixed=True, into=total
+            events, settings.framing, detail=Detail.SUMMARY, allow_mixed=True, into=total
         )
     return total.values[key]
 

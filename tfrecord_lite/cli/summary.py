@@ -124,7 +124,7 @@ class Sample:
 def summarize(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
     """What the sample holds, as JSON values, and a schema if the records are Examples."""
     if has_examples := holds_examples(sample.files, sample.settings.framing):
-        detail = Detail.NUMBERS | Detail.CONTENTS
+        detail = Detail.SUMMARY
         with Reporter(sample.settings.on_error) as report:
             statistics = collect_statistics(
                 sample.events(),

@@ -254,9 +254,6 @@ def sample_statistics(
     return statistics
 
 
-statistics_to_infer = sample_statistics
-
-
 def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Event]:
     """Pass the events on, and warn once if a sample of this many records takes many bytes."""
     records = size = 0

@@ -257,7 +257,7 @@ def statistics_of(
 ) -> Statistics:
     """The statistics of one block. The running `total` tells what a key no longer needs."""
     block, earlier_values = Statistics(stored.size), total.values if total else {}
-    kinds = KIND_NAMES if detail & Detail.NUMBERS else [Kind.BYTES]
+    kinds = KIND_NAMES if Detail.SUMMARY in detail else [Kind.BYTES]
     for has_steps, entries in (False, stored.context), (True, stored.feature_lists):
         if not entries.keys:
             continue
@@ -274,7 +274,7 @@ def statistics_of(
                 stats.measure_bytes(stored.buffer, values, detail, earlier.contents.total())
             else:
                 list_size = lists.longest if lists.shortest == lists.longest else 1
-                stats.measure_numbers(kind, values, detail, list_size)
+                stats.measure_numbers(kind, values, list_size)
     return block
 
 

@@ -1,15 +1,11 @@
-"""The statistics that need the values themselves, and so are computed only on request.
-
-To add one, give it a `Detail` flag, a field of `ValueStats` with a line in `merge`, and a branch in
-`measure_numbers` or `measure_bytes`. `inspect` shows it once `cli/inspect/summary.py` requests and
-describes it.
-"""
+"""The statistics that need the values themselves, and so are computed only on request."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from itertools import pairwise
@@ -19,14 +15,13 @@ import numpy as np
 
 from ..codec.arrays.signatures import file_format, image_format
 from ..codec.decode.schemaless import DecodedMap
-from ..codec.wire.spans import Bytes, Offsets, Spans, join, read_rows, to_bytes
+from ..codec.wire.spans import Bytes, Offsets, Spans, each_bytes, join, to_bytes
 from ..errors import TFRecordError
 from ..schema.dtypes import Array, Kind
 from ..schema.splits import splits_of
 
 # Identifying a value can mean parsing it, so only this many are identified for each key.
 _CONTENT_SAMPLES = 64
-_SIGNATURE_BYTES = 20
 # Counting ends at more distinct values than this, or at a longer one, which bounds its memory.
 _MAX_DISTINCT, _MAX_COUNTED_BYTES = 128, 200
 # Longer lists are rarely vectors whose positions each have a meaning, so they get one mean.
@@ -41,14 +36,10 @@ class Detail(Flag):
     """Which fields of `ValueStats` to compute."""
 
     NONE = 0
-    RANGES = auto()
-    CONTENTS = auto()
+    # What `inspect` shows: `ranges`, `nans`, `infinities`, `moments`, `counts` and `contents`.
+    SUMMARY = auto()
     IMAGE_SHAPES = auto()
-    MOMENTS = auto()
-    COUNTS = auto()
     TEXT = auto()
-    # Those that need the numbers as well as the bytes values.
-    NUMBERS = RANGES | MOMENTS | COUNTS
 
 
 class Content(NamedTuple):
@@ -62,12 +53,6 @@ class Content(NamedTuple):
 
     def __str__(self) -> str:
         return " ".join(self).strip()
-
-
-class ImageShape(NamedTuple):
-    height: int
-    width: int
-    mode: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +133,7 @@ class ValueStats:
         moments: The mean and standard deviation of the finite numbers.
         counts: How often each value but NaN occurs, or None if there are too many to count.
         contents: What a sample of the bytes values appear to hold.
-        image_shapes: Two of the images' shapes at most, which is enough to tell if they all agree.
+        image_shapes: Two `(height, width, mode)` at most, which tells if the images all agree.
         has_non_images: Whether some bytes value is not an encoded image.
         is_utf8: Whether all bytes values are valid UTF-8.
         text_margin: How many more of them are free of control characters than not.
@@ -160,7 +145,7 @@ class ValueStats:
     moments: Moments | None = None
     counts: Counter[int | float | bytes] | None = field(default_factory=Counter)
     contents: Counter[Content] = field(default_factory=Counter)
-    image_shapes: list[ImageShape] = field(default_factory=list)
+    image_shapes: list[tuple[int, int, str]] = field(default_factory=list)
     has_non_images: bool = False
     is_utf8: bool = True
     text_margin: int = 0
@@ -180,7 +165,8 @@ class ValueStats:
             self.ranges[kind] = min(own_low, low), max(own_high, high)
         self.nans += other.nans
         self.infinities += other.infinities
-        self._add_moments(other.moments)
+        if other.moments:
+            self.moments = self.moments.merged(other.moments) if self.moments else other.moments
         self._add_counts(other.counts)
         self.contents.update(other.contents)
         self.image_shapes = sorted({*self.image_shapes, *other.image_shapes})[:2]
@@ -188,48 +174,44 @@ class ValueStats:
         self.is_utf8 &= other.is_utf8
         self.text_margin += other.text_margin
 
-    def _add_moments(self, moments: Moments | None) -> None:
-        if moments is not None:
-            self.moments = moments if self.moments is None else self.moments.merged(moments)
-
     def _add_counts(self, counts: Mapping[Any, int] | None) -> None:
         if self.counts is not None:
             self.counts.update(counts)
             if counts is None or len(self.counts) > _MAX_DISTINCT:
                 self.counts = None
 
-    def measure_numbers(self, kind: Kind, numbers: Array, detail: Detail, row_size: int) -> None:
-        """Measure the numbers of one block. They form vectors of `row_size`, unless that is 1."""
-        if Detail.MOMENTS in detail:
-            has_rows = 0 < row_size <= _MAX_POSITIONS and len(numbers) % row_size == 0
-            self._add_moments(Moments.of(numbers.reshape(-1, row_size if has_rows else 1)))
+    def measure_numbers(self, kind: Kind, numbers: Array, row_size: int) -> None:
+        """Summarize the numbers of one block. They form vectors of `row_size`, unless that is 1."""
+        has_rows = 0 < row_size <= _MAX_POSITIONS and len(numbers) % row_size == 0
+        found = ValueStats(moments=Moments.of(numbers.reshape(-1, row_size if has_rows else 1)))
         if kind == Kind.FLOAT and not np.isfinite(numbers).all():
-            is_nan = np.isnan(numbers)
-            self.nans = int(np.count_nonzero(is_nan))
-            numbers = numbers[~is_nan]
-            self.infinities = int(np.count_nonzero(np.isinf(numbers)))
-        if Detail.RANGES in detail and len(numbers):
-            self.ranges[kind] = numbers.min(), numbers.max()
-        if Detail.COUNTS in detail and self.counts is not None:
-            distinct, counts = np.unique(numbers, return_counts=True)
-            is_few = len(distinct) <= _MAX_DISTINCT
-            self._add_counts(
-                dict(zip(distinct.tolist(), counts.tolist(), strict=True)) if is_few else None
+            found.nans, found.infinities = (
+                int(np.isnan(numbers).sum()),
+                int(np.isinf(numbers).sum()),
             )
+            numbers = numbers[~np.isnan(numbers)]
+        if len(numbers):
+            found.ranges[kind] = numbers.min(), numbers.max()
+        self.merge(found)
+        if self.counts is not None:
+            distinct, counts = np.unique(numbers, return_counts=True)
+            pairs = zip(distinct.tolist(), counts.tolist(), strict=True)
+            self._add_counts(dict(pairs) if len(distinct) <= _MAX_DISTINCT else None)
 
     def measure_bytes(self, buffer: Bytes, values: Spans, detail: Detail, sampled: int) -> None:
         """Measure the bytes values of one block. Earlier blocks have `sampled` some contents."""
-        if Detail.RANGES in detail:
+        filled = values[values.lengths > 0]
+        if Detail.SUMMARY in detail:
             self.ranges[Kind.BYTES] = values.lengths.min(), values.lengths.max()
-        if Detail.COUNTS in detail and self.counts is not None:
-            is_short = values.lengths.max() <= _MAX_COUNTED_BYTES
-            self._add_counts(Counter(to_bytes(buffer, values).tolist()) if is_short else None)
-        if Detail.CONTENTS in detail:
-            self._sample_contents(buffer, values, _CONTENT_SAMPLES - sampled)
+            is_counted = self.counts is not None and values.lengths.max() <= _MAX_COUNTED_BYTES
+            self._add_counts(Counter(to_bytes(buffer, values).tolist()) if is_counted else None)
+            if (count := _CONTENT_SAMPLES - sampled) > 0:
+                evenly_spaced = filled[:: len(filled) // count + 1]
+                self.contents.update(map(content_of, to_bytes(buffer, evenly_spaced)))
         if Detail.IMAGE_SHAPES in detail:
-            self._measure_images(buffer, values)
+            self._measure_images(each_bytes(buffer, values))
         if Detail.TEXT in detail:
-            self._measure_text(buffer, values[values.lengths > 0])
+            self._measure_text(buffer, filled)
 
     def _measure_text(self, buffer: Bytes, values: Spans) -> None:
         try:
@@ -245,31 +227,25 @@ class ValueStats:
         has_control = np.logical_or.reduceat(is_control, splits_of(values.lengths)[:-1])
         self.text_margin = len(values) - 2 * int(np.count_nonzero(has_control))
 
-    def _sample_contents(self, buffer: Bytes, values: Spans, count: int) -> None:
-        """Identify up to `count` of the values that are not empty, evenly spaced."""
-        if count > 0:
-            filled = values[values.lengths > 0]
-            sample = to_bytes(buffer, filled[:: len(filled) // count + 1])
-            self.contents.update(map(content_of, sample))
-
-    def _measure_images(self, buffer: Bytes, values: Spans) -> None:
+    def _measure_images(self, values: Iterable[bytes]) -> None:
         """Read the header of every value, stopping at the first that is not an image."""
-        # Most keys hold no images. Their first value shows that without copying the others.
-        if not image_format(read_rows(buffer, values.starts[:1], _SIGNATURE_BYTES).tobytes()):
-            self.has_non_images = True
-            return
-        from ..codec.arrays.images import open_image
-
         shapes = set()
-        for value in to_bytes(buffer, values):
-            try:
-                image = open_image(value)
-                shapes.add(ImageShape(image.height, image.width, image.mode))
-            except TFRecordError:
-                if not image_format(value):  # A corrupt image is reported when it is decoded.
-                    self.has_non_images = True
-                    return
+        for value in values:
+            if (shapes or image_format(value)) and (shape := _image_shape(value)):
+                shapes.add(shape)
+            elif not image_format(value):  # A corrupt image is reported when it is decoded.
+                self.has_non_images = True
+                return
         self.image_shapes = sorted(shapes)[:2]
+
+
+def _image_shape(value: bytes) -> tuple[int, int, str] | None:
+    from ..codec.arrays.images import open_image  # This loads Pillow.
+
+    with suppress(TFRecordError):
+        image = open_image(value)
+        return image.height, image.width, image.mode
+    return None
 
 
 def values_by_key(
@@ -295,24 +271,17 @@ def values_by_key(
 def content_of(value: bytes) -> Content:
     """Guess what a bytes value holds, from its signature or else from its characters."""
     if name := image_format(value):
-        from ..codec.arrays.images import open_image
-
-        try:
-            width, height = open_image(value).size
-        except TFRecordError:
-            return Content(name, "(broken)")
-        return Content(name, f"{width} x {height}")
+        shape = _image_shape(value)
+        return Content(name, f"{shape[1]} x {shape[0]}" if shape else "(broken)")
     if name := file_format(value):
         return Content(name)
     if _TENSOR_START.match(value):
         from ..codec.arrays.tensors import parse_tensor
 
-        try:
+        with suppress(TFRecordError):
             tensor = parse_tensor(value)
             dtype = "string" if tensor.dtype == object else tensor.dtype
             return Content("tensor", f"{dtype} {list(tensor.shape)}")
-        except TFRecordError:
-            pass
     try:
         value.decode()
     except UnicodeDecodeError:

@@ -149,18 +149,14 @@ def _require_same_columns(sources: Mapping[int, Collator]) -> None:
             )
         for key, (kind, shape) in columns.items():
             expected_kind, expected_shape = expected[key]
-            if kind != expected_kind or not _shapes_agree(shape, expected_shape):
+            sizes = zip(shape, expected_shape, strict=False)
+            is_other_size = any(None not in pair and pair[0] != pair[1] for pair in sizes)
+            if (kind, len(shape)) != (expected_kind, len(expected_shape)) or is_other_size:
                 raise SchemaError(
                     f"{quoted(key)} is {expected_kind} of shape {list(expected_shape)} in source "
                     f"{first}, but {kind} of shape {list(shape)} in source {number}. {remedy}",
                     key=key,
                 )
-
-
-def _shapes_agree(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
-    return len(first) == len(second) and all(
-        None in sizes or sizes[0] == sizes[1] for sizes in zip(first, second, strict=True)
-    )
 
 
 def _describe(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..arguments import optional_number
 from ..codec.decode.decoder import Decoded
 from ..errors import SchemaError
-from ..inference.schemas import first_records, offer_first_images, statistics_to_infer
+from ..inference.schemas import first_records, offer_first_images, sample_statistics
 from ..inference.values import Detail
 from ..reading.options import ReadOptions, to_settings
 from ..reading.reader import Reader
@@ -79,7 +79,7 @@ def read_arrow(
     if stored.schema is not None:
         metadata = declared_metadata(stored.schema)
     else:
-        statistics = statistics_to_infer(reader.source, framing, stored.names, sample, Detail.TEXT)
+        statistics = sample_statistics(reader.source, framing, stored.names, sample, Detail.TEXT)
         metadata = with_features(open_metadata(statistics), statistics, stored.features or Schema())
         metadata = with_text(metadata, statistics)
         advice = (
