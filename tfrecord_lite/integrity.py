@@ -201,10 +201,7 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
                     f"an index goes beside a file, so give a path or a URL: {file.name} is a stream"
                 )
             paths.append(file.name + INDEX_SUFFIX)
-            # The name of a remote file lacks any password that its URL has.
-            target = Target(
-                getattr(file, "url", file.name) + INDEX_SUFFIX, settings.storage_options
-            )
+            target = Target(file.location + INDEX_SUFFIX, settings.storage_options)
             target.require_room_for_indexes([target.name.removesuffix(INDEX_SUFFIX)])
             with target.replacing() as staged, open(staged, "wb") as index:
                 walk_frames(file, framing, raise_damage, write_lines)

@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import json
+import socket
 import tarfile
 import time
 import zipfile
@@ -209,10 +211,11 @@ def test_a_busy_server_is_waited_for(server, pauses, status, while_reading):
     assert len(pauses) == 8 and pauses == sorted(pauses) and sum(pauses) > 60
 
 
-@pytest.mark.parametrize("form", ["seconds", "date"])
+@pytest.mark.parametrize("form", ["seconds", "date", "RateLimit"])
 def test_retry_after_is_obeyed(server, pauses, form):
     value = "45" if form == "seconds" else formatdate(time.time() + 45, usegmt=True)
-    server.refusals = [(429, {"Retry-After": value})]
+    header = {form: '"api";r=0;t=45'} if form == "RateLimit" else {"Retry-After": value}
+    server.refusals = [(429, header)]
     assert tfr.count_records(f"{server.url}/a") == 5000
     assert len(pauses) == 1 and 35 < pauses[0] < 46
 
@@ -275,3 +278,103 @@ def test_members_of_an_archive_are_read(tmp_path, memory, server, kind, where):
     assert ids(f"{kind}://a::{outer}") == [0, 1, 2]
     assert ids(f"{kind}://*::{outer}") == ids(f"{kind}://::{outer}") == [0, 1, 2, 3, 4]
     assert tfr.Dataset(f"{kind}://*::{outer}")[[4, 0, 2]]["id"].tolist() == [4, 0, 2]
+
+
+@pytest.mark.parametrize("status", [500, 502, 504])
+@pytest.mark.parametrize("while_reading", [False, True])
+def test_an_outage_of_some_seconds_is_waited_out(server, pauses, status, while_reading):
+    records = tfr.read_records(f"{server.url}/a") if while_reading else None
+    server.on_request = lambda *_: sum(pauses) < 10 and (status, {})
+    assert len(list(records or tfr.read_records(f"{server.url}/a"))) == 5000
+    assert 10 < sum(pauses) < 30
+
+
+@pytest.mark.parametrize("headers", [{}, {"Content-Encoding": "gzip"}], ids=["plain", "encoded"])
+def test_a_server_that_cuts_every_response_is_read_to_the_end(server, headers):
+    server.headers, server.drops, server.drop_after = headers, 10**6, 3000
+    url = f"{server.url}/a.gz"
+    assert ids(url, schema=SCHEMA) == list(range(5000))
+    assert tfr.Dataset(url, SCHEMA)[4999]["id"] == 4999
+
+
+@pytest.mark.parametrize("compression", ["auto", "gzip", ""])
+def test_a_content_encoding_is_no_part_of_the_file(server, compression):
+    server.headers = {"Content-Encoding": "gzip"}
+    url = f"{server.url}/a.gz"
+    assert ids(url, compression=compression) == list(range(5000))
+    assert tfr.Dataset(url, compression=compression)[[4999, 2]]["id"].tolist() == [4999, 2]
+
+
+def test_any_file_may_have_a_content_encoding(server, tmp_path):
+    server.headers = {"Content-Encoding": "gzip"}
+    server.files["/twice"] = gzip.compress(server.files["/a.gz"])
+    server.files["/t.jsonl"] = gzip.compress(json.dumps({"id": 7}).encode())
+    server.files["/cut"] = server.files["/a.gz"][:5000]
+    assert tfr.count_records(f"{server.url}/twice") == 5000
+    assert ids(tfr.convert(f"{server.url}/t.jsonl", tmp_path / "t.tfrecord")) == [7]
+    with pytest.raises(tfr.CorruptRecordError, match=r"/cut: .* no valid gzip"):
+        tfr.count_records(f"{server.url}/cut")
+
+
+@pytest.mark.parametrize("is_redirected", [False, True])
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("/x%3Dy?name=a%27b%2Fc%3B+d*&Signature=%7E",) * 2,
+        ("/two words/100%?q=\N{EURO SIGN}", "/two%20words/100%25?q=%E2%82%AC"),
+    ],
+    ids=["signed", "not quoted"],
+)
+def test_a_url_is_quoted_only_where_it_must_be(server, is_redirected, given, sent):
+    server.files[sent] = RECORDS
+    location = {"Location": given.encode().decode("latin-1")}
+    server.on_request = lambda method, path, first: path == "/moved" and (302, location)
+    assert tfr.count_records(server.url + ("/moved" if is_redirected else given)) == 5000
+    assert set(server.targets) - {"/moved", "/moved.idx"} == {sent}
+
+
+def test_the_proxy_in_the_environment_is_used(server, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/a"
+        server.files[url] = RECORDS
+        for name in "no_proxy", "NO_PROXY":
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", server.url)
+        assert tfr.count_records(url) == 5000
+
+
+@pytest.mark.parametrize(
+    ("user", "sent"), [("me:secret", "bWU6c2VjcmV0"), ("secret", "c2VjcmV0Og==")]
+)
+def test_a_password_is_sent_and_never_shown(server, user, sent):
+    server.password, root = f"Basic {sent}", server.url.replace("//", f"//{user}@")
+    server.files["/bad"] = flipped(RECORDS, -5)
+    assert tfr.count_records(f"{root}/a") == 5000
+    for name in "bad", "missing", "missing*", "missing@2", "folder/":
+        with pytest.raises((FileNotFoundError, tfr.CorruptRecordError)) as caught:
+            tfr.count_records(f"{root}/{name}")
+        assert "secret" not in text_of(caught.value)
+
+
+def test_the_query_tells_copies_apart_but_a_new_signature_does_not(server, tmp_path):
+    server.version_header, server.headers = None, {"ETag": '"of the script"'}
+    for name, data in ("old", OLD), ("new", NEW):
+        for signature in "12":
+            server.files[f"/get?id={name}&X-Amz-Signature={signature}"] = data
+
+    def first_id(name, signature):
+        url = f"{server.url}/get?id={name}&X-Amz-Signature={signature}"
+        return tfr.Dataset(url, SCHEMA, cache_dir=tmp_path)[0]["id"]
+
+    assert (first_id("old", 1), first_id("new", 1)) == (1000, 5000)
+    server.traffic()
+    assert (first_id("old", 2), first_id("new", 2)) == (1000, 5000)
+    assert server.sent < 1000
+
+
+def test_a_copy_of_a_file_with_no_version_is_not_used_again(server, tmp_path):
+    server.version_header = None
+    for data, first in (OLD, 1000), (NEW, 5000):
+        server.files["/b"] = gzip.compress(data, 0)
+        assert tfr.Dataset(f"{server.url}/b", SCHEMA, cache_dir=tmp_path)[0]["id"] == first

@@ -26,12 +26,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         server, path = self.server, self.path.partition("?")[0]
-        file = server.files.get(path)
+        file = server.files.get(self.path, server.files.get(path))
         body = memoryview(file or b"")
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         first = int(wanted[1]) if wanted else 0
         with server.lock:
             server.requests.append(self.command)
+            server.targets.append(self.path)
             refusal = server.refusals.pop(0) if server.refusals else None
         if refusal := refusal or server.on_request(self.command, path, first):
             status, headers = refusal
@@ -55,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{len(file)}")
         if server.version_header:
             self.send_header(server.version_header, f'"{hash(file)}"')
+        for header in server.headers.items():
+            self.send_header(*header)
         self.end_headers()
         return body
 
@@ -63,7 +66,9 @@ class Server(ThreadingHTTPServer):
     """A test changes these attributes while it runs.
 
     Attributes:
-        files: The bytes at each path.
+        files: The bytes at each path, which may have a query.
+        headers: Further headers for each file.
+        targets: The path and query of every request, as they were sent.
         requests: The method of each request so far.
         sent: The bytes of their bodies, whether or not the client took them all.
         refusals: A status and headers for each of the next requests.
@@ -78,6 +83,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.lock = f"http://127.0.0.1:{self.server_port}", threading.Lock()
         self.files, self.requests, self.sent = {}, [], 0
+        self.headers, self.targets = {}, []
         self.refusals, self.on_request = [], lambda method, path, first: None
         self.drops, self.drop_after, self.files_after_drop = 0, 9000, {}
         self.takes_ranges, self.password, self.version_header = True, None, "ETag"

@@ -25,7 +25,7 @@ from typing import BinaryIO, NamedTuple
 from ..errors import CorruptRecordError, plural, printable
 from ..progress import SILENT_SECONDS, Progress
 from ..storage.files import File, Location
-from ..storage.local import LocalFile, LocalVersion
+from ..storage.local import LocalFile
 from ..storage.parallel import ordered_map
 from ..storage.read_ahead import read_ahead
 from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
@@ -312,9 +312,10 @@ class _Copier:
 class LocalCopy(LocalFile):
     """A copy, with its original's name and labels. If it has been deleted, it is made again."""
 
+    may_be_replaced = True  # Another machine may put its own, equal copy in this one's place.
+
     def __init__(self, copy: _Copy, original: File, copies: LocalCopies) -> None:
-        # Another machine may put its own, equal copy in this one's place at any time.
-        super().__init__(copy.path, copy.size, LocalVersion(None, may_be_replaced=True))
+        super().__init__(copy.path, copy.size)
         self.name, self.part, self.partitions = original.name, original.part, original.partitions
         self.records, self.split = original.records, original.split
         vars(self)["version"] = original.version

@@ -20,6 +20,7 @@ Location: TypeAlias = str | os.PathLike[str]
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _PIECE_BYTES = 1 << 18
+_object_locks: dict[tuple[int, int], threading.RLock] = {}
 
 
 def is_url(name: str) -> bool:
@@ -109,6 +110,7 @@ class File:
     version: str | None = None
     access: Literal["local", "remote", "serial", "once"] = "serial"
     is_picklable = True
+    _url = ""
 
     # Labels from whoever found the file. The first two come from a dataset_info.json, and `part`
     # from a split such as "train[:90%]". `partitions` are the `key=value` folders that it lies in.
@@ -155,18 +157,20 @@ class File:
     def base_name(self) -> str:
         return os.path.basename(self.name)
 
-    # FORMER NAMES
     @property
-    def can_reopen(self) -> bool:
-        return self.access != "once"
+    def location(self) -> str:
+        """The name with any password or query, by which the file is found again. Never show it."""
+        return self._url or self.name
 
-    def head(self, size: int) -> bytes:
-        return self.read(0, size)
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.is_picklable:
+            raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
+        return vars(self)
 
-    def read_all(self) -> bytes:
-        return self.read()
-
-    # END OF FORMER NAMES
+    def __copy__(self) -> File:
+        """Another set of labels for the same file, even one that cannot be pickled."""
+        vars(file := object.__new__(type(self))).update(vars(self))
+        return file
 
 
 def joined(parts: list[bytes], sizes: Sequence[int], total: int) -> bytes:
@@ -213,23 +217,9 @@ def _refuse_fork(name: str, process: int) -> None:
         )
 
 
-class _Seeking:
-    """The lock around seeking and reading an object, which several `File`s may have been given."""
-
-    locks: tuple[threading.RLock, ...]
-
-    @classmethod
-    def reset(cls) -> None:
-        cls.locks = tuple(threading.RLock() for _ in range(61))
-
-    @classmethod
-    def lock(cls, file: object) -> threading.RLock:
-        return cls.locks[id(file) % len(cls.locks)]
-
-
-_Seeking.reset()
-if hasattr(os, "register_at_fork"):  # A thread that held a lock does not exist in the child.
-    os.register_at_fork(after_in_child=_Seeking.reset)
+def _lock_of(file: object) -> threading.RLock:
+    """Several `File`s may have been given one object. After a fork, a held lock stays held."""
+    return _object_locks.setdefault((os.getpid(), id(file) % 61), threading.RLock())
 
 
 class SeekableObject(File):
@@ -241,15 +231,10 @@ class SeekableObject(File):
         self._is_positional = is_on_disk and hasattr(os, "preadv")
         # Others, such as gzip.GzipFile, may seek by reading from the start.
         if is_on_disk or self.is_picklable:
-            with _Seeking.lock(file):
+            with _lock_of(file):
                 self.access, self.size = "local", max(0, file.seek(0, os.SEEK_END) - self._origin)
                 file.flush()  # What the caller has written must reach the descriptor.
                 self.rewind()
-
-    def __getstate__(self) -> dict[str, Any]:
-        if not self.is_picklable:
-            raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
-        return vars(self)
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
         return nullcontext(_ObjectStream(self._read_at, self._origin + start))
@@ -259,13 +244,13 @@ class SeekableObject(File):
             return os.preadv(self._file.fileno(), [target], position)
         if not self.is_picklable:
             _refuse_fork(self.name, self._process)
-        with _Seeking.lock(self._file):
+        with _lock_of(self._file):
             if self._file.tell() != position:
                 self._file.seek(position)
             return _read_object(self._file, target)
 
     def rewind(self) -> None:
-        with _Seeking.lock(self._file):
+        with _lock_of(self._file):
             self._file.seek(self._origin)
 
 
@@ -289,9 +274,6 @@ class Pipe(File):
         # While any `peeking` is under way, what is read is kept for the next `open`.
         self.peeks, self._kept, self._position = 0, bytearray(), 0
         self._is_spent, self._reader = False, 0
-
-    def __getstate__(self) -> None:
-        raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         """With a `size`, this does not use the pipe up."""
@@ -342,6 +324,3 @@ def peeking(files: Iterable[File]) -> Iterator[None]:
         for file in files:
             if isinstance(file, SeekableObject):
                 file.rewind()
-
-
-SourceFile = File

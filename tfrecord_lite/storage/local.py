@@ -1,8 +1,9 @@
-"""Telling whether a local file still holds the bytes that it held when it was first read.
+"""A file on a disk, and telling whether it still holds the bytes that it held when first read.
 
 Its status (inode, size and times) is compared after every read. A status also changes when a file
 is merely touched, appended to or copied, so a difference is settled by the checksums of byte ranges
-that were remembered earlier.
+that were remembered earlier: the file's two ends, and whatever was given to `remember`. A rewrite
+in place that spares all those bytes passes for a touch.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple
 
 from crc32c import crc32c
 
@@ -24,30 +24,42 @@ from .files import File, Pipe, changed_error, fill, joined
 _LONG_RANGE_BYTES = 1 << 12
 # One system call may give fewer bytes than this.
 _LONGEST_READ = 1 << 30
-
-_END_BYTES = 1 << 10
-_SMALL_FILE_BYTES = 1 << 15
-_READ_BYTES = 1 << 20
+_END_BYTES, _SMALL_FILE_BYTES, _COMPARED_BYTES = 1 << 10, 1 << 15, 1 << 20
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_summary = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+def local_file(path: str) -> File:
+    status = os.stat(path)
+    return LocalFile(path, status.st_size, status) if stat.S_ISREG(status.st_mode) else Pipe(path)
 
 
 class LocalFile(File):
     """Every read raises a CorruptRecordError if the file has changed since it was found."""
 
     access = "local"
+    # Whether another file with the same bytes at the remembered places may take its name.
+    may_be_replaced = False
 
-    def __init__(self, name: str, size: int, version: LocalVersion | None = None) -> None:
+    def __init__(self, name: str, size: int, status: os.stat_result | None = None) -> None:
+        """With no `status`, the version is the one that is first opened."""
         # The program may change its folder between naming a file and reading it.
         self.name, self.path, self.size = name, os.path.abspath(name), size
-        self._known = version or LocalVersion(None)
+        self._status: tuple[int, ...] = _summary(status) if status else ()
+        # The start, the size and the checksum of each remembered range.
+        self._ends: list[tuple[int, int, int]] = []
+        self._ranges: list[tuple[int, int, int]] = []
+
+    @cached_property
+    def version(self) -> str:  # type: ignore[override]
+        """The ends count because a copying tool may keep a changed file's size and time."""
+        self.pin_version()
+        _, size, modified, _ = self._status
+        return f"{self.path} {size} {modified} {self._ends}"
 
     def open_descriptor(self) -> int:
         # Not io.FileIO, which makes the same `fstat` call as our check but hides the result.
         return os.open(self.path, _READ_FLAGS)
-
-    def require_unchanged(self, descriptor: int) -> None:
-        if how := self._known.difference(descriptor):
-            raise changed_error(self.name, how)
 
     def open(self, start: int = 0) -> LocalStream:
         return LocalStream(self, start)
@@ -93,28 +105,50 @@ class LocalFile(File):
             for start, size in zip(starts, sizes, strict=True):
                 os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
 
-    def remember(self, start: int, data: bytes | memoryview) -> None:
-        self._known.remember(start, data)
-
-    def pin_version(self) -> None:
-        self.read(0, 0)
-
     def beside(self, name: str) -> File | None:
         path = self.path[: self.path.rindex(os.sep) + 1] + name
         # Most such files do not exist, which `access` says in a third of the time.
         return local_file(path) if os.access(path, os.F_OK) and os.path.isfile(path) else None
 
-    @cached_property
-    def version(self) -> str:  # type: ignore[override]
-        self.pin_version()
-        return f"{self.path} {self._known}"
+    def pin_version(self) -> None:
+        self.read(0, 0)
 
+    def remember(self, start: int, data: bytes | memoryview) -> None:
+        size = checksum = 0
+        if self._ranges and sum(self._ranges[-1][:2]) == start:
+            start, size, checksum = self._ranges.pop()
+        self._ranges.append((start, size + len(data), crc32c(data, checksum)))
 
-def local_file(path: str) -> File:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        return Pipe(path)
-    return LocalFile(path, status.st_size, LocalVersion(status))
+    def require_unchanged(self, descriptor: int) -> None:
+        """Call it after a read: a write changes the file's times before it changes the bytes."""
+        now = _summary(os.fstat(descriptor))
+        if now == self._status and self._ends:
+            return
+        if self._status not in ((), now) and (how := self._difference(descriptor, *now[:3])):
+            raise changed_error(self.name, how)
+        # This is the first read, or else the file may have a new end.
+        size = now[1]
+        ends = [(0, _END_BYTES), (size - _END_BYTES, _END_BYTES)]
+        ends = [(0, size)] if size <= _SMALL_FILE_BYTES else ends
+        self._status, self._ends = now, [(*end, _checksum(descriptor, *end)) for end in ends]
+
+    def _difference(self, descriptor: int, inode: int, size: int, modified: int) -> str | None:
+        """How a file with this new status differs, or None if its old bytes are intact."""
+        old_inode, old_size, old_modified, _ = self._status
+        if size < old_size:
+            return "it is shorter"
+        # A file that is being appended to differs at every read, too often to read it all again.
+        ranges = self._ends + ([] if inode == old_inode and size > old_size else self._ranges)
+        if any(_checksum(descriptor, start, length) != old for start, length, old in ranges):
+            return "its content differs"
+        # Some file systems give one file different inode numbers over time, or on each machine.
+        is_same_file = inode == old_inode or modified == old_modified
+        was_compared_whole = any(length == old_size for _, length, _ in ranges)
+        return (
+            None
+            if is_same_file or was_compared_whole or self.may_be_replaced
+            else "it was replaced"
+        )
 
 
 class LocalStream:
@@ -146,107 +180,17 @@ class LocalStream:
         return count
 
 
-class _Status(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-    status_changed: int
-
-
-# The fields of a `_Status` as a plain tuple, which is quicker to make after every read.
-_summary = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
-
-
-class _Range(NamedTuple):
-    start: int
-    size: int
-    checksum: int
-
-
-class LocalVersion:
-    """What is known of one version of a local file. It pickles with the file's handle."""
-
-    def __init__(self, status: os.stat_result | None, may_be_replaced: bool = False) -> None:
-        """With no `status`, the version is the one that is first opened."""
-        self._status = None if status is None else _summary(status)
-        self._may_be_replaced = may_be_replaced
-        self._ends: list[_Range] | None = None
-        self._ranges: list[_Range] = []
-
-    def __str__(self) -> str:
-        """The ends are included because a copying tool may keep a changed file's size and time."""
-        status = _Status(*self._status or ())
-        return f"{status.size} {status.modified} {[each.checksum for each in self._ends or ()]}"
-
-    def remember(self, start: int, data: bytes | memoryview) -> None:
-        """Keep a checksum of these bytes, which were read from `start`."""
-        if self._ranges and (last := self._ranges[-1]).start + last.size == start:
-            self._ranges[-1] = _Range(
-                last.start, last.size + len(data), crc32c(data, last.checksum)
-            )
-        else:
-            self._ranges.append(_Range(start, len(data), crc32c(data)))
-
-    def difference(self, descriptor: int) -> str | None:
-        """How the open file differs from this version, or None if its old bytes are intact.
-
-        Call it after a read: a write changes the file's times before it changes the bytes.
-        """
-        before, now = self._status, _summary(os.fstat(descriptor))
-        if before == now and self._ends is not None:
-            return None
-        if (
-            before
-            and before != now
-            and (how := self._compare(descriptor, _Status(*before), _Status(*now)))
-        ):
-            return how
-        # This is the first read, or else the file may have a new end.
-        self._status, self._ends = now, _read_ends(descriptor, _Status(*now).size)
-        return None
-
-    def _compare(self, descriptor: int, before: _Status, now: _Status) -> str | None:
-        if now.size < before.size:
-            return "it is shorter"
-        is_same_inode = now.inode == before.inode
-        ranges = self._ends or []
-        # A file that is being appended to differs at every read, too often to read it all again.
-        if not (is_same_inode and now.size > before.size):
-            ranges = ranges + self._ranges
-        if any(_checksum(descriptor, start, size) != old for start, size, old in ranges):
-            return "its content differs"
-        # Some file systems give one file different inode numbers over time, or on each machine.
-        is_same_file = is_same_inode or now.modified == before.modified
-        was_compared_whole = any(each.size == before.size for each in ranges)
-        if is_same_file or was_compared_whole or self._may_be_replaced:
-            return None
-        return "it was replaced"
-
-
-def _read_ends(descriptor: int, size: int) -> list[_Range]:
-    """A file's first and last bytes. A small file is one range."""
-    if size <= _SMALL_FILE_BYTES:
-        return [_Range(0, size, crc32c(read_at(descriptor, size, 0)))]
-    return [
-        _Range(start, _END_BYTES, crc32c(read_at(descriptor, _END_BYTES, start)))
-        for start in (0, size - _END_BYTES)
-    ]
-
-
 def _checksum(descriptor: int, start: int, size: int) -> int:
     checksum, end = 0, start + size
-    for position in range(start, end, _READ_BYTES):
-        checksum = crc32c(read_at(descriptor, min(_READ_BYTES, end - position), position), checksum)
+    for place in range(start, end, _COMPARED_BYTES):
+        checksum = crc32c(read_at(descriptor, min(_COMPARED_BYTES, end - place), place), checksum)
     return checksum
 
 
-def _pread_on_windows(descriptor: int, size: int, start: int, /) -> bytes:
-    """`os.pread` for Windows, which has none."""
-    position = os.lseek(descriptor, 0, io.SEEK_CUR)
+def _seek_and_read(descriptor: int, size: int, start: int, /) -> bytes:
+    """For Windows, which has no `os.pread`, and no fork to share the position with."""
     os.lseek(descriptor, start, io.SEEK_SET)
-    data = os.read(descriptor, size)
-    os.lseek(descriptor, position, io.SEEK_SET)
-    return data
+    return os.read(descriptor, size)
 
 
-read_at = getattr(os, "pread", _pread_on_windows)
+read_at = getattr(os, "pread", _seek_and_read)

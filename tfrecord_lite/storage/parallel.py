@@ -185,7 +185,3 @@ class _Pool:
             for computing in self._locks:
                 with computing:
                     pass
-
-
-def map_on_executor(executor: Any, function: Any, items: Any, ahead: int) -> Generator[Any]:
-    return ordered_map(function, items, ahead, ahead=ahead, executor=executor)

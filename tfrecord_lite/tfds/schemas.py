@@ -70,7 +70,7 @@ def schema_from_tfds(
     file = features_file(folder, storage_options)
     translator = _Translator(bool(decode_images), decode_images == "all", decode_text)
     features = dict(entry for leaf in read_leaves(file) for entry in translator.entries(leaf))
-    stored = _stored_lists(file.name, storage_options) if translator.unknown else {}
+    stored = _stored_lists(file.location, storage_options) if translator.unknown else {}
     for leaf in translator.unknown:
         own = {key: each for key, each in stored.items() if _belongs_to(key, leaf)}
         features = own | features

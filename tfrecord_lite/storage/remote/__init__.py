@@ -61,13 +61,11 @@ class RemoteFile(File):
         self.kept: tuple[int, bytes] | None = None
         # What the next `open` reads, if `read_ahead` has set it.
         self.download: Any = None
+        self._stores: dict[int, Store] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "download": None, "_remote": self._remote.around(self._url)}
-
-    def __copy__(self) -> RemoteFile:
-        vars(file := RemoteFile.__new__(RemoteFile)).update(vars(self))
-        return file
+        remote = self._remote.around(self._url)
+        return {**vars(self), "download": None, "_stores": {}, "_remote": remote}
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:
@@ -210,7 +208,12 @@ class RemoteFile(File):
         return self._remote.small_file(f"{self._url.rpartition('/')[0]}/{name}")
 
     def _open_store(self) -> Store:
-        return retried(partial(self._kind, self._url, self._remote.options, self._info), self._url)
+        """One that is concurrent holds nothing open, so it serves all the reads of a process."""
+        if (store := self._stores.get(os.getpid())) is None:
+            make = partial(self._kind, self._url, self._remote.options, self._info)
+            if (store := retried(make, self._url)).is_concurrent:
+                self._stores[os.getpid()] = store
+        return store
 
 
 def _comparable(version: object) -> object:
@@ -240,7 +243,8 @@ class _InflatedFile(File):
     """
 
     def __init__(self, stored: RemoteFile) -> None:
-        self.name, self.version, self._stored = stored.name, stored.version, stored
+        self.name, self._url, self.version = stored.name, stored.location, stored.version
+        self._stored = stored
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:

@@ -142,7 +142,7 @@ def _asked_seconds(headers: Mapping[str, str]) -> float:
 
     The latter reads `"api";r=0;t=55`: no request remains, and the limit is reset in 55 seconds.
     """
-    waits = list(map(float, re.findall(r";\s*r=0;\s*t=([0-9]+)", headers.get("ratelimit", ""))))
+    waits = list(map(float, re.findall(r";\s*r=0\s*;\s*t=([0-9]+)", headers.get("ratelimit", ""))))
     value = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
         waits.append(float(value))

@@ -293,7 +293,7 @@ class _HttpStore(_AsyncStore):
             _range_support[urlsplit(self.path).netloc] = True
         else:
             _range_support.pop(urlsplit(self.path).netloc, None)
-        return _http_info(answer, 0, None) | {"type": "file"}
+        return _http_info(answer, 0) | {"type": "file"}
 
     def get(self, start: int, end: int | None) -> Response:
         wanted = _STREAMED_BYTES if end is None else min(end - start, _LONGEST_PULL_BYTES)
@@ -308,7 +308,7 @@ class _HttpStore(_AsyncStore):
 
         answer, pieces = self._wait_for(begin)
         try:
-            info = _http_info(answer, start, end)
+            info = _http_info(answer, start)
             # A server that ignores a range sends the whole file, which may be all that was asked.
             is_partial = answer.status == 206
             if is_partial or (is_ranged and (start or (end or 0) < (info["size"] or 0))):
@@ -427,6 +427,7 @@ async def _new_session(**options: Any) -> Any:
         options["connector"] = aiohttp.TCPConnector(limit=0)
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)  # And none for the whole
     defaults = {"timeout": timeout, "requote_redirect_url": False, "request_class": new_request}
+    defaults["read_bufsize"] = _STREAMED_BYTES  # Less would pause the socket after every chunk.
     return aiohttp.ClientSession(**defaults | options)
 
 
@@ -434,14 +435,11 @@ def _range(start: int, end: int | None) -> str:
     return f"bytes={start}-{'' if end is None else end - 1}"
 
 
-def _http_info(answer: Any, start: int, end: int | None) -> Info:
-    info, headers = _body_info(answer.status, answer.headers, start), answer.headers
-    if answer.status == 206 and "Content-Range" not in headers and answer.content_length:
-        # The size is not stated, but a range that stops early has stopped at the file's end.
-        stop = start + answer.content_length
-        info["size"] = None if stop == end else stop
-    info["generation"] = headers.get("X-Goog-Generation")
-    return info | {key: headers.get(key) for key in ("ETag", "Last-Modified")}
+def _http_info(answer: Any, start: int) -> Info:
+    headers = answer.headers
+    versions = {key: headers.get(key) for key in ("ETag", "Last-Modified")}
+    versions["generation"] = headers.get("X-Goog-Generation")
+    return _body_info(answer.status, headers, start) | versions
 
 
 def _body_info(status: int, headers: Mapping[str, str], asked_start: int) -> Info:
