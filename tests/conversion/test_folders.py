@@ -70,6 +70,30 @@ def test_a_mask_is_resized_only_as_resample_says(source, capsys):
         assert np.unique(arrays["mask"]).tolist() == [0, 20]
 
 
+@pytest.mark.parametrize("others", [[], [np.ones((1, 2), np.uint8)] * 2])
+def test_images_of_16_bits_keep_them_all(others):
+    depths = np.array([[3, 300, 65535]], np.uint16)
+    with tfr.Writer("in.tfrecord") as writer:
+        for pixels in [*others, depths]:
+            Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+            writer.write({"depth": file.getvalue()})
+    if others:
+        with pytest.raises(tfr.SchemaError, match="8 bits and of 16"):
+            tfr.convert("in.tfrecord", "out.npz", decode_images=True)
+    else:
+        with np.load(*tfr.convert("in.tfrecord", "out.npz", decode_images=True)) as arrays:
+            np.testing.assert_array_equal(arrays["depth"], depths[None, :, :, None], strict=True)
+
+
+@pytest.mark.parametrize("source", ["photos.tfrecord", "photos.jsonl"])
+def test_one_image_like_a_mask_stops_no_shard(source):
+    photos = np.random.default_rng(0).integers(256, size=(3, 64, 64), dtype=np.uint8)
+    with tfr.Writer("photos.tfrecord", {"image": tfr.ImageFeature()}) as writer:
+        writer.write_batch({"image": [np.tri(64, dtype=np.uint8) * 20, *photos]})
+    tfr.convert("photos.tfrecord", "photos.jsonl")
+    assert len(tfr.convert(source, "out.npz", image_size=(8, 8), shards=4)) == 4
+
+
 def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

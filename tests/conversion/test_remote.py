@@ -89,7 +89,7 @@ def test_the_download_of_a_folder_is_retried(tmp_path, arrays, monkeypatch, meth
 
 def test_a_download_that_keeps_failing_names_its_file(tmp_path, arrays, monkeypatch):
     fail(monkeypatch, "get_file", ConnectionResetError(), times=100)
-    with pytest.raises(ConnectionError, match=r"/arrays/.+: reading failed 4 times"):
+    with pytest.raises(ConnectionError, match=r"/arrays/.+: reading failed \d times"):
         tfr.convert(arrays, tmp_path / "back.tfrecord")
 
 

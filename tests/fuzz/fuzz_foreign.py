@@ -71,7 +71,7 @@ def check(data):
 def imported(format, path):
     """The records that `convert` would write, or None after an error of ours."""
     try:
-        source, data, left = LocalSource(str(path), str(path)), b"", MOST_RECORDS
+        source, data, left = LocalSource(str(path), str(path), format), b"", MOST_RECORDS
         with source.named_in_errors():
             (batches,) = FORMATS[format].read([source], ColumnSelection())
             for frames, bounds in chain.from_iterable(map(TableEncoder().frames, batches)):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..conversion.formats.json_values import dumps
+from ..conversion.formats.jsonl import dumps
 from ..errors import SchemaError, did_you_mean, listing, plural, printable, quoted
 from ..inference.schemas import holds_examples
 from ..inference.values import content_of

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.wire.frames import FRAMING_BYTES
-from ..conversion.formats.json_values import to_plain
+from ..conversion.formats.jsonl import to_plain
 from ..errors import SchemaError, listing, message_of, warn
 from ..inference.schemas import holds_examples
 from ..inference.statistics import Key, Statistics, collect_statistics

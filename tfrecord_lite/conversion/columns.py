@@ -15,7 +15,7 @@ import numpy as np
 
 from ..codec.decode.decoder import concatenate_values
 from ..codec.encode.columns import WithNulls
-from ..codec.encode.values import named, to_flat
+from ..codec.encode.values import exact_cast, named, to_flat
 from ..codec.wire.spans import pack
 from ..errors import WITH_KEYS, Message, SchemaError
 from ..inference.values import Detail, ValueStats
@@ -117,10 +117,11 @@ def _flat_rows(values: Any) -> Ragged:
         flat, splits = np.concatenate(list(flat), axis=None), splits_of(sizes)
     else:
         splits = np.arange(len(values) + 1) * math.prod(values.shape[1:])
-    if flat.dtype.kind in "biuf" and flat.itemsize <= 8:
-        return unchecked_ragged(flat.astype(flat.dtype.newbyteorder("="), copy=False), splits)
-    items = to_flat(flat)[1]  # Text becomes bytes, and dates and the like are refused.
-    return unchecked_ragged(object_array(items) if isinstance(items, list) else items, splits)
+    if flat.dtype.kind not in "biuf":  # Text becomes bytes, and dates and the like are refused.
+        items = to_flat(flat)[1]
+        return unchecked_ragged(object_array(items) if isinstance(items, list) else items, splits)
+    dtype = np.dtype(np.float64) if flat.itemsize > 8 else flat.dtype.newbyteorder("=")
+    return unchecked_ragged(exact_cast(flat, dtype), splits)
 
 
 def _depth(rows: Any) -> int:

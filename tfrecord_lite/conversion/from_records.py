@@ -7,11 +7,11 @@ depend on the records, a first round of tasks scans the chunks. A second writes 
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,16 +20,22 @@ from ..codec.decode.decoder import Decoder, columns_of
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.frames import FRAMING_BYTES, frame_all
 from ..codec.wire.spans import copy_spans
-from ..errors import CorruptRecordError
-from ..inference.schemas import Names, find_keys, holds_examples, sample_statistics
+from ..inference.schemas import (
+    Names,
+    find_keys,
+    holds_examples,
+    offer_first_images,
+    sample_statistics,
+)
 from ..inference.statistics import Statistics, collect_statistics
 from ..inference.values import Detail
+from ..reading.damage import Reporter
 from ..reading.options import Settings
-from ..reading.reader import Reader
+from ..reading.reader import Reader, decoded_blocks
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
 from ..records.compression import compression_of
-from ..records.decoding import decode_events, with_partitions
+from ..records.decoding import with_partitions
 from ..records.file_map import map_file
 from ..records.frame_reader import WHOLE_FILE, ByteRange, Framing
 from ..records.numbered import Records
@@ -81,10 +87,7 @@ def convert_records(
             paths = plan.write(OutputSpec(TFRECORD), None).paths
         files = [LocalFile(path, os.path.getsize(path)) for path in paths]
         source = StoredSource(files, features=source.features)
-        settings, workers = (
-            Settings(compression="", threads=settings.threads),
-            workers.on_this_disk(),
-        )
+        settings, workers = Settings(compression=""), workers.on_this_disk()
     with _planned(source, settings, workers, bool(options.max_shard_bytes)) as plan:
         spec = plan.with_columns(spec, options)
         return spec, plan.write(spec, options.sharding)
@@ -104,53 +107,30 @@ def _planned(
         yield _Plan(source, reader, records, workers, wants_sizes)
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """How tasks read. They return their damage, so that `on_error` runs in the caller's process.
+class _Reading(NamedTuple):
+    """How tasks read.
 
-    `partitions` are the keys of `key=value` folders that copied payloads are to gain.
+    Attributes:
+        partitions: The keys of `key=value` folders that copied payloads are to gain.
+        first_files: Their images tell every task alike whether a key holds masks.
     """
 
-    framing: Framing
-    threads: int
-    origin: bool
+    settings: Settings
     partitions: frozenset[str]
+    first_files: Sequence[File]
 
     def events(self, records: Records, chunks: Iterable[_Chunk]) -> Generator[Event]:
         for chunk in chunks:
             if isinstance(chunk, Reader):
                 yield from chunk.blocks(BlockSizer())
             elif isinstance(chunk, _FileChunk):
-                yield from stream([chunk.file], self.framing, BlockSizer(), None, chunk.byte_range)
+                framing = self.settings.framing
+                yield from stream([chunk.file], framing, BlockSizer(), None, chunk.byte_range)
             else:
                 yield from records.read(chunk, BlockSizer())
 
-    def blocks(self, events: Iterable[Event], result: TaskResult) -> Iterator[Block]:
-        """The blocks as a copy is to store them."""
-        for event in events:
-            if isinstance(event, Block):
-                yield (
-                    with_partitions(event, self.partitions.__contains__)
-                    if self.partitions
-                    else event
-                )
-            elif self.framing.recovers and isinstance(event, CorruptRecordError):
-                result.damage.append(event)
-            else:
-                raise event
-
-    def decoded(
-        self, events: Iterable[Event], decoder: Any, finish: Any, result: TaskResult
-    ) -> Iterator[tuple[Block, Any]]:
-        results = decode_events(
-            events, decoder, self.framing, finish=finish, threads=self.threads, origin=self.origin
-        )
-        with closing(results):
-            for each in results:
-                if isinstance(each, CorruptRecordError):
-                    result.damage.append(each)
-                else:
-                    yield each
+    def as_copied(self, block: Block) -> Block:
+        return with_partitions(block, self.partitions.__contains__) if self.partitions else block
 
 
 class _Plan:
@@ -168,15 +148,17 @@ class _Plan:
         self._framing, self._wants_sizes = reader.settings.framing, wants_sizes
         self._counts: list[int] = []
         self._sizes: list[Array] = []
-        self._reading = _Reading(
-            self._framing, reader.settings.threads, source.origin, self._partition_keys()
-        )
+        # Tasks return their damage, so that a user's `on_error` is called in this process.
+        on_error: Any = "skip" if self._framing.recovers else "raise"
+        settings = replace(reader.settings, on_error=on_error, progress=False, origin=source.origin)
+        self._reading = _Reading(settings, self._partition_keys(), source.files[:16])
         self._chunks: list[_Chunk] = [reader]
         if records is not None:
             self._numbers = numbers = reader.numbers()
-            ranges = even_ranges(
-                len(numbers), len(numbers) * records.mean_size * workers.is_parallel
-            )
+            size = len(numbers) * records.mean_size * workers.is_parallel
+            # However few bytes a transform gets, it may be slow.
+            is_slow = workers.is_parallel and source.features is not None
+            ranges = even_ranges(len(numbers), size, is_slow)
             self._chunks = [numbers[each.start : each.stop] for each in ranges]
         elif workers.is_parallel:
             size = task_bytes(sum(file.size or 0 for file in source.files))
@@ -188,9 +170,8 @@ class _Plan:
         keys = {key for file in self._source.files for key in file.partitions}
         if parts := self._source.parts:
             return frozenset(key for key in keys if any(part.decoder.wants(key) for part in parts))
-        return frozenset(
-            keys if keys and holds_examples(self._reader.source, self._framing) else ()
-        )
+        has_keys = keys and holds_examples(self._reader.source, self._framing)
+        return frozenset(keys if has_keys else ())
 
     def with_columns(self, spec: OutputSpec, options: ConvertOptions) -> OutputSpec:
         """The spec with the columns to write: the declared ones, or those that fit all records."""
@@ -208,7 +189,7 @@ class _Plan:
         if spec.format == IMAGES:
             statistics = self._scan(names, detail)
             keys = images.find_keys(statistics, options.label, source.schema or source.features)
-            return replace(spec, as_records=True, image_keys=keys)
+            return replace(spec, image_keys=keys)
         if schema is not None:
             metadata = tabular.declared_metadata(schema)
             if detail and (text := tabular.may_be_text(metadata)):
@@ -315,20 +296,21 @@ def _scan_chunk(
         for event in events:
             if isinstance(event, Block):
                 result.count(len(event))
-                for block in reading.blocks([event], result) if wants_sizes else ():
-                    sizes.append((block.payloads.lengths + FRAMING_BYTES).astype(np.uint32))
+                if wants_sizes:
+                    lengths = reading.as_copied(event).payloads.lengths
+                    sizes.append((lengths + FRAMING_BYTES).astype(np.uint32))
             if detail is not None or not isinstance(event, Block):  # Damage is always passed on.
                 yield event
 
     with closing(reading.events(records, [chunk])) as events:
         statistics = collect_statistics(
             to_decode(events),
-            reading.framing,
+            reading.settings.framing,
             names,
             detail=detail or Detail.NONE,
             allow_mixed=True,
             on_damage=result.damage.append,
-            threads=reading.threads,
+            threads=reading.settings.threads,
         )
     return statistics, sizes
 
@@ -342,33 +324,31 @@ def _read_files(
         for _ in cursor.take(task.skip):
             result.count(0)
         for count in task.counts:
-            with closing(_batches(reading, spec, cursor.take(count), result)) as batches:
+            with closing(_batches(reading, spec, records, cursor.take(count), result)) as batches:
                 yield batches
 
 
 def _batches(
-    reading: _Reading, spec: OutputSpec, events: Iterable[Event], result: TaskResult
+    reading: _Reading,
+    spec: OutputSpec,
+    records: Records,
+    events: Iterable[Event],
+    result: TaskResult,
 ) -> Generator[Any]:
-    if spec.metadata is not None:
+    settings = reading.settings
+    settings = replace(settings, on_error=result.damage.append) if settings.skips else settings
+    decode = partial(decoded_blocks, events, settings=settings)
+    if spec.image_keys:
+        decoder = Decoder(columns_of(spec.image_keys.schema), is_inferred=True)
+        yield from decode(decoder, finish=partial(images.to_records, decoder))
+    elif spec.metadata:
         table = tabular.TableDecoder(spec.metadata)
-        yield from (batch for _, batch in reading.decoded(events, table, table.to_table, result))
-    elif not spec.as_records:
-        for block in reading.blocks(events, result):
+        offer_first_images(table, records or reading.first_files, settings.framing)
+        yield from decode(table, finish=table.to_table)
+    elif spec.as_records:
+        stored = SchemalessDecoder(spec.names)
+        yield from decode(stored, finish=lambda decoded: list(stored.to_records(decoded)))
+    else:
+        for block in map(reading.as_copied, Reporter(settings.on_error).without_errors(events)):
             copy = partial(copy_spans, block.buffer, block.payloads)
             yield Frames(*frame_all(block.payloads.lengths, copy))
-    else:
-        keys = spec.image_keys
-        stored = SchemalessDecoder(keys.as_stored() if keys else spec.names)
-
-        def records(events: Iterable[Event]) -> Iterator[list[dict[str, Any]]]:
-            for _, decoded in reading.decoded(events, stored, None, result):
-                yield list(stored.to_records(decoded))
-
-        if not (keys and keys.pixels):
-            yield from records(events)
-            return
-        pixels = Decoder(columns_of(keys.pixels))
-        to_files = partial(images.encode_pixels, pixels)
-        for block, files in reading.decoded(events, pixels, to_files, result):
-            others = chain.from_iterable(records([block]))
-            yield [record | own for record, own in zip(others, files, strict=True)]

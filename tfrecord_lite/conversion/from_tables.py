@@ -21,9 +21,10 @@ import numpy as np
 
 from ..codec.decode.columns import LENGTH_SUFFIX
 from ..codec.decode.decoder import columns_of
-from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
+from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, frame
 from ..codec.wire.spans import Spans, pack, to_bytes
 from ..errors import SchemaError, TFRecordError, quoted
+from ..inference.schemas import offer_first_images
 from ..order.shuffling import Purpose, generator, permutation
 from ..progress import Progress
 from ..reading.options import Settings
@@ -69,7 +70,7 @@ class TableSource:
         self, selection: ColumnSelection, use: Callable[[ColumnBatch], Iterable[Any]], verb: str
     ) -> Generator[Any]:
         """What `use` makes of each batch. Its errors get their file and record."""
-        sources = [LocalSource(file.name, file.path) for file in self.files]
+        sources = [LocalSource(file.name, file.path, self.format.name) for file in self.files]
         partitions = {key for file in self.files for key in file.partitions}
         selection = replace(selection, optional=selection.optional | partitions)
         # A schema or a list of keys gets the keys of `key=value` folders only by naming them.
@@ -200,6 +201,11 @@ class _Table:
         self.metadata = plain | replace(self._featured, text=text)
         decoded = fitted.only(self._images) | self._featured
         self.decoder = TableDecoder(decoded) if len(decoded.schema) else None
+        if self.decoder:  # The same images must tell every task whether a key holds masks.
+            with open(path, "xb") as file:
+                for batch in map(self._fitter.completed, self.spool.read(range(16))):
+                    file.writelines(map(frame, self._to_decode(batch)))
+            offer_first_images(self.decoder, [LocalFile(path, os.path.getsize(path))], Framing())
 
     def _selection(self, options: ConvertOptions) -> ColumnSelection:
         if self._declared is None:
@@ -269,16 +275,19 @@ class _Table:
         if self.decoder is None:
             yield self._joined(rows, ColumnBatch(len(rows), {}))
             return
-        # Two payloads end to end are one that has the keys of both.
-        payloads = rows.columns[_PAYLOAD] + _payloads(TableEncoder(), rows.only(self._images))
         splits = np.array(self._source.splits)
         files = row_holding(splits, rows.columns[_NUMBER])
         numbers = rows.columns[_NUMBER] - splits[files]
-        block = Block(*pack(payloads.tolist()), self._source.files, files, numbers, 0 * numbers)
+        block = Block(*pack(self._to_decode(rows)), self._source.files, files, numbers, 0 * numbers)
         for result in decode_events([block], self.decoder, Framing(), finish=self.decoder.to_table):
             assert isinstance(result, tuple)
             start += len(decoded := result[1])
             yield self._joined(take(rows, slice(start - len(decoded), start)), decoded)
+
+    def _to_decode(self, rows: ColumnBatch) -> list[bytes]:
+        """Two payloads end to end are one that has the keys of both."""
+        images = _payloads(TableEncoder(), rows.only(self._images))
+        return (rows.columns[_PAYLOAD] + images).tolist()
 
     def _joined(self, rows: ColumnBatch, decoded: ColumnBatch) -> ColumnBatch:
         for name, key in self._doubles().items():

@@ -89,9 +89,9 @@ def task_bytes(total: float) -> int:
     return int(np.clip(total // _TASKS, *_TASK_BYTES))
 
 
-def even_ranges(records: int, size: float) -> list[range]:
+def even_ranges(records: int, size: float, is_slow: bool = False) -> list[range]:
     """Records of `size` bytes in all, as the ranges of as many tasks as suit them."""
-    count = max(1, min(records, int(size // task_bytes(size))))
+    count = min(max(int(size // task_bytes(size)), _TASKS if is_slow else 1), max(1, records))
     return [range(*bounds) for bounds in pairwise(_even_bounds(records, count))]
 
 

@@ -133,7 +133,7 @@ class ValueStats:
         moments: The mean and standard deviation of the finite numbers.
         counts: How often each value but NaN occurs, or None if there are too many to count.
         contents: What a sample of the bytes values appear to hold.
-        image_shapes: Two `(height, width, mode)` at most, which tells if the images all agree.
+        image_shapes: Two `(height, width, mode)` of each mode at most, to tell if all agree.
         has_non_images: Whether some bytes value is not an encoded image.
         is_utf8: Whether all bytes values are valid UTF-8.
         text_margin: How many more of them are free of control characters than not.
@@ -169,7 +169,7 @@ class ValueStats:
             self.moments = self.moments.merged(other.moments) if self.moments else other.moments
         self._add_counts(other.counts)
         self.contents.update(other.contents)
-        self.image_shapes = sorted({*self.image_shapes, *other.image_shapes})[:2]
+        self.image_shapes = _two_of_each_mode({*self.image_shapes, *other.image_shapes})
         self.has_non_images |= other.has_non_images
         self.is_utf8 &= other.is_utf8
         self.text_margin += other.text_margin
@@ -229,14 +229,14 @@ class ValueStats:
 
     def _measure_images(self, values: Iterable[bytes]) -> None:
         """Read the header of every value, stopping at the first that is not an image."""
-        shapes = set()
+        shapes = set[tuple[int, int, str]]()
         for value in values:
             if (shapes or image_format(value)) and (shape := _image_shape(value)):
                 shapes.add(shape)
             elif not image_format(value):  # A corrupt image is reported when it is decoded.
                 self.has_non_images = True
                 return
-        self.image_shapes = sorted(shapes)[:2]
+        self.image_shapes = _two_of_each_mode(shapes)
 
 
 def _image_shape(value: bytes) -> tuple[int, int, str] | None:
@@ -287,3 +287,8 @@ def content_of(value: bytes) -> Content:
     except UnicodeDecodeError:
         return Content("raw")
     return Content("raw" if _CONTROL_BYTES.search(value) else "text")
+
+
+def _two_of_each_mode(shapes: set[tuple[int, int, str]]) -> list[tuple[int, int, str]]:
+    modes = sorted({mode for _, _, mode in shapes})
+    return [each for mode in modes for each in sorted(s for s in shapes if s[2] == mode)[:2]]

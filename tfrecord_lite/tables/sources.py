@@ -131,8 +131,9 @@ class Rewritten(Records):
         ):
             if isinstance(result, tuple):
                 buffer, payloads = pack(result[1])
-                result = replace(result[0], buffer=buffer, payloads=payloads, sources=self.files)
-            yield result
+                yield replace(result[0], buffer=buffer, payloads=payloads, sources=self.files)
+            else:
+                yield result
 
     def _encode(self, decoded: Decoded) -> list[bytes]:
         payloads: list[bytes] = []

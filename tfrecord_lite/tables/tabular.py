@@ -18,7 +18,7 @@ import numpy as np
 from ..codec.decode.columns import Column, Values
 from ..codec.decode.decoder import Decoded, Decoder, columns_of
 from ..codec.decode.table import FeatureTable, KeyRequest
-from ..errors import TFRecordError, quoted
+from ..errors import SchemaError, TFRecordError, quoted
 from ..inference.statistics import Key, KeyStats, Statistics
 from ..inference.values import ValueStats
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD
@@ -224,11 +224,17 @@ def image_feature(
     wanted: features.ImageFeature, values: ValueStats, is_single: bool
 ) -> features.ImageFeature:
     """With one size and one plain mode throughout, the images make one array."""
-    (height, width, mode), *others = values.image_shapes
-    is_uniform = not others and mode in ("L", "LA", "RGB", "RGBA")
-    size = wanted.size or ((height, width) if is_uniform else None)
+    (height, width, mode), *others = shapes = values.image_shapes
+    if len(has_16_bits := {each.startswith("I") for _, _, each in shapes}) > 1:
+        problem = "a key holds images of 8 bits and of 16. Choose their dtype with an ImageFeature."
+        raise SchemaError(problem)
+    is_uniform = not others and mode.startswith(("L", "RGB", "I"))
     return features.ImageFeature(
-        mode if is_uniform else None, size, sequence=not is_single, resample=wanted.resample
+        "L" if any(has_16_bits) else mode if is_uniform else None,
+        wanted.size or ((height, width) if is_uniform else None),
+        dtype="uint16" if any(has_16_bits) else "uint8",
+        sequence=not is_single,
+        resample=wanted.resample,
     )
 
 

@@ -31,6 +31,7 @@ class LocalSource(NamedTuple):
 
     name: str
     path: str
+    format: str
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -78,18 +79,13 @@ class ColumnSelection:
 class ImageKeys(NamedTuple):
     """The keys under which records keep their images, their label and their original file name.
 
-    `pixels` has the features of those images that are arrays, which are to be encoded.
+    `schema` reads them all: as they are stored, or for arrays of pixels by the user's features.
     """
 
     images: list[str]
     label: str | None
     file_name: str | None
-    pixels: Schema
-
-    def as_stored(self) -> list[str]:
-        """The keys to read without a schema."""
-        encoded = [key for key in self.images if key not in self.pixels]
-        return [*encoded, *filter(None, [self.label, self.file_name])]
+    schema: Schema
 
 
 @dataclass(frozen=True)
@@ -97,7 +93,7 @@ class OutputSpec:
     """What each file of a target is to be. It is pickled for the workers.
 
     The batches that `write` is given are `ColumnBatch`es under `metadata`, at least one of them.
-    Without `metadata`, they are lists of dicts if `as_records` is set, and else TFRecord frames.
+    Without `metadata`, they are lists of dicts for `as_records` or `image_keys`, or else frames.
     """
 
     format: Format
@@ -178,7 +174,7 @@ TFRECORD = Format(
 IMAGES = Format("images", matches_folder=_has_images, options=("label",))
 _TABLE = (
     TFRECORD,
-    Format("npz", (".npz",), b"PK(\x03\x04|\x05\x06)"),
+    Format("npz", (".npz",), b"PK(\x03\x04|\x05\x06)", module="npy"),
     Format("npy", (".npy",), b"\x93NUMPY", matches_folder=_has_arrays),
     Format(
         "pickle",

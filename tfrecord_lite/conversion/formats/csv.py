@@ -141,7 +141,7 @@ def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator
 
 def _check_file(source: LocalSource, selection: ColumnSelection) -> _Table | None:
     """The table under the first way of quoting that fits all the rows. None for a blank file."""
-    is_tsv, errors = ".tsv" in source.name.lower().rpartition("/")[2], []
+    is_tsv, errors = source.format == "tsv", []
     # Spark escapes quotes with a backslash, and many TSV files have quotes that are only text.
     for quotes in ('""', "", '\\"') if is_tsv else ('""', '\\"'):
         try:
@@ -296,7 +296,7 @@ def _to_table(layout: _Layout, source: LocalSource, selection: ColumnSelection) 
         counts += found
     # Spreadsheets write semicolons where the comma is the decimal mark.
     no_others = ~counts[:, [_Cell.TEXT, _Cell.POINT, _Cell.GROUPED]].any(axis=1)
-    has_commas = layout.dialect.delimiter == ";" and counts[no_others, _Cell.COMMA].any()
+    has_commas = layout.dialect.delimiter == ";" and any(counts[no_others, _Cell.COMMA])
     names = [re.sub(_ESCAPED, r"\1", name.strip()) for name in layout.header] or [""]
     names[0] = names[0] or "column0"  # pandas and R write their index under an empty name.
     repeats = Counter(filter(None, names))

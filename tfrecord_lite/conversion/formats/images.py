@@ -21,7 +21,7 @@ from ...schema.dtypes import object_array
 from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
 from ...storage.files import File
-from ...tables.tabular import ColumnBatch, Presence, only_features
+from ...tables.tabular import ColumnBatch, Presence, merged_schemas, only_features, open_metadata
 from . import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec
 from .file_names import (
     IMAGE_NAME,
@@ -54,7 +54,6 @@ def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) 
     images = [key for key, _ in statistics.image_keys()]
     declared = {**schema.features, **schema.sequences} if schema else {}
     arrays = [key for key in declared if key not in images and _is_pixels(declared[key])]
-    pixels = only_features(schema or Schema(), arrays)
     images += arrays
     if statistics.records and not images:
         raise SchemaError(
@@ -66,7 +65,10 @@ def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) 
     singles = [key for key, stats in statistics.context.items() if stats.longest == 1]
     label = label or next((key for key in LABEL_KEYS if key in singles), None)
     file_name = next((key for key in _NAME_KEYS if key in singles), None)
-    return ImageKeys(images, label, file_name, pixels)
+    wanted = [*images, *filter(None, [label, file_name])]
+    stored = only_features(open_metadata(statistics).schema, wanted)
+    pixels = only_features(schema or Schema(), arrays)
+    return ImageKeys(images, label, file_name, merged_schemas(stored, pixels))
 
 
 def _is_pixels(feature: Feature) -> bool:
@@ -82,16 +84,15 @@ def _is_pixels(feature: Feature) -> bool:
     return is_image_shape(sizes[-3:])
 
 
-def encode_pixels(decoder: Decoder, decoded: Decoded) -> list[dict[str, list[bytes]]]:
-    """For each record, a list of PNG files under each key."""
-    records: list[dict[str, list[bytes]]] = [{} for _ in range(len(decoded))]
-    for column, rows in zip(decoder.columns, decoded.columns, strict=True):
-        key = column.name
+def to_records(decoder: Decoder, decoded: Decoded) -> list[dict[str, Any]]:
+    """The records to write, with a list of PNG files in place of each array of pixels."""
+    records = list(decoder.to_records(decoded))
+    for column in (each for each in decoder.columns if _is_pixels(each.feature)):
         # Feature lists and `sequence=True` each add a level of lists around the arrays.
-        depth = column.has_steps + column.feature.sequence
+        key, depth = column.name, column.has_steps + column.feature.sequence
         for number, record in enumerate(records):
             try:
-                record[key] = list(_to_pngs(rows[number], depth))
+                record[key] = list(_to_pngs(record[key], depth))
             except SchemaError as error:
                 raise SchemaError(f"{quoted(key)} {error}", record=number, key=key) from None
     return records
@@ -125,7 +126,7 @@ def write(folder: str, batches: Iterable[list[dict[str, Any]]], spec: OutputSpec
         for number, record in enumerate(chain.from_iterable(batches)):
             subfolder = ""
             if len(labels := record.get(keys.label or "", ())):
-                subfolder = label_names("+".join(dict.fromkeys(map(as_text, labels)))) + "/"
+                subfolder = label_names("+".join(dict.fromkeys(map(_as_text, labels)))) + "/"
                 os.makedirs(os.path.join(folder, subfolder), exist_ok=True)
             for stem, image in _named_images(number, record, keys, key_names):
                 name = subfolder + stem + IMAGE_SUFFIXES[str(image_format(image))]
@@ -148,16 +149,16 @@ def _named_images(
     """Each image of a record, with its file's name less the suffix."""
     stem = f"{number:08}"
     for original in record.get(keys.file_name or "", ()):
-        base_name = re.split(r"[/\\]", as_text(original))[-1]
+        base_name = re.split(r"[/\\]", _as_text(original))[-1]
         stem += "-" + escaped(os.path.splitext(base_name)[0][:24])
     for key in keys.images:
-        images = all_values(record.get(key, []))
+        images = _all_values(record.get(key, []))
         name = stem if len(keys.images) == 1 else f"{stem[:8]}-{key_names(key)}"
         for step, image in enumerate(images):
             yield name if len(images) == 1 else f"{name}-{step:05}", image
 
 
-def all_values(stored: Any) -> list[Any]:
+def _all_values(stored: Any) -> list[Any]:
     """The values of a feature, or of all the steps of a feature list."""
     return [
         value
@@ -166,7 +167,7 @@ def all_values(stored: Any) -> list[Any]:
     ]
 
 
-def as_text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 

@@ -1,5 +1,7 @@
 """JSON Lines: one object per record. Reading takes two passes, the first to find each key's type.
 
+Floats are written in their shortest form, and bytes as text or as `{"base64": ...}`.
+
 The lines have no room for metadata. Where their values do not tell how to store them back, the
 metadata goes in a hidden file beside them (the sidecar), tied to their content by a checksum.
 """
@@ -11,27 +13,27 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import IO, Any
 
 import numpy as np
 
 from ...errors import SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS
-from ...schema.dtypes import object_array
+from ...schema.dtypes import Array, object_array
 from ...schema.features import BlobFeature
-from ...schema.ragged import unchecked_ragged
+from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.splits import splits_of
 from ...tables.tabular import ColumnBatch, Metadata, Presence
 from ...writing.shards import Sink
 from ...writing.targets import metadata_name
 from . import Batches, ColumnSelection, LocalSource, OutputSpec
-from .json_values import dumps, to_plain
 
 _FINGERPRINT_BYTES = 1 << 16
 _BATCH_CHARACTERS = 2 << 20
@@ -39,6 +41,44 @@ _BATCH_CELLS = 1 << 20
 _ABSENT = object()
 # The dtype of a key that has floats among its ints, and is declared as integers.
 _WHOLE = object()
+# JSON leaves these raw, but terminals act on some and line readers split at others.
+_TROUBLESOME = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def to_plain(values: Any) -> Any:
+    """Arrays and `Ragged`s as nested lists. Bytes are left for `dumps`."""
+    if isinstance(values, Ragged):
+        items = to_plain(values.values)
+        return [items[start:end] for start, end in pairwise(values.row_splits.tolist())]
+    if isinstance(values, np.ndarray | np.generic):
+        return (_shortest(np.asarray(values)) if values.dtype == np.float32 else values).tolist()
+    return values
+
+
+def _shortest(values: Array) -> Array:
+    """The doubles that print as 0.1, not 0.10000000149011612, and still round back exactly."""
+    with np.errstate(invalid="ignore"):
+        short = values.astype(str).astype(np.float64)
+        return np.where(short.astype(np.float32) == values, short, values)
+
+
+def _encode_other(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | Ragged):
+        return to_plain(value)
+    if isinstance(value, complex):
+        return [value.real, value.imag]
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_encode_other)
+
+
+def dumps(value: Any) -> str:
+    """One line of JSON."""
+    return _TROUBLESOME.sub(lambda match: f"\\u{ord(match[0]):04x}", _ENCODER.encode(value))
 
 
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:

@@ -1,12 +1,17 @@
-"""A folder with one `.npy` file per array, written and read a batch at a time."""
+"""npy, a folder with one `.npy` file per array, and npz, the same files in one zip archive."""
 
 from __future__ import annotations
 
+import errno
 import math
 import os
+import re
+import shutil
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import IO, Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -39,19 +44,51 @@ from .arrays import (
     holds_integers,
     leave_out_error,
 )
-from .file_names import DistinctNames
+from .file_names import DistinctNames, escaped
 
-SUFFIX = ".npy"
+_SUFFIX = ".npy"
 BATCH_BYTES = 8 << 20
 _ARRAY_SUFFIXES = (VALUES, ROW_SPLITS, SHAPES, PRESENCE, LENGTH_SUFFIX)
+_LONGEST_COMMENT = 0xFFFF
+_COMMENT_START = b'{"version"'
+# Names that would lead out of the folder that the archive is unpacked in, or that zip mangles.
+_UNSAFE_MEMBER = re.compile(r"^/|^[A-Za-z]:/|(^|/)\.\.(/|$)|[\\\x00-\x1f]|.{4000}", re.S)
 
 
-def write(folder: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-    written = ArrayFolder(folder, batches, spec)
+def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
+    if spec.format.name == "npz":
+        # A zip archive is written one member at a time, so the arrays are first gathered.
+        _write_archive(path, _ArrayFolder(f"{path}.arrays", batches, spec))
+        os.rmdir(f"{path}.arrays")
+        return
+    written = _ArrayFolder(path, batches, spec)
     files = {os.path.basename(array.path): name for name, array in written.arrays.items()}
-    renamed = {file: name for file, name in files.items() if unquote(file) != name + SUFFIX}
-    with open(os.path.join(folder, METADATA_NAME), "w", encoding="ascii") as file:
+    renamed = {file: name for file, name in files.items() if unquote(file) != name + _SUFFIX}
+    with open(os.path.join(path, METADATA_NAME), "w", encoding="ascii") as file:
         file.write(written.metadata_json(renamed))
+
+
+def _write_archive(path: str, written: _ArrayFolder) -> None:
+    members = {
+        name: (escaped(name) if _UNSAFE_MEMBER.search(name) else name) + _SUFFIX
+        for name in written.arrays
+    }
+    with zipfile.ZipFile(path, "x") as archive:
+        for name, array in written.arrays.items():
+            # A ZipInfo of our own has a fixed date, so equal input gives equal bytes.
+            with (
+                archive.open(zipfile.ZipInfo(members[name]), "w", force_zip64=True) as member,
+                open(array.path, "rb") as file,
+            ):
+                shutil.copyfileobj(file, member, 1 << 20)
+            os.remove(array.path)
+        renamed = {file: name for name, file in members.items() if file != name + _SUFFIX}
+        stored_json = written.metadata_json(renamed).encode()
+        # In the archive's comment, the metadata does not show up among `numpy.load`'s arrays.
+        if len(stored_json) <= _LONGEST_COMMENT:
+            archive.comment = stored_json
+        else:
+            archive.writestr(zipfile.ZipInfo(METADATA_NAME), stored_json)
 
 
 def written_files(open_file: Callable[[str], File | None], names: list[str]) -> list[str]:
@@ -59,13 +96,13 @@ def written_files(open_file: Callable[[str], File | None], names: list[str]) -> 
     if (file := open_file(METADATA_NAME)) is None:
         return []
     metadata, document = Metadata.from_json(file.read(), file.name)
-    arrays = (name for name in names if name.endswith(SUFFIX) and "/" not in name)
+    arrays = (name for name in names if name.endswith(_SUFFIX) and "/" not in name)
     return [METADATA_NAME] + [
         name for name in arrays if _is_described(_array_name(name, document, unquote), metadata)
     ]
 
 
-class ArrayFolder:
+class _ArrayFolder:
     """Makes a folder, and appends each batch to the `.npy` files in it. It writes no metadata."""
 
     def __init__(self, folder: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
@@ -108,7 +145,7 @@ class ArrayFolder:
         is_splits = name != column and name.endswith(ROW_SPLITS)
         if name not in self.arrays:
             self.arrays[name] = ArrayAppender(
-                os.path.join(self._folder, self._file_name(name) + SUFFIX), array
+                os.path.join(self._folder, self._file_name(name) + _SUFFIX), array
             )
             if is_splits:
                 self.arrays[name].append(np.zeros(1, np.int64))
@@ -137,7 +174,7 @@ class ArrayFolder:
         )
         like = np.empty((0, longest, *feature.shape), unpadded_steps.dtype)
         padded = ArrayAppender(os.path.join(self._folder, ".padded"), like)
-        for count in batch_sizes(self._records, row_bytes * self._records):
+        for count in _batch_sizes(self._records, row_bytes * self._records):
             counts = lengths.read(count)
             rows = np.zeros((count, *like.shape[1:]), like.dtype)
             if feature.default_value is not None:
@@ -158,13 +195,51 @@ def _is_padded(metadata: Metadata, name: str) -> bool:
     return isinstance(feature, FixedLenSequenceFeature) and not holds_strings(feature)
 
 
-def batch_sizes(records: int, size: int) -> Iterator[int]:
+def _batch_sizes(records: int, size: int) -> Iterator[int]:
     step = max(1, min(records * BATCH_BYTES // max(1, size), 1 << 16))
     return (min(step, records - start) for start in range(0, records, step))
 
 
 def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
-    return (_read_path(source.path, selection) for source in sources)
+    read_one = _read_archive if sources[0].format == "npz" else _read_path
+    return (read_one(source.path, selection) for source in sources)
+
+
+def _read_archive(path: str, selection: ColumnSelection) -> Batches:
+    with ExitStack() as stack:
+        with _unzipping():
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            stored_json = archive.comment if archive.comment.startswith(_COMMENT_START) else None
+            if METADATA_NAME in archive.namelist():
+                stored_json = archive.read(METADATA_NAME)
+
+        def rows(member: str, name: str) -> ArrayRows:
+            with _unzipping():
+                stream = stack.enter_context(archive.open(member))
+            return ArrayRows(name, partial(_unzipping, stream))
+
+        files = {
+            member: partial(rows, member)
+            for member in archive.namelist()
+            if member.endswith(_SUFFIX)
+        }
+        if not files and not stored_json and archive.namelist():
+            raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
+        yield from _read_arrays(path, files, os.path.getsize(path), stored_json, selection, str)
+
+
+@contextmanager
+def _unzipping(stream: IO[bytes] | None = None) -> Iterator[IO[bytes] | None]:
+    """Report a damaged archive. `zipfile` raises whatever its decompressors and seeks raise."""
+    try:
+        yield stream
+    except (TFRecordError, MemoryError):
+        raise
+    except Exception as error:
+        # Seeking to a damaged offset gives EINVAL. Any other errno is a failure of the disk.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise TFRecordError(f"this is not a valid .npz file ({error}).") from error
 
 
 def _read_path(path: str, selection: ColumnSelection) -> Batches:
@@ -178,13 +253,13 @@ def _read_path(path: str, selection: ColumnSelection) -> Batches:
     arrays = {
         file: partial(file_rows, os.path.join(folder, file))
         for file in files
-        if file.lower().endswith(SUFFIX) or folder != path
+        if file.lower().endswith(_SUFFIX) or folder != path
     }
     file_bytes = sum(os.path.getsize(os.path.join(folder, file)) for file in arrays)
-    yield from read_arrays(path, arrays, file_bytes, stored_json, selection, unquote)
+    yield from _read_arrays(path, arrays, file_bytes, stored_json, selection, unquote)
 
 
-def read_arrays(
+def _read_arrays(
     path: str,
     files: Mapping[str, Callable[[str], ArrayRows]],
     file_bytes: int,
@@ -219,7 +294,7 @@ def read_arrays(
         for name in readers
         if _is_padded(metadata, name)
     }
-    for count in batch_sizes(records, sum(reader.bytes for reader in readers.values())):
+    for count in _batch_sizes(records, sum(reader.bytes for reader in readers.values())):
         read = {name: reader.read(count) for name, reader in readers.items()}
         batch = ColumnBatch(count, read, metadata)
         for name, values in batch.columns.items():
