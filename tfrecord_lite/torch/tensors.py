@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import pairwise
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -38,27 +39,39 @@ def _from_array(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
+class _Movable:
+    """Gives `to` and `pin_memory` to a class whose attributes are `values` and positions."""
+
+    values: Any
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Tensor.to`. A dtype applies to the values alone."""
+
+        def move(positions: torch.Tensor) -> torch.Tensor:
+            device = positions.new_empty(0).to(*args, **kwargs).device
+            return positions.to(device, non_blocking=kwargs.get("non_blocking", False))
+
+        return self._changed(methodcaller("to", *args, **kwargs), move)
+
+    def pin_memory(self) -> Any:
+        return self._changed(methodcaller("pin_memory"), methodcaller("pin_memory"))
+
+    def _changed(self, values: Callable[[Any], Any], positions: Callable[[Any], Any]) -> Any:
+        parts = {name: positions(part) for name, part in vars(self).items() if name != "values"}
+        return type(self)(**parts, values=_each_tensor(self.values, values))
+
+
 def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, list):
         return [_each_tensor(item, change) for item in value]
     return change(value) if isinstance(value, torch.Tensor | TensorRagged) else value
 
 
-class TensorRagged(Ragged):
+class TensorRagged(Ragged, _Movable):
     """A `Ragged` whose parts are tensors. Values that are bytes or text are a list."""
 
     def __init__(self, values: Any, row_splits: torch.Tensor) -> None:
         self.values, self.row_splits = values, row_splits
-
-    def to(self, *args: Any, **kwargs: Any) -> TensorRagged:
-        """As `Tensor.to`. A dtype applies to the values alone."""
-        values = _each_tensor(self.values, lambda part: part.to(*args, **kwargs))
-        return TensorRagged(values, _moved(self.row_splits, *args, **kwargs))
-
-    def pin_memory(self) -> TensorRagged:
-        return TensorRagged(
-            _each_tensor(self.values, lambda part: part.pin_memory()), self.row_splits.pin_memory()
-        )
 
     @property
     def dtype(self) -> Any:
@@ -79,14 +92,16 @@ class TensorRagged(Ragged):
         return TensorRagged(values, torch.from_numpy(chosen.row_splits).to(splits.device))
 
     def to_list(self) -> list[Any]:
-        values = _to_lists(self.values)
+        values = _each_tensor(
+            self.values, lambda v: v.to_list() if isinstance(v, Ragged) else v.tolist()
+        )
         return [values[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
 
     def to_dense(self, fill: Any = None, length: int | None = None) -> Any:
         """As `Ragged.to_dense`, but a tensor on the values' device. For strings, lists."""
         values = self.values.to_dense(fill) if isinstance(self.values, Ragged) else self.values
         if isinstance(values, list):
-            ragged = Ragged(_objects(values), self.row_splits.cpu().numpy())
+            ragged = Ragged(np.array(values, object), self.row_splits.cpu().numpy())
             return ragged.to_dense(fill, length).tolist()
         splits = self.row_splits.to(values.device).long()
         if length is None:
@@ -100,30 +115,17 @@ class TensorRagged(Ragged):
         return dense
 
 
-class TensorSparse(Sparse):
+class TensorSparse(Sparse, _Movable):
     """A `Sparse` whose parts are tensors. Values that are bytes or text are a list."""
 
     def __init__(self, indices: torch.Tensor, values: Any, dense_shape: torch.Tensor) -> None:
         self.indices, self.values, self.dense_shape = indices, values, dense_shape
 
-    def to(self, *args: Any, **kwargs: Any) -> TensorSparse:
-        """As `Tensor.to`. A dtype applies to the values alone."""
-        values = _each_tensor(self.values, lambda part: part.to(*args, **kwargs))
-        return TensorSparse(
-            _moved(self.indices, *args, **kwargs), values, _moved(self.dense_shape, *args, **kwargs)
-        )
-
-    def pin_memory(self) -> TensorSparse:
-        parts = self.indices, self.values, self.dense_shape
-        return TensorSparse(
-            *(_each_tensor(part, lambda tensor: tensor.pin_memory()) for part in parts)
-        )
-
     def to_dense(self, fill: Any = None) -> Any:
         """A tensor with `fill` or zeros in the gaps. For strings, nested lists."""
         if isinstance(self.values, list):
             sparse = Sparse(
-                self.indices.cpu().numpy(), _objects(self.values), self.dense_shape.tolist()
+                self.indices.cpu().numpy(), np.array(self.values, object), self.dense_shape.tolist()
             )
             return sparse.to_dense(fill).tolist()
         dense = self.values.new_full(self.dense_shape.tolist(), _as_fill(fill, self.values))
@@ -137,21 +139,3 @@ def _as_fill(fill: Any, values: torch.Tensor) -> Any:
         return fill or 0
     number = fill.item() if isinstance(fill, torch.Tensor) else fill
     return to_default(number, np.dtype(str(values.dtype).removeprefix("torch."))).item()
-
-
-def _to_lists(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_to_lists, value))
-    if isinstance(value, Ragged):
-        return value.to_list()
-    return value.tolist() if isinstance(value, torch.Tensor) else value
-
-
-def _moved(positions: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The tensor on the device that these arguments of `to` name, with its own dtype."""
-    device = positions.new_empty(0).to(*args, **kwargs).device
-    return positions.to(device, non_blocking=kwargs.get("non_blocking", False))
-
-
-def _objects(values: list[Any]) -> np.ndarray:
-    return np.array(values, object)
