@@ -38,12 +38,11 @@ from .names import (
 from .splits import (
     INFO_NAME,
     CountFiles,
-    ListedShard,
-    attach_counts,
     choose_split,
-    custom_named_shards,
-    label_custom_named,
+    label_shards,
     parse_split,
+    read_info,
+    require_one_split,
     take_slice,
 )
 
@@ -122,11 +121,10 @@ def resolve(
         return search.files_of_split(source, None)
     if isinstance(source, Iterator) and not _is_file_object(source):
         source = list(source)
+    assert count is not None
     files = []
     for term in parse_split(split):
-        whole = search.files_of_split(source, term.name)
-        assert count or term.bounds is None
-        files += take_slice(whole, term, count) if count and term.bounds else whole
+        files += take_slice(search.files_of_split(source, term.name), term, count)
     if not files:
         raise TFRecordError(f"the split {quoted(split)} is empty: it selects no record.")
     return files
@@ -150,18 +148,17 @@ class _Search:
         if not files:
             raise FileNotFoundError("the source is an empty list: it names no file")
         label_partitions(files)
-        if split is not None:
-            label_custom_named(files)
-            files = choose_split(files, split)
-        attach_counts(files)
-        return files
+        label_shards(files, may_be_custom=split is not None)
+        return files if split is None else choose_split(files, split)
 
     def _files(self, source: Any, split: str | None) -> list[File]:
         if isinstance(source, File):
             return [source]
         if _is_file_object(source):
             return [object_file(source)]
-        if _is_data(source):
+        # No path holds a zero byte, and every frame does.
+        is_data = isinstance(source, bytes) and (b"\0" in source or not source)
+        if is_data or isinstance(source, bytearray | memoryview):
             raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
         if isinstance(source, str | bytes | os.PathLike):
             name = _expanded(os.fsdecode(source))
@@ -197,13 +194,6 @@ def _is_file_object(source: object) -> bool:
     # Some classes of path have a `read` too, which gives the whole file as text.
     is_path = isinstance(source, os.PathLike)
     return hasattr(source, "readinto") or (hasattr(source, "read") and not is_path)
-
-
-def _is_data(source: object) -> bool:
-    """No path holds a zero byte, and every frame does."""
-    if isinstance(source, bytes):
-        return b"\0" in source or not source
-    return isinstance(source, bytearray | memoryview)
 
 
 def _resolve_name(system: _System, name: str, split: str | None) -> list[File]:
@@ -250,51 +240,49 @@ def _matching_files(system: _System, pattern: str) -> list[File]:
 
 def _folder_files(system: _System, folder: str, split: str | None) -> list[File]:
     names = set(system.list_folder(folder))
-    listed = _custom_named(system, names)
-    # A template may put the shards in subfolders, which are otherwise left out.
-    for subfolder in {_folder_of(name) for name, shard in listed.items() if "/" in shard.path}:
-        with suppress(FileNotFoundError):
-            names |= listed.keys() & set(system.list_folder(subfolder))
+    by_base_name = {_base_name(name): name for name in names}
+    custom = {}
+    if info := by_base_name.get(INFO_NAME):
+        before, _, after = info.rpartition(INFO_NAME)
+        subfolders = set()
+        for path, labels in read_info(system.file(info)).custom.items():
+            if os.path.isabs(path) or os.pardir in re.split(r"[/\\]", path):
+                raise TFRecordError(
+                    f"the filepathTemplate leads out of the folder, to {quoted(path)}. To read "
+                    "those files, give their own path.",
+                    path=public_name(info),
+                )
+            path = path if is_url(info) else path.replace("/", os.sep)
+            custom[public_name(before + path + after)] = labels
+            subfolders.add(os.path.dirname(path))
+        # A template may put the shards in subfolders, which are otherwise left out.
+        for subfolder in subfolders - {""}:
+            with suppress(FileNotFoundError):
+                inner = system.list_folder(before + subfolder + after)
+                names.update(name for name in inner if public_name(name) in custom)
     files = _record_files(system, names)
     if not files:
         raise _not_found(folder, "The folder holds no record files" + _subfolder_advice(folder))
-    by_public_name = {public_name(name): shard for name, shard in listed.items()}
     for file in files:
-        if shard := by_public_name.get(file.name):
-            file.split, file.records = shard.split, shard.records
-    files = choose_split(files, split, folder=public_name(folder))
+        file.split, file.records = custom.pop(file.name, (None, None))
+    label_shards(files, may_be_custom=False)
+    if split is not None:
+        files = choose_split(files, split, public_name(folder))
+    elif info or "features.json" in by_base_name:
+        require_one_split(files, public_name(folder))
     require_one_set_per_name(file.name for file in files)
     require_all_shards(file.name for file in files)
-    chosen_splits = {file.split for file in files}
-    for name, shard in listed.items():
-        if shard.split in chosen_splits and name not in names:
-            raise MissingShardError(
-                f"missing the shard '{printable(public_name(name))}', which {INFO_NAME} lists. To "
-                "read those that are present, use a glob."
-            )
+    splits = {file.split for file in files}
+    if missing := next((name for name, labels in custom.items() if labels[0] in splits), None):
+        raise MissingShardError(
+            f"missing the shard '{printable(missing)}', which {INFO_NAME} lists. To read those "
+            "that are present, use a glob."
+        )
     return files
-
-
-def _custom_named(system: _System, names: Iterable[str]) -> dict[str, ListedShard]:
-    """The custom-named shards that a dataset_info.json among `names` lists, by their full names."""
-    info = next((name for name in names if _base_name(name) == INFO_NAME), None)
-    if info is None:
-        return {}
-    before, _, after = info.rpartition(INFO_NAME)
-    separator = "/" if is_url(info) else os.sep
-    return {
-        before + shard.path.replace("/", separator) + after: shard
-        for shard in custom_named_shards(system.file(info))
-    }
 
 
 def _base_name(name: str) -> str:
     return os.path.basename(inner_path(name))
-
-
-def _folder_of(name: str) -> str:
-    path = inner_path(name)
-    return name.replace(path, path.removesuffix(os.path.basename(path)), 1)
 
 
 def _record_files(system: _System, names: Iterable[str], wants_tables: bool = False) -> list[File]:

@@ -99,12 +99,7 @@ class LocalFolder:
                 with _naming_lock(path):  # This fails for an open file, before any has moved.
                     os.rename(path, path)
         self._inherit_access(staged, earlier)
-        (name, path), *others = staged.items()
-        if not (others or set(earlier) - {name} or os.path.isdir(path)):
-            with _naming_lock(self.path + name):
-                os.replace(path, self.path + name)
-        else:
-            self._swap(staged, earlier)
+        self._swap(staged, earlier)
         # Make the renames last through a power cut, where the system allows it.
         with suppress(OSError):
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -129,12 +124,14 @@ class LocalFolder:
 
     def _swap(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
         first = next(iter(staged))
+        if len(staged) == 1 and set(earlier) <= {first} and not os.path.isdir(staged[first]):
+            with _naming_lock(self.path + first):  # One file needs no more than one rename.
+                return os.replace(staged[first], self.path + first)
         work = self.path + unique_partial_name(first)
         moves = [(self.path + name, os.path.join(work, name)) for name in earlier]
         moves += [(path, self.path + name) for name, path in staged.items()]
         begun: list[tuple[str, str]] = []
-        if earlier:
-            os.mkdir(work)
+        os.mkdir(work)
         try:
             for source, destination in moves:
                 begun.append((source, destination))  # Ctrl-C may come just after the rename.
@@ -248,49 +245,41 @@ class RemoteFolder:
         return Remote(self._url + name, self._options).file(self._url + name)
 
     def files(self, name: str) -> list[str]:
-        return [inner for inner in self._find(name) if not inner.endswith("/")]
+        found = self._find(name).items()
+        return [inner for inner, is_folder in found if not (is_folder or inner.endswith("/"))]
 
     def first_within(self, names: Iterable[str], locations: Iterable[str]) -> str | None:
         from fsspec.core import get_filesystem_class, split_protocol, strip_protocol
 
-        folders = tuple(f"{self._path}{name}/" for name in names)
-        own = get_filesystem_class(split_protocol(self._url.rpartition("::")[2])[0]).protocol
-        protocols = [own] if isinstance(own, str) else own
-        for location in filter(is_url, locations):
-            # One object has many URLs: `s3://`, `s3a://`, and either behind `simplecache::`.
-            url = location.rpartition("::")[2]
-            is_on_this_system = (split_protocol(url)[0] or "file") in protocols
-            if is_on_this_system and f"{strip_protocol(url)}/".startswith(folders):
-                return location
-        return None
+        def place(url: str) -> str:
+            """One object has many URLs: `s3://`, `s3a://`, and either behind `simplecache::`."""
+            url = url.rpartition("::")[2]
+            return f"{get_filesystem_class(split_protocol(url)[0])}{strip_protocol(url)}/"
+
+        entries = tuple(place(self._url + name) for name in names)
+        return next(
+            (url for url in locations if is_url(url) and place(url).startswith(entries)), None
+        )
 
     def upload(self, local: str, name: str) -> list[str]:
         """Copy a local file or folder to this name. Returns the names of the files."""
-        files = {local: name}
-        if os.path.isdir(local):
-            paths = [os.path.join(top, file) for top, _, files in os.walk(local) for file in files]
-            files = {path: name + path[len(local) :].replace(os.sep, "/") for path in paths}
-        for path, remote in files.items():
-            self._make_parent(remote)
-            self._system.put_file(path, self._path + remote)
+        folder, own = os.path.split(local)
+        files = {file: name + file[len(own) :] for file in LocalFolder(folder).files(own)}
+        for file, remote in files.items():
+            self._system.put_file(os.path.join(folder, file), self._with_parent(remote))
         return list(files.values())
 
     def download(self, name: str, local: str) -> None:
         """Copy a file or a folder that `upload` made."""
-        files = self.files(name)
-        if not files:
-            raise FileNotFoundError(errno.ENOENT, "No such file or folder", self._url + name)
-        for remote in files:
-            path = local + remote[len(name) :]
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+        for remote in self.files(name) or [name]:
+            os.makedirs(os.path.dirname(path := local + remote[len(name) :]), exist_ok=True)
             self._system.get_file(self._path + remote, path)
 
     def remove(self, name: str) -> None:
         """Remove a file or a whole folder, if it exists."""
-        found = self._find(name, with_folders=not self._has_buckets)
-        for inner in sorted(found, reverse=True):  # A folder sorts before what it holds.
+        # A folder sorts before what it holds.
+        for inner, is_folder in sorted(self._find(name).items(), reverse=True):
             with suppress(FileNotFoundError):
-                is_folder = found[inner] and not self._has_buckets
                 (self._system.rmdir if is_folder else self._system.rm_file)(self._path + inner)
         self._made.clear()
 
@@ -353,8 +342,7 @@ class RemoteFolder:
         """Rename a file where the file system can, or else copy it. True if it was copied."""
         from fsspec import AbstractFileSystem
 
-        self._make_parent(destination)
-        paths = self._path + source, self._path + destination
+        paths = self._path + source, self._with_parent(destination)
         # A wrapper's own `mv` may hand the paths on to one that expands globs.
         can_rename = type(self._system).mv is not AbstractFileSystem.mv
         if not can_rename or glob.has_magic("".join(paths)):
@@ -365,29 +353,29 @@ class RemoteFolder:
         self._system.mv(*paths)
         return False
 
-    def _make_parent(self, name: str) -> None:
+    def _with_parent(self, name: str) -> str:
+        """The path of a name, once its folder exists."""
         # An object store has no folders to make, and its `makedirs` would create the bucket.
         folder = _parent(self._path + name)
         if not self._has_buckets and folder not in self._made:
             with suppress(OSError):  # If the folder is really missing, the next step says so.
                 self._system.makedirs(folder, exist_ok=True)
             self._made.add(folder)
+        return self._path + name
 
-    def _find(self, name: str, with_folders: bool = False) -> dict[str, bool]:
-        """Whether each entry at or below this name is a folder."""
-        path = self._path + name
+    def _find(self, name: str) -> dict[str, bool]:
+        """Whether each entry at or below this name is a folder. A marker object is a file."""
         self._system.invalidate_cache()
         try:
-            info = self._system.info(path)
+            if self._system.info(self._path + name)["type"] != "directory":
+                return {name: False}
         except FileNotFoundError:
             return {}
-        if info["type"] != "directory":
-            return {name: False}
-        entries = self._system.find(path, withdirs=with_folders, detail=True)
+        has_folders, start = not self._has_buckets, len(self._path.lstrip("/"))
+        found = self._system.find(self._path + name, withdirs=has_folders, detail=True)
         return {
-            inner.lstrip("/").removeprefix(self._path.lstrip("/")): info["type"] == "directory"
-            for inner, info in entries.items()
-            if with_folders or info["type"] != "directory" or inner.endswith("/")
+            path.lstrip("/")[start:]: has_folders and info["type"] == "directory"
+            for path, info in found.items()
         }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import TFRecordError, message_of, warn
-from ..records.splits import INFO_NAME, shard_lengths
+from ..records.splits import INFO_NAME, read_info
 from ..storage.files import File
 from .description import FEATURES_NAME, Leaf, read_leaves
 from .labels import class_names
@@ -38,7 +38,7 @@ def find_tfds_folder(
     path, *other_paths = {os.path.dirname(file.name) or os.curdir for file in files}
     if other_paths:
         return TfdsFolder()
-    lengths = shard_lengths(files[0].beside(INFO_NAME))
+    lengths = read_info(files[0].beside(INFO_NAME)).lengths
     folder = TfdsFolder(path, {split: sum(each) for split, each in lengths.items() if each})
     description = files[0].beside(FEATURES_NAME)
     if not (description or lengths):

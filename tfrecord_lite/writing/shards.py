@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
+from ..errors import printable
 from ..records.deflate import WINDOW_BITS
 from ..records.index import INDEX_SUFFIX, format_lines
 from ..schema.splits import lengths_of, row_holding, splits_of
 from ..storage.folders import NotRestoredError
-from ..storage.staging import PartialFile, remove_local, send_all
+from ..storage.staging import PartialFile, send_all
 from .targets import Target
 
 _BUFFER_BYTES = 1 << 17
@@ -74,11 +76,11 @@ def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
 
 
 class _Shard:
-    """One file under way, with its index if there are two `files`. A file object has none."""
+    """One file under way, and then its index if it has one. A file object has no `files`."""
 
-    def __init__(self, records: Sink, files: list[PartialFile]) -> None:
-        self.records, self.files = records, files
-        self._index = Sink(files[1].append) if files[1:] else None
+    def __init__(self, sinks: list[Sink], files: list[PartialFile]) -> None:
+        self.sinks, self.files = sinks, files
+        self.records, self._index = sinks[0], sinks[1] if sinks[1:] else None
 
     def add_frame(self, frame: bytes | bytearray) -> None:
         if self._index:
@@ -90,18 +92,15 @@ class _Shard:
             self._index.write(format_lines(splits_of(sizes)[:-1] + self.records.size, sizes))
         self.records.write(data.data)
 
-    def flush(self) -> None:
-        for sink in filter(None, (self.records, self._index)):
-            sink.flush()
-
     def finish(self, sync: bool = True) -> None:
-        with ExitStack() as stack:
-            for file in self.files:
-                stack.callback(file.close)
-            for sink in filter(None, (self.records, self._index)):
+        try:
+            for sink in self.sinks:
                 sink.finish()
             for file in self.files if sync else ():
                 file.append(b"", sync=True)
+        finally:
+            for file in self.files:
+                file.close()
 
 
 class Shards:
@@ -115,18 +114,17 @@ class Shards:
         most_bytes: int | None,
         index: bool,
     ) -> None:
-        self._target, self._compression, self._index = target, compression, index
+        self._target, self._compression = target, compression
         self._count, self._most_bytes = count, most_bytes
+        self._suffixes = ["", INDEX_SUFFIX] if index else [""]
         self._shards: list[_Shard] = []
-        self._records = 0
+        self._records, self._process, self._state = 0, os.getpid(), "is unchanged"
         # Whether unfinished files may hold the only copy of their records.
         self.is_precious = True
-        # Whether publishing has failed in a way that may have left the old files out of place.
-        self.has_touched_target = False
         if not isinstance(target, Target):
             # Not every file object takes a view in place of bytes.
             sink = Sink(lambda data: send_all(target, bytes(data)), compression)
-            self._shards.append(_Shard(sink, []))
+            self._shards.append(_Shard([sink], []))
             return
         names = [f"{target.name}-00000"] if most_bytes else self._checked_names()
         self._mode = target.mode(is_sharded=names != [target.name])
@@ -134,22 +132,30 @@ class Shards:
             for name in names:
                 self._begin(name)
         except BaseException:
-            self.discard()
+            self.is_precious = False
+            self.abandon()
             raise
 
+    def names(self) -> list[str]:
+        if not isinstance(self._target, Target):
+            return []
+        return self._target.names(len(self._shards) if self._most_bytes else self._count)
+
+    def paths(self) -> list[str]:
+        return [self._target.shown(name) for name in self.names()]
+
     def _checked_names(self) -> list[str]:
-        names = self.names()
-        if names != [self._target.name]:  # `Writer` has checked that one.
+        if (names := self.names()) != [self._target.name]:  # `Writer` has checked that one.
             self._target.require_room(names)
-        if self._index:
+        if INDEX_SUFFIX in self._suffixes:
             self._target.require_room_for_indexes(names)
         return names
 
     def _begin(self, name: str) -> None:
-        files = [PartialFile(self._target.partial_path(name), self._mode)]
-        if self._index:
-            files.append(PartialFile(self._target.partial_path(name + INDEX_SUFFIX), self._mode))
-        self._shards.append(_Shard(Sink(files[0].append, self._compression), files))
+        paths = (self._target.partial_path(name + suffix) for suffix in self._suffixes)
+        records, *index = files = [PartialFile(path, self._mode) for path in paths]
+        sinks = [Sink(records.append, self._compression), *(Sink(file.append) for file in index)]
+        self._shards.append(_Shard(sinks, files))
 
     def _with_room_for(self, size: int, most_bytes: int) -> _Shard:
         """A record that is larger than a shard gets one to itself."""
@@ -167,92 +173,72 @@ class Shards:
 
     def frame_adder(self) -> Callable[[bytes | bytearray], None]:
         """`add_frame`, or its last step if there is no shard to choose and no index to keep."""
-        is_plain = not (self._count or self._most_bytes or self._index)
+        is_plain = not (self._count or self._most_bytes or INDEX_SUFFIX in self._suffixes)
         return self._shards[0].records.write if is_plain else self.add_frame
 
     def add_frames(self, data: Bytes, bounds: Offsets) -> None:
         """Frames that lie end to end."""
-        if self._most_bytes:
-            self._fill(data, bounds, self._most_bytes)
-        elif len(self._shards) == 1:
-            self._shards[0].add_frames(data[bounds[0] : bounds[-1]], lengths_of(bounds))
-        else:
-            self._add_in_turn(data, Spans(bounds[:-1], lengths_of(bounds)))
-        self._records += len(bounds) - 1
-
-    def _fill(self, data: Bytes, bounds: Offsets, most_bytes: int) -> None:
-        sizes, used = lengths_of(bounds), self._shards[-1].records.size
-        for start, end in pairwise(cuts_by_size(bounds, most_bytes, used)):
-            if start < end:
+        sizes, count = lengths_of(bounds), len(self._shards)
+        if most_bytes := self._most_bytes:
+            cuts = cuts_by_size(bounds, most_bytes, self._shards[-1].records.size)
+            for start, end in pairwise(dict.fromkeys(cuts)):
                 shard = self._with_room_for(int(sizes[start]), most_bytes)
                 shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
-
-    def _add_in_turn(self, data: Bytes, frames: Spans) -> None:
-        count = len(self._shards)
-        for first in range(min(count, len(frames))):
-            own = frames[first::count]
-            self._shards[(self._records + first) % count].add_frames(join(data, own), own.lengths)
-
-    def names(self) -> list[str]:
-        if not isinstance(self._target, Target):
-            return []
-        return self._target.names(len(self._shards) if self._most_bytes else self._count)
-
-    def paths(self) -> list[str]:
-        return [self._target.shown(name) for name in self.names()]
-
-    def partial_paths(self) -> list[str]:
-        return [file.path for shard in self._shards for file in shard.files if file.is_in_place()]
-
-    def discard(self) -> None:
-        self.salvage()  # This closes the files, without which Windows cannot remove them.
-        for path in self.partial_paths():
-            remove_local(path)
-        if isinstance(self._target, Target):
-            self._target.release()
+        elif count == 1:
+            self._shards[0].add_frames(data[bounds[0] : bounds[-1]], sizes)
+        else:
+            for first in range(min(count, len(sizes))):
+                own = Spans(bounds[:-1], sizes)[first::count]
+                shard = self._shards[(self._records + first) % count]
+                shard.add_frames(join(data, own), own.lengths)
+        self._records += len(sizes)
 
     def _open_shards(self) -> list[_Shard]:
         return self._shards[-1:] if self._most_bytes else self._shards
 
     def flush(self) -> None:
         for shard in self._open_shards():
-            shard.flush()
-        self._flush_file_object()
-
-    def _flush_file_object(self) -> None:
+            for sink in shard.sinks:
+                sink.flush()
         if hasattr(self._target, "flush"):
             self._target.flush()
 
-    def finish(self, sync: bool = True) -> None:
-        for shard in self._open_shards():
-            shard.finish(sync)
-        self._flush_file_object()
-
-    def salvage(self) -> bool:
-        """Write out what can still be written after a failure. True if that was everything."""
-        saved = 0
-        for shard in self._open_shards():
-            with suppress(OSError, ValueError):
-                shard.finish(sync=False)
-                saved += 1
-        with suppress(OSError, ValueError):
-            self._flush_file_object()
-        return saved == len(self._open_shards())
-
     def publish(self) -> None:
+        for shard in self._open_shards():
+            shard.finish()
         if not isinstance(self._target, Target):
-            return
+            return self.flush()
         # With `most_bytes`, only now are the names known.
         names = self._checked_names() if self._most_bytes else self.names()
         partials = {
             name + suffix: file.path
             for name, shard in zip(names, self._shards, strict=True)
-            for suffix, file in zip(("", INDEX_SUFFIX), shard.files, strict=False)
+            for suffix, file in zip(self._suffixes, shard.files, strict=True)
         }
         try:
             self._target.publish(partials, is_synced=True)
         except BaseException as error:
-            self.has_touched_target = isinstance(error, NotRestoredError) or not (
-                self._target.is_local and isinstance(error, OSError)
-            )
+            if isinstance(error, NotRestoredError) or not self._target.is_local:
+                self._state = "may be incomplete"
             raise
+
+    def abandon(self) -> str | None:
+        """Save what can still be written, or discard it all. Returns what the user should know."""
+        if os.getpid() != self._process:  # A forked child has only a copy of the buffers.
+            return None
+        if not isinstance(self._target, Target):
+            with suppress(OSError, ValueError):
+                self.publish()
+                return None
+            return "the last records have not reached its file." if self.is_precious else None
+        for shard in self._open_shards():
+            with suppress(OSError):
+                shard.finish(sync=False)
+        paths = [file.path for shard in self._shards for file in shard.files if file.is_in_place()]
+        if self.is_precious and paths:
+            others = f" and {len(paths) - 1} more beside it" if len(paths) > 1 else ""
+            return f"its target {self._state}. What it wrote is in {printable(paths[0])}{others}."
+        for path in paths:
+            os.remove(path)
+        self._target.release()
+        return None

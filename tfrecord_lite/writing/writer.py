@@ -16,7 +16,7 @@ from ..codec.encode.encoder import Encoder
 from ..codec.encode.values import BYTES_TYPES
 from ..codec.wire.frames import frame
 from ..codec.wire.spans import Bytes, Offsets
-from ..errors import SchemaError, printable
+from ..errors import SchemaError
 from ..records.block_size import keep_freed_memory
 from ..records.compression import to_compression
 from ..records.names import compression_by_name
@@ -93,7 +93,7 @@ class Writer:
             destination = self._own_file = open(destination, "wb", buffering=0)  # noqa: SIM115
         keep_freed_memory()
         self._shards = Shards(destination, compression, shards, max_shard_bytes, index)
-        self._abandon = weakref.finalize(self, _abandon, self._shards, self._own_file, os.getpid())
+        self._abandon = weakref.finalize(self, _abandon, self._shards, self._own_file)
         self._add_frame = self._shards.frame_adder()
         self._lock = threading.RLock()
         # Why nothing can be written now. A write counts as failed until it is through, so that a
@@ -218,7 +218,6 @@ class Writer:
             try:
                 self._begin()
                 self._encoder.finish()
-                self._shards.finish()
                 self._shards.publish()
             except BaseException:
                 self._give_up()
@@ -293,23 +292,10 @@ def _torn_error() -> Exception:
     return OSError("an earlier write failed part-way, so the output cannot be completed")
 
 
-def _abandon(shards: Shards, own_file: IO[bytes] | None, owner: int) -> None:
-    if os.getpid() != owner:  # A forked child has a copy of the buffers, and no business with them.
-        return
-    is_all_saved = shards.salvage()
+def _abandon(shards: Shards, own_file: IO[bytes] | None) -> None:
+    consequence = shards.abandon()
     if own_file:
         own_file.close()
-    paths = shards.partial_paths()
-    if not shards.is_precious:
-        shards.discard()
-    elif paths:
-        state = "may be incomplete" if shards.has_touched_target else "is unchanged"
-        others = f" and {len(paths) - 1} more beside it" if len(paths) > 1 else ""
-        _warn(f"its target {state}. What it wrote is in {printable(paths[0])}{others}.")
-    elif not is_all_saved and not shards.names():
-        _warn("the last records have not reached its file.")
-
-
-def _warn(consequence: str) -> None:
-    # The user's `with` or `close` lies above `_abandon`, its finalizer, `_give_up` and its caller.
-    warnings.warn(f"the writer did not get to close, so {consequence}", stacklevel=6)
+    if consequence:
+        # The user's `with` or `close` lies above the finalizer, `_give_up` and its caller.
+        warnings.warn(f"the writer did not get to close, so {consequence}", stacklevel=5)
