@@ -92,7 +92,7 @@ _LAZY_MODULES = {
     "encode_sequence_example": "codec.encode.encoder",
     "infer_schema": "reading.api",
     "load": "reading.api",
-    "mix": "order.mixing",
+    "mix": "order.shuffling",
     "nest": "tfds.description",
     "parse_tensor": "codec.arrays.tensors",
     "preview": "previews",
@@ -113,7 +113,7 @@ if _typing.TYPE_CHECKING:
     from .codec.encode.encoder import encode_example, encode_sequence_example
     from .conversion.api import convert
     from .integrity import build_index, repair, verify
-    from .order.mixing import mix
+    from .order.shuffling import mix
     from .previews import preview
     from .reading.api import (
         count_records,

@@ -6,15 +6,18 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tfrecord_lite.order.division import Group, Schedule, Share, WorkerId
-from tfrecord_lite.order.shuffling import ComputedPermutation, Purpose, generator, permutation
-from tfrecord_lite.order.streams import (
+from tfrecord_lite.order.division import (
+    Group,
+    Schedule,
+    Share,
+    WorkerId,
     bundles,
     deal_files,
     record_ranges,
     stream_bounds,
     worker_groups,
 )
+from tfrecord_lite.order.shuffling import ComputedPermutation, Purpose, generator, permutation
 
 RULES = list(product([False, True], repeat=2))
 

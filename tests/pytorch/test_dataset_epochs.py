@@ -99,4 +99,4 @@ def test_workers_take_turns_across_short_epochs_and_share_their_counts(tmp_path)
     loader = TFRecordLoader(paths, SCHEMA, **options)
     assert sorted(flat(flat(batches(loader) for _ in range(8)))) == list(range(32))
     batches(loader)
-    assert 4 in [loader._core.reader.seen_counts[file] for file in range(8)]
+    assert 4 in [loader._reader.seen_counts[file] for file in range(8)]

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..schema.dtypes import Array
-from .division import UNCOUNTED, Group, Schedule, Share, WorkerId
+from . import division
+from .division import UNCOUNTED, Group, RecordRange, Schedule, Share, WorkerId
 from .records import MAX_SHUFFLED_RECORDS, RecordOrder
 from .shuffling import file_order
-from .streams import RecordRange, deal_files, record_ranges, stream_bounds, worker_groups
 
 
 class Start(NamedTuple):
@@ -150,7 +150,8 @@ class EpochPlan:
         return share, (order.records_at(first + some) for some in share.positions(at_a_time))
 
     def groups(self, schedule: Schedule, workers: int) -> list[Group]:
-        return worker_groups(schedule, workers, 1 if self.is_one_stream else len(self.file_sizes))
+        files = 1 if self.is_one_stream else len(self.file_sizes)
+        return division.worker_groups(schedule, workers, files)
 
     def streamed(self, start: Start, worker: int, workers: int) -> tuple[Share, StreamPlan]:
         """A worker's batches, and the stream that they are taken from."""
@@ -170,7 +171,7 @@ class EpochPlan:
         is_first = own == next(member for member in group.members if member.rank == self.rank)
         end = (group.records if is_limited else UNCOUNTED) if is_first else None
         if self.steps_per_epoch is not None:
-            files = deal_files(self.file_sizes, len(groups))[number]
+            files = division.deal_files(self.file_sizes, len(groups))[number]
             before = replace(schedule, total=step * schedule.step_size)
             first = replace(group, schedule=before).records
             return share, StreamPlan(list(map(RecordRange, files)), number, first, end, None)
@@ -178,6 +179,6 @@ class EpochPlan:
         if self.counts is None:  # There is one group.
             return share, StreamPlan(list(map(RecordRange, files)), number, 0, end, None)
         needs = [each.records for each in groups]
-        low, high = stream_bounds(needs, sum(self.counts), self.seed is not None)[number:][:2]
-        ranges = record_ranges(files, self.counts, low, high)
-        return share, StreamPlan(ranges, number, 0, end, high - low)
+        bounds = division.stream_bounds(needs, sum(self.counts), self.seed is not None)
+        ranges = division.record_ranges(files, self.counts, bounds[number], bounds[number + 1])
+        return share, StreamPlan(ranges, number, 0, end, bounds[number + 1] - bounds[number])

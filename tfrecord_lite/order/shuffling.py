@@ -7,11 +7,18 @@ change what it returns.
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
+from typing import TypeVar
 
 import numpy as np
 
+from ..arguments import optional_number, to_weights
 from ..schema.dtypes import Array
+
+_Item = TypeVar("_Item")
+_DRAWS_AT_A_TIME = 1024
 
 
 class Purpose(IntEnum):
@@ -30,6 +37,11 @@ def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.RandomSt
     """RandomState is the only generator whose streams NumPy keeps the same in every version."""
     words = [half for number in (seed, *counters) for half in divmod(number % 2**64, 2**32)]
     return np.random.RandomState([int(purpose), *words])
+
+
+def seed_or_new(seed: int | None) -> int:
+    checked = optional_number("seed", seed, least=None)
+    return int.from_bytes(os.urandom(8), "little") if checked is None else checked
 
 
 def number_dtype(count: int) -> type[np.uint32 | np.int64]:
@@ -86,3 +98,44 @@ def file_order(files: list[int], seed: int | None, *counters: int) -> list[int]:
         return files
     order = permutation(len(files), generator(seed, Purpose.FILES, *counters))
     return [files[place] for place in order.tolist()]
+
+
+def mix(
+    iterables: Iterable[Iterable[_Item]], weights: Sequence[float], *, seed: int | None = None
+) -> Iterator[_Item]:
+    """Draw each item from one of the iterables, chosen by weight.
+
+    One that ends drops out and the rest go on. One of weight 0 is never drawn from.
+
+    Args:
+        iterables: The sources, such as the results of `read`.
+        weights: One for each source. They need not sum to 1.
+        seed: Fixes the draws. With None, each call has new ones.
+
+    Returns:
+        An iterator over the items of the sources.
+
+    Raises:
+        ValueError: If the weights do not match the sources, are negative, or are all zero.
+
+    Example:
+        >>> sorted(tfr.mix(["ab", "c"], [3, 1], seed=0))
+        ['a', 'b', 'c']
+    """
+    sources = list(iterables)
+    shares = to_weights(weights, len(sources), "iterables")
+    return _draw(list(map(iter, sources)), shares, generator(seed_or_new(seed), Purpose.MIX))
+
+
+def _draw(
+    iterators: list[Iterator[_Item]], shares: np.ndarray, random: np.random.RandomState
+) -> Iterator[_Item]:
+    while shares.any():
+        choices = random.choice(len(shares), _DRAWS_AT_A_TIME, p=shares / shares.sum())
+        for choice in choices.tolist():
+            try:
+                item = next(iterators[choice])
+            except StopIteration:
+                shares[choice] = 0
+                break
+            yield item

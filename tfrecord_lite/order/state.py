@@ -1,6 +1,9 @@
-"""A loader's place in its data as JSON, and the check that a saved one still applies.
+"""A loader's place in its data: how loops move it, and the state in which it is saved.
 
-Version 2 has these keys. Version 1, which release 0.1 wrote, lacks the last two.
+A *loop* over a loader moves it to the next epoch, whether it ends or is left early. A *look* is a
+loop that takes only its first batch, as `next(iter(loader))` does.
+
+A state of version 2 has these keys. Version 1, from release 0.1, lacks the last two.
 
     version, epoch
     position         How many records of the epoch all ranks have taken, in whole steps.
@@ -18,12 +21,94 @@ Version 2 has these keys. Version 1, which release 0.1 wrote, lacks the last two
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from .epochs import EpochPlan, Start
 
 _VERSION = 2
 _OPTIONAL_KEYS = ("weights", "steps_per_epoch", "group_by_length", "batch_size")
+_MAX_LOOKS = 10
+
+
+@dataclass(eq=False)
+class Loop:
+    """One loop over a loader.
+
+    Attributes:
+        choice: Which choice of an epoch it follows. After a later choice, it no longer counts.
+        batches: How many it has taken.
+        position: Where the last of them ended, or None before the first.
+        is_open: Whether it can still take batches.
+    """
+
+    start: Start
+    choice: int
+    batches: int = 0
+    position: int | None = None
+    is_open: bool = False
+
+
+class Place:
+    """Where a loader is. It follows the loops over that."""
+
+    def __init__(self, plan: EpochPlan) -> None:
+        self._plan, self._choice, self._looks = plan, 0, 0
+        # The loop that was begun or used last, and the last that was more than a look.
+        self._latest = self._running = Loop(Start(), 0)
+
+    @property
+    def present(self) -> Loop:
+        """The loop whose place a saved state has. After a look inside a loop, the outer one."""
+        is_after_look = self._latest.batches == 1 and not self._latest.is_open
+        is_running = self._running.is_open and self._running.choice == self._choice
+        return self._running if is_after_look and is_running else self._latest
+
+    def begin(self) -> Loop:
+        last, is_alone = self._latest, self._plan.division.ranks == 1
+        self._looks += last.batches == 1
+        if self._looks + 1 >= _MAX_LOOKS and self._plan.seed is not None and not is_alone:
+            raise ValueError(
+                f"only the first batch has been taken {self._looks} times in a row, and it was the "
+                "same batch: on several ranks, that does not start a new epoch, since one rank "
+                "often does it alone. Keep one iterator, or call set_epoch(n) before each."
+            )
+        moves_on = last.batches > 1 or (last.batches == 1 and self._looks > 1 and is_alone)
+        start = self._plan.start_of(last.start.epoch + 1, last.start) if moves_on else last.start
+        self._latest = Loop(start, self._choice, is_open=True)
+        return self._latest
+
+    def advance(self, this: Loop, position: int | None = None) -> None:
+        """Note that the loop takes a batch."""
+        this.batches, this.position = this.batches + 1, position
+        if this.choice == self._choice:
+            self._latest = this
+            if this.batches > 1:
+                self._running, self._looks = this, 0
+
+    def end(self, this: Loop) -> None:
+        """Note that the loop has asked for a batch after the last."""
+        if this.choice == self._choice:
+            self.move_to(self._plan.start_of(this.start.epoch + 1, this.start))
+
+    def move_to(self, start: Start) -> None:
+        self._choice, self._looks = self._choice + 1, 0
+        self._latest = Loop(start, self._choice)
+
+    def set_epoch(self, epoch: int, reaches_waiting: bool = False) -> None:
+        """Naming the present epoch keeps a restored position, and a running loop still counts.
+
+        With `reaches_waiting`, this also changes a loop that is begun but has given no batch.
+        """
+        last = self._latest
+        is_waiting = reaches_waiting and last.is_open and not last.batches
+        if epoch == last.start.epoch:
+            self._latest, self._looks = last if is_waiting else Loop(last.start, self._choice), 0
+        elif not is_waiting:
+            self.move_to(self._plan.start_of(epoch, last.start))
+        # A restored loader that is cycled beside a longer one is some epochs ahead of its trainer.
+        elif not (last.start.position and epoch < last.start.epoch):
+            last.start, self._looks = self._plan.start_of(epoch, last.start), 0
 
 
 def save_state(

@@ -24,8 +24,7 @@ from ..codec.encode.values import leaves
 from ..conversion.formats.images import LABEL_KEYS
 from ..errors import Hint, Message, SchemaError, TFRecordError, did_you_mean, listing, quoted
 from ..inference.values import content_of
-from ..reading.damage import Reporter
-from ..reading.options import CheckOptions, Settings, to_settings
+from ..reading.options import CheckOptions, Reporter, Settings, to_settings
 from ..reading.reader import Reader
 from ..reading.sources import AnySource, open_source
 from ..records.blocks import BlockCursor

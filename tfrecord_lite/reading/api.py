@@ -29,7 +29,6 @@ from ..records.numbered import Records
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import peeking
 from ..storage.parallel import ordered_map
-from .batching import in_batches
 from .collate import (
     Collator,
     Transform,
@@ -39,9 +38,8 @@ from .collate import (
     to_keys,
     with_origin,
 )
-from .damage import Reporter
-from .options import CheckOptions, ReadOptions, Settings, to_settings
-from .reader import Reader, decoded_blocks
+from .options import CheckOptions, ReadOptions, Reporter, Settings, to_settings
+from .reader import Reader, decoded_blocks, in_batches
 from .sources import AnySource, OpenSource, is_inferred, open_source, require_repeatable
 
 if sys.version_info >= (3, 11):
@@ -117,7 +115,7 @@ def read(
         >>> list(tfr.read("train.tfrecord", {"name": tfr.FixedLenFeature([], str)}, limit=2))
         [{'name': 'n0'}, {'name': 'n1'}]
     """
-    settings, opened = prepare(source, options)
+    settings, opened = _prepare(source, options)
     require_callable("transform", transform)
     checked: Any = schema if is_message_class(schema) else _checked_schema(schema)
     is_stored = is_inferred(checked) and not opened.parts
@@ -179,7 +177,7 @@ def read_batches(
         >>> batch["scores"].shape, batch["tokens"].to_list()
         ((3, 2), [[0], [0, 1], [0, 1, 2]])
     """
-    settings, opened = prepare(source, options)
+    settings, opened = _prepare(source, options)
     batch_size = whole_number("batch_size", batch_size, least=1)
     sample, ragged = optional_number("sample", sample, least=1), to_keys(ragged)
     schema = _checked_schema(schema)
@@ -224,7 +222,7 @@ def load(
         >>> tfr.load("train.tfrecord", ["label"], limit=3)
         {'label': array([0, 1, 2])}
     """
-    settings, opened = prepare(source, options)
+    settings, opened = _prepare(source, options)
     if settings.epochs is None:
         raise ValueError("load cannot take epochs=None: the data would never end")
     schema, reader = _checked_schema(schema), Reader(opened.data, settings)
@@ -257,7 +255,7 @@ def read_records(source: AnySource, **options: Unpack[ReadOptions]) -> Iterator[
         >>> tfr.decode_example(payload)["name"]
         [b'n0']
     """
-    settings, opened = prepare(source, options)
+    settings, opened = _prepare(source, options)
     if options.get("origin"):
         raise ValueError("origin=True adds keys, and payloads have none: use read")
     return _records(opened, PayloadDecoder(), settings)
@@ -284,7 +282,7 @@ def count_records(
         >>> tfr.count_records("train.tfrecord"), tfr.count_records("train.tfrecord", stop_at=10)
         (100, 10)
     """
-    settings, opened = prepare(source, options)
+    settings, opened = _prepare(source, options)
     stop_at = optional_number("stop_at", stop_at)
     if settings.epochs is None and stop_at is None:
         raise ValueError("count_records cannot take epochs=None: the data would never end")
@@ -358,13 +356,13 @@ def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) ->
         >>> next(tfr.tf_record_iterator("train.tfrecord", ["name"]))
         {'name': [b'n0']}
     """
-    settings, opened = prepare(filename, {})
+    settings, opened = _prepare(filename, {})
     decoder = SchemalessDecoder(name_filter(names), wants_lists=False)
     records = _records(opened, decoder, settings)
     return ({key: value for key, value in record.items() if len(value)} for record in records)
 
 
-def prepare(source: AnySource, options: Any) -> tuple[Settings, OpenSource]:
+def _prepare(source: AnySource, options: Any) -> tuple[Settings, OpenSource]:
     """Check a reading call's options and find its files, before its first record is asked for."""
     settings = to_settings(options)
     opened = open_source(source, settings)

@@ -25,8 +25,7 @@ from ..schema.dtypes import Array
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import File, Location
 from .collate import Collator, Transform, empty, require_callable, require_keys, sample_of, to_keys
-from .damage import Reporter
-from .options import DatasetOptions, Settings, to_settings
+from .options import DatasetOptions, Reporter, Settings, to_settings
 from .reader import Reader
 from .sources import AnySource, Opened, OpenSource, Part, open_part, open_source
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..arguments import optional_number, to_weights, whole_number
-from ..codec.decode.decoder import Decoded
 from ..errors import CorruptRecordError, SchemaError, quoted
 from ..inference.schemas import is_declared, to_names
 from ..order.division import Schedule
 from ..order.epochs import EpochPlan, Start
-from ..order.passes import Pass, Passes
-from ..order.state import restore_state, save_state
+from ..order.state import Loop, Place, restore_state, save_state
 from ..progress import Progress
 from ..records.decoding import decode_events, sizer_for
 from ..records.frame_reader import raise_damage
@@ -25,11 +23,8 @@ from ..records.numbered import Records, fingerprint
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from ..schema.schema import SchemaLike
-from ..storage.parallel import ordered_map
-from .batching import slice_runs
 from .collate import Transform
-from .damage import Reporter
-from .options import LoaderOptions, Settings, to_settings
+from .options import LoaderOptions, Reporter, Settings, to_settings
 from .reader import Reader
 from .sources import (
     AnySource,
@@ -105,6 +100,10 @@ class Loader:
         [60, 40]
     """
 
+    # The processes that make batches, and the last state that was loaded with the start it gave.
+    _workers = 1
+    _loaded: tuple[Mapping[str, Any], Start | None] = {}, None
+
     def __init__(
         self,
         source: AnySource | Sequence[AnySource],
@@ -127,12 +126,58 @@ class Loader:
         sample: int | None = 1000,
         **options: Unpack[LoaderOptions],
     ) -> None:
-        self._core = LoaderCore(**arguments_of(locals()))
+        if seed is None:
+            raise ValueError(
+                "seed=None is refused: ranks, workers and a resumed run must agree on the order"
+            )
+        for name in _REFUSED.keys() & options.keys():
+            raise ValueError(f"{name} is refused: {_REFUSED[name]}")
+        settings = replace(to_settings(options, LoaderOptions), shuffle=shuffle, seed=seed)
+        # A callable stays here, out of the reader, since it need not be picklable.
+        self._on_error, settings.on_error = settings.on_error, "skip" if settings.skips else "raise"
+        ranks = whole_number("world_size", 1 if world_size is None else world_size, least=1)
+        if rank is None and ranks > 1:
+            raise ValueError("world_size needs a rank: the number of this process, from 0")
+        if not (rank := whole_number("rank", rank or 0)) < ranks:
+            raise ValueError(f"rank {rank} is not below the world_size of {ranks}")
+        batch_size = whole_number("batch_size", batch_size, least=1)
+        plan = EpochPlan(Schedule(batch_size, ranks, bool(drop_last), bool(equal_steps)), rank)
+        plan.steps_per_epoch = optional_number("steps_per_epoch", steps_per_epoch, least=1)
+        if steps_per_epoch is not None and settings.limit is not None:
+            raise ValueError("limit and steps_per_epoch both set an epoch's length: give one")
+        if not (group_by_length is None or isinstance(group_by_length, str)):
+            raise TypeError(f"group_by_length is the name of a key, not {group_by_length!r}")
+        sample = optional_number("sample", sample, least=1)
+        schema = to_names(schema) if is_inferred(schema) else schema  # It may be an iterator.
+        sources = _open_sources(source, weights, settings, plan)
+        opened = next(iter(sources.values()))
+        self._can_stream = weights is None and group_by_length is None and not opened.parts
+        if self._can_stream:
+            self._reader = Reader(opened.data, settings, plan)
+            if self._reader.damage and not settings.skips:
+                raise self._reader.damage[0]
+            opened = OpenSource(self._reader.source)
+        else:
+            opened, damage = _by_number(sources, schema, settings, sample, plan, group_by_length)
+            self._reader, schema = Reader(opened.data, settings, plan), None
+            self._reader.damage = damage
+        if steps_per_epoch is not None and plan.sizes == [0]:
+            raise ValueError("the source is empty: it has no record to fill steps_per_epoch with")
+        self._collator = opened.collator(
+            schema,
+            settings,
+            sample,
+            transform,
+            ragged,
+            batch_transform=batch_transform,
+            stack=stack,
+        )
+        self._plan, self._place, self._length_key = plan, Place(plan), group_by_length
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
         self._settle_rank()
-        return self._core.whole_epoch().steps(self._core.plan.rank)
+        return self._reader.whole_epoch().steps(self._plan.rank)
 
     def set_epoch(self, epoch: int, *, skip_batches: int | None = None) -> None:
         """Choose the epoch of the next loop.
@@ -154,12 +199,12 @@ class Loader:
             1
         """
         self._settle_rank()
-        epoch, plan, passes = whole_number("epoch", epoch), self._core.plan, self._core.passes
+        epoch, plan, place = whole_number("epoch", epoch), self._plan, self._place
         if skip_batches is None:
-            return passes.set_epoch(epoch)
-        start = plan.start_of(epoch, passes.present.start)
+            return place.set_epoch(epoch)
+        start = plan.start_of(epoch, place.present.start)
         position = plan.schedule(start).position_after(whole_number("skip_batches", skip_batches))
-        passes.move_to(start._replace(position=position))
+        place.move_to(start._replace(position=position))
 
     def state_dict(self) -> dict[str, Any]:
         """Save the place after the last batch that the loop received.
@@ -176,9 +221,9 @@ class Loader:
             16
         """
         self._settle_rank()
-        core, this = self._core, self._core.passes.present
+        this = self._place.present
         position = this.start.position if this.position is None else this.position
-        return save_state(core.plan, core.choices, self._workers, this.start, position)
+        return save_state(self._plan, self._choices, self._workers, this.start, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop go on from a saved place.
@@ -201,216 +246,50 @@ class Loader:
             [40]
         """
         self._settle_rank()
-        self._restore(state)
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        core = self._core
-        core.passes.move_to(restore_state(core.plan, core.choices, self._workers, state))
+        start = restore_state(self._plan, self._choices, self._workers, state)
+        self._place.move_to(start)
+        self._loaded = dict(state), start
 
     def __iter__(self) -> Iterator[Any]:
         self._settle_rank()
-        return self._one_pass(self._core.passes.begin())
+        return self._batches(self._place.begin())
 
-    def _one_pass(self, this: Pass) -> Generator[Any]:
-        core, start = self._core, this.start
+    def _batches(self, loop: Loop) -> Generator[Any]:
         try:
-            core.prepare(start, self._workers)
-            schedule = core.plan.schedule(start)
-            with (
-                Reporter(core.on_error) as report,
-                Progress(core.reader.settings.progress) as progress,
-                closing(self._steps(start, report)) as steps,
-            ):
-                for error in core.reader.damage:
-                    report(error)
+            self._reader.prepare(loop.start, self._workers)  # Here, and not in each worker.
+            self._plan.require_no_loss(loop.start)
+            schedule = self._plan.schedule(loop.start)
+            with closing(self._reported(self._steps(loop.start))) as steps:
                 for step, (size, batch) in enumerate(steps, 1):
                     if size:
-                        core.passes.advance(this, schedule.position_after(step))
-                        progress.add(size)
+                        self._place.advance(loop, schedule.position_after(step))
                         yield batch
-            core.passes.end(this)
+            self._place.end(loop)
         finally:
-            this.is_open = False
+            loop.is_open = False
 
-    def _steps(
-        self, start: Start, report: Callable[[CorruptRecordError], None]
-    ) -> Generator[tuple[int, Any]]:
-        """The size and the batch of each step. One whose records were all skipped has size 0."""
-        return self._core.steps(start, report)
+    def _steps(self, start: Start) -> Generator[tuple[int, Any] | CorruptRecordError]:
+        return self._reader.steps(self._collator, start)
 
-    @property
-    def _workers(self) -> int:
-        return 1
+    def _reported(self, steps: Generator[Any]) -> Generator[tuple[int, Any]]:
+        """The sizes and batches among the `steps`, with progress. The errors go to `on_error`."""
+        progress = Progress(self._reader.settings.progress)
+        with Reporter(self._on_error) as report, progress, closing(steps):
+            for step in report.without_errors(steps):
+                progress.add(step[0])
+                yield step
+
+    @cached_property
+    def _choices(self) -> dict[str, Any]:
+        """What a saved state must agree on, apart from the plan."""
+        reader, names = self._reader, ("seed", "shuffle", "shuffle_buffer")
+        records = None if self._can_stream else reader.records
+        files = fingerprint(reader.files) if records is None else records.describe()
+        options = {name: getattr(reader.settings, name) for name in names}
+        return {"files": files, **options, "group_by_length": self._length_key}
 
     def _settle_rank(self) -> None:
         """For a subclass whose rank may be known only after it is made."""
-
-
-def arguments_of(variables: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of an `__init__`, from its `locals()`, to pass them on."""
-    others = ("self", "__class__", "options")
-    arguments: dict[str, Any] = {k: v for k, v in variables.items() if k not in others}
-    return arguments | dict(variables["options"])
-
-
-class LoaderCore:
-    """What `Loader` and the classes for PyTorch share: the opened source, and the epoch."""
-
-    def __init__(
-        self,
-        source: Any,
-        schema: Any,
-        *,
-        batch_size: int,
-        shuffle: bool,
-        seed: int | None,
-        drop_last: bool,
-        equal_steps: bool,
-        rank: int | None,
-        world_size: int | None,
-        weights: Sequence[float] | None,
-        steps_per_epoch: int | None,
-        group_by_length: str | None,
-        **options: Any,
-    ) -> None:
-        names = "transform", "batch_transform", "stack", "ragged"
-        collating = {name: options.pop(name) for name in names}
-        sample = optional_number("sample", options.pop("sample"), least=1)
-        _refuse_what_breaks_order(seed, options)
-        settings = replace(to_settings(options, LoaderOptions), shuffle=shuffle, seed=seed)
-        # A callable stays here, out of the reader, since it need not be picklable.
-        self.on_error, settings.on_error = settings.on_error, "skip" if settings.skips else "raise"
-        rank, world_size = checked_rank(rank, world_size)
-        batch_size = whole_number("batch_size", batch_size, least=1)
-        division = Schedule(batch_size, world_size, bool(drop_last), bool(equal_steps))
-        plan = self.plan = EpochPlan(division, rank)
-        plan.steps_per_epoch = optional_number("steps_per_epoch", steps_per_epoch, least=1)
-        if steps_per_epoch is not None and settings.limit is not None:
-            raise ValueError("limit and steps_per_epoch both set an epoch's length: give one")
-        if not (group_by_length is None or isinstance(group_by_length, str)):
-            raise TypeError(f"group_by_length is the name of a key, not {group_by_length!r}")
-        self._length_key, self.passes = group_by_length, Passes(plan)
-        schema = to_names(schema) if is_inferred(schema) else schema  # It may be an iterator.
-        sources = _open_sources(source, weights, settings, plan)
-        damage: list[CorruptRecordError] = []
-        opened = next(iter(sources.values()))
-        self._is_plain = weights is None and group_by_length is None and not opened.parts
-        if not self._is_plain:
-            opened = self._by_number(sources, schema, settings, sample, damage)
-        reader = self.reader = Reader(opened.data, settings, plan)
-        reader.damage += damage
-        if reader.damage and not settings.skips:
-            raise reader.damage[0]
-        if steps_per_epoch is not None and plan.sizes == [0]:
-            raise ValueError("the source is empty: it has no record to fill steps_per_epoch with")
-        if self._is_plain:
-            opened = OpenSource(reader.source)
-        self.collator = opened.collator(
-            schema if self._is_plain else None, settings, sample, **collating
-        )
-
-    def _by_number(
-        self,
-        sources: dict[int, OpenSource],
-        schema: Any,
-        settings: Settings,
-        sample: int | None,
-        damage: list[CorruptRecordError],
-    ) -> OpenSource:
-        """Open the sources of a loader that cannot stream, and tell the plan their sizes."""
-        if settings.shuffle_buffer is not None:
-            raise ValueError(
-                "shuffle_buffer is for streamed files. A mixture and length groups are shuffled "
-                "over all their records: pass shuffle=True."
-            )
-        is_for_datasets = all(source.parts for source in sources.values())
-        if is_for_datasets and is_declared(schema):
-            raise ValueError("a Dataset is open already: give schema to Dataset(...)")
-        note, by_source = damage.append if settings.skips else raise_damage, {}
-        for number, source in sources.items():
-            if isinstance(source.data, Records):
-                parts = [p.with_schema(schema) if is_for_datasets else p for p in source.parts]
-            else:
-                parts = [open_part(source.data, schema, settings, sample, note, copies_remote=True)]
-            if not any(len(part.records) for part in parts):
-                which = "the source" if self.plan.weights is None else f"source {number}"
-                raise ValueError(f"{which} is empty: it has no record to put in a batch")
-            by_source[number] = parts
-        self.plan.sizes = [sum(len(part.records) for part in each) for each in by_source.values()]
-        if key := self._length_key:
-            self.plan.lengths = [_lengths(each, key, settings) for each in by_source.values()]
-        numbers = [number for number, parts in by_source.items() for _ in parts]
-        parts = [part for parts in by_source.values() for part in parts]
-        return OpenSource.of(parts, numbers if self.plan.weights else None)
-
-    @cached_property
-    def choices(self) -> dict[str, Any]:
-        """What a saved state must agree on, apart from the plan."""
-        reader, settings = self.reader, self.reader.settings
-        records = None if self._is_plain else reader.records
-        return {
-            "files": fingerprint(reader.files) if records is None else records.describe(),
-            "seed": settings.seed,
-            "shuffle": settings.shuffle,
-            "shuffle_buffer": settings.shuffle_buffer,
-            "group_by_length": self._length_key,
-        }
-
-    def whole_epoch(self) -> Schedule:
-        self.reader.ensure_counts(Start())
-        return self.plan.schedule()
-
-    def prepare(self, start: Start, workers: int) -> None:
-        """Count streamed files here, once, and not in each worker in each epoch."""
-        if self.reader.needs_counts(start, workers):
-            self.reader.ensure_counts(start)
-        self.plan.require_no_loss(start)
-
-    def runs(
-        self, start: Start, report: Callable[[CorruptRecordError], None], *worker: int
-    ) -> Generator[Decoded]:
-        """The runs of `Reader.batches`, for a worker's number and the number of workers."""
-        with closing(self.reader.batches(self.collator.decoder, start, *worker)) as groups:
-            for group in groups:
-                for error in group.skipped:
-                    report(error)
-                yield from group.runs
-
-    def steps(
-        self, start: Start, report: Callable[[CorruptRecordError], None], *worker: int
-    ) -> Generator[tuple[int, Any]]:
-        """As `runs`, but the size and the finished batch of each step."""
-        collator = self.collator
-        threads = 1 if collator.keeps_columns else self.reader.settings.threads
-
-        def finish(step: tuple[Decoded, tuple[int, ...]]) -> tuple[int, Any]:
-            # The generators are global, so threads cannot each have their own seed.
-            decoded, seed = step[0], step[1] if threads == 1 else None
-            return len(decoded), collator.batch(decoded, seed) if len(decoded) else None
-
-        with closing(self.runs(start, report, *worker)) as runs:
-            batches = slice_runs(runs, self.plan.division.batch_size)
-            places = self.reader.places(start, *worker)
-            yield from ordered_map(finish, zip(batches, places, strict=False), threads)
-
-
-def checked_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    world_size = whole_number("world_size", 1 if world_size is None else world_size, least=1)
-    if rank is None and world_size > 1:
-        raise ValueError("world_size needs a rank: the number of this process, from 0")
-    if not (rank := whole_number("rank", rank or 0)) < world_size:
-        raise ValueError(f"rank {rank} is not below the world_size of {world_size}")
-    return rank, world_size
-
-
-def _refuse_what_breaks_order(seed: int | None, options: dict[str, Any]) -> None:
-    if seed is None:
-        raise ValueError(
-            "seed=None is refused: ranks, workers and a resumed run must agree on the order"
-        )
-    for name, reason in _REFUSED.items():
-        if name in options:
-            raise ValueError(f"{name} is refused: {reason}")
 
 
 def _open_sources(
@@ -436,6 +315,42 @@ def _open_sources(
             for file in each.data:  # Each epoch's workers are new, and must read the same version.
                 file.pin_version()
     return opened
+
+
+def _by_number(
+    sources: dict[int, OpenSource],
+    schema: Any,
+    settings: Settings,
+    sample: int | None,
+    plan: EpochPlan,
+    length_key: str | None,
+) -> tuple[OpenSource, list[CorruptRecordError]]:
+    """Join sources that cannot stream, and tell the plan their sizes. Also gives any damage."""
+    if settings.shuffle_buffer is not None:
+        raise ValueError(
+            "shuffle_buffer is for streamed files. A mixture and length groups are shuffled over "
+            "all their records: pass shuffle=True."
+        )
+    is_for_datasets = all(source.parts for source in sources.values())
+    if is_for_datasets and is_declared(schema):
+        raise ValueError("a Dataset is open already: give schema to Dataset(...)")
+    damage: list[CorruptRecordError] = []
+    note, by_source = damage.append if settings.skips else raise_damage, {}
+    for number, source in sources.items():
+        if isinstance(source.data, Records):
+            parts = [p.with_schema(schema) if is_for_datasets else p for p in source.parts]
+        else:
+            parts = [open_part(source.data, schema, settings, sample, note, copies_remote=True)]
+        if not any(len(part.records) for part in parts):
+            which = "the source" if plan.weights is None else f"source {number}"
+            raise ValueError(f"{which} is empty: it has no record to put in a batch")
+        by_source[number] = parts
+    plan.sizes = [sum(len(part.records) for part in each) for each in by_source.values()]
+    if key := length_key:
+        plan.lengths = [_lengths(each, key, settings) for each in by_source.values()]
+    numbers = [number for number, parts in by_source.items() for _ in parts]
+    parts = [part for parts in by_source.values() for part in parts]
+    return OpenSource.of(parts, numbers if plan.weights else None), damage
 
 
 def _lengths(parts: list[Part], key: str, settings: Settings) -> Array:

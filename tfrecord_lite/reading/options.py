@@ -1,17 +1,18 @@
-"""The keyword options of the reading calls: their types for editors, and their checking."""
+"""The keyword options of the reading calls: their types, their checking, and `on_error`."""
 
 from __future__ import annotations
 
 import operator
-import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 from ..arguments import optional_number, whole_number
-from ..errors import CorruptRecordError, did_you_mean
+from ..errors import CorruptRecordError, TFRecordError, did_you_mean, plural, printable
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
+from ..order.shuffling import seed_or_new
 from ..records.cache import MAX_CACHE_BYTES, Cache
 from ..records.compression import to_compression
 from ..records.frame_reader import Framing
@@ -19,6 +20,7 @@ from ..records.opening import count_files
 from ..records.sources import Source, resolve
 from ..storage.files import File, Location
 
+_Item = TypeVar("_Item")
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[CorruptRecordError], object]
 
 
@@ -94,7 +96,6 @@ class Settings:
         self.shuffle_buffer = optional_number("shuffle_buffer", self.shuffle_buffer, least=1)
         self.epochs = optional_number("epochs", self.epochs)
         self.limit = optional_number("limit", self.limit)
-        self.seed = optional_number("seed", self.seed, least=None)
         if not callable(self.on_error) and self.on_error not in ("raise", "skip"):
             raise ValueError(f"on_error is 'raise', 'skip' or a callable, not {self.on_error!r}")
         self.shuffle = bool(self.shuffle) or self.shuffle_buffer is not None
@@ -104,8 +105,8 @@ class Settings:
                 raise ValueError(
                     "shuffle with shard needs a seed, so that all shards see one order"
                 )
-        if self.shuffle and self.seed is None:
-            self.seed = int.from_bytes(os.urandom(8), "little")
+        if self.shuffle or self.seed is not None:
+            self.seed = seed_or_new(self.seed)
 
     @property
     def skips(self) -> bool:
@@ -156,3 +157,64 @@ def _checked_shard(shard: Any) -> tuple[int, int]:
     if not 0 <= index < count:
         raise ValueError(f"shard is (index, count) with 0 <= index < count, not {shard!r}")
     return index, count
+
+
+class Reporter:
+    """Raises an error, hands it to the user's callable, or keeps it for one warning per file.
+
+    Warnings are given by `flush`, and on leaving a `with` block however that happens. A damaged
+    place is warned of once. A callable hears of it each time that it is read, unless `once` is set.
+    """
+
+    def __init__(self, on_error: OnError, once: bool = False) -> None:
+        self._on_error, self._once = on_error, once
+        self._unreported: dict[str | None, list[CorruptRecordError]] = {}
+        self._seen: set[tuple[str | None, int | None, str]] = set()
+
+    def __enter__(self) -> Reporter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+    def __call__(self, error: TFRecordError) -> None:
+        if self._on_error == "raise" or not isinstance(error, CorruptRecordError):
+            raise error
+        place = error.path, error.offset, error.kind
+        if place in self._seen:
+            if not self._once:  # A new epoch has begun. Warn now: the read may be endless.
+                self._warn(error.path)
+            return
+        if self._once or not callable(self._on_error):
+            self._seen.add(place)
+        if callable(self._on_error):
+            self._on_error(error)
+        else:
+            # A traceback would keep the damaged record's whole block in memory.
+            error.__cause__ = error.__context__ = error.__traceback__ = None
+            self._unreported.setdefault(error.path, []).append(error)
+
+    def without_errors(self, events: Iterable[_Item | TFRecordError]) -> Iterator[_Item]:
+        """Report the errors among the events, and pass on the rest."""
+        for event in events:
+            if isinstance(event, TFRecordError):
+                self(event)
+            else:
+                yield event
+
+    def flush(self, except_path: str | None = None) -> None:
+        for path in list(self._unreported):
+            if except_path is None or path != except_path:
+                self._warn(path)
+
+    def _warn(self, path: str | None) -> None:
+        if errors := self._unreported.pop(path, None):
+            first, size = errors[0], sum(error.size or 0 for error in errors)
+            # The bytes after a damaged header may have held any number of records.
+            is_exact = all(error.kind in ("payload", "content", "limit") for error in errors)
+            warnings.warn(
+                f"{printable(str(path))}: skipped {plural(len(errors), 'damaged record')}"
+                f"{'' if is_exact else ' or more'} ({plural(size, 'byte')}). The first is record "
+                f"{first.record}, at byte {first.offset}: {first.args[0]}",
+                stacklevel=2,
+            )

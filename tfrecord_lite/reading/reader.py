@@ -2,24 +2,27 @@
 
 Every reading call, loader and conversion has one. There are two kinds of source. From `Records`,
 any record is fetched by its number, so a shuffle covers them all. Other files are streamed.
+
+A *run* is decoded records that make one or more full batches, or one short batch. Runs are sliced
+only when their batches are used, since a block can hold tens of thousands of small batches.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import count
-from typing import Any, NamedTuple
+from functools import cache, partial
+from itertools import chain, count, repeat
+from typing import Any
 
 import numpy as np
 
 from ..codec.decode.decoder import BlockDecoder, Decoded, Decoder, concatenate
 from ..errors import CorruptRecordError, TFRecordError, plural
 from ..inference.schemas import first_records
-from ..order.division import UNCOUNTED, Schedule, Share
+from ..order.division import UNCOUNTED, RecordRange, Schedule, Share, bundles
 from ..order.epochs import EpochPlan, Start, StreamPlan
 from ..order.shuffling import Purpose, file_order, generator
-from ..order.streams import RecordRange, bundles
 from ..progress import Progress
 from ..records.block_size import BLOCK_RECORDS, BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
@@ -29,9 +32,9 @@ from ..records.opening import count_files, open_records, records_if_they_fit, st
 from ..records.stream import stream, stream_shuffled
 from ..schema.dtypes import Array
 from ..storage.files import File
-from .batching import Batcher
-from .damage import Reporter
-from .options import Settings
+from ..storage.parallel import ordered_map
+from .collate import Collator
+from .options import Reporter, Settings
 
 # Fewer streamed files than a window is filled from would be shuffled poorly.
 _MIN_SHUFFLED_FILES = 16
@@ -41,13 +44,6 @@ _LOADER_BLOCK_RECORDS = 8192
 _LIKELY_BYTES = 16 << 20
 # A batch with no valid record is filled from the first this many. Saved states depend on it.
 _SUBSTITUTE_RECORDS = 64
-
-
-class BatchGroup(NamedTuple):
-    """Consecutive batches of one worker as runs (see `batching`), and the records just skipped."""
-
-    runs: list[Decoded]
-    skipped: list[CorruptRecordError]
 
 
 class Reader:
@@ -144,11 +140,22 @@ class Reader:
         with closing(self.blocks(sizer)) as events:
             yield from decoded_blocks(events, decoder, self.settings, sizer, finish)
 
-    def needs_counts(self, start: Start, workers: int) -> bool:
-        """One rank that reads one stream, and has no gaps to fill, can make batches as it goes."""
+    def prepare(
+        self, start: Start, workers: int, counter: Callable[[], list[int]] | None = None
+    ) -> None:
+        """Count the streamed files, perhaps with a `counter`, if a loader's epoch needs that.
+
+        One rank that reads one stream, and has no gaps to fill, can make batches as it goes.
+        """
         plan = self.plan
         is_alone = plan.division.ranks == 1 == len(plan.groups(plan.division, workers))
-        return plan.is_uncounted(start) and (not is_alone or self.settings.skips)
+        if plan.is_uncounted(start) and (self.settings.skips or not is_alone):
+            plan.counts = counter() if counter else self.count(self.files)
+
+    def whole_epoch(self) -> Schedule:
+        if self.plan.is_uncounted(Start()):
+            self.plan.counts = self.count(self.files)
+        return self.plan.schedule()
 
     def count(self, files: Sequence[File]) -> list[int]:
         settings, remedy = (
@@ -157,10 +164,6 @@ class Reader:
         )
         return list(count_files(files, settings.cache, settings.framing, settings.progress, remedy))
 
-    def ensure_counts(self, start: Start) -> None:
-        if self.plan.is_uncounted(start):
-            self.plan.counts = self.count(self.files)
-
     def require_shareable(self) -> None:
         for file in self.files if self.records is None else self.records.files:
             if not file.is_picklable:
@@ -168,16 +171,57 @@ class Reader:
 
     def batches(
         self, decoder: Decoder, start: Start, worker: int = 0, workers: int = 1
-    ) -> Generator[BatchGroup]:
-        """A loader's batches from the start on, of which this worker makes every `workers`-th."""
-        if self.needs_counts(start, workers):
-            self.ensure_counts(start)
-        sizer = sizer_for(decoder, self.plan.division.batch_size, _LOADER_BLOCK_RECORDS)
+    ) -> Generator[list[Decoded] | CorruptRecordError]:
+        """A loader's batches from the start on, of which this worker makes every `workers`-th.
+
+        It gives the runs that each block completes, and the error of each record that is skipped.
+        That leaves its batch short, so that every later record keeps its step.
+        """
+        self.prepare(start, workers)
+        self.plan.require_no_loss(start)
+        yield from () if worker else self.damage
+        settings, division = self.settings, self.plan.division
+        sizer = sizer_for(decoder, division.batch_size, _LOADER_BLOCK_RECORDS)
         share, events = self._fetch(start, worker, workers, sizer, _LOADER_BLOCK_RECORDS)
-        groups = self._in_batches(events, decoder, share, sizer, self.plan.is_streamed(start))
-        with closing(events), closing(groups):
-            is_filled = self.settings.skips and self.plan.division.equal_steps
-            yield from self._filled(groups, decoder, share) if is_filled else groups
+        substitutes = cache(partial(self._first_valid, decoder))
+        is_filled = settings.skips and division.equal_steps
+        batcher = Batcher(decoder, division.batch_size, share, substitutes if is_filled else None)
+        with closing(events), closing(_decode(events, decoder, settings, sizer)) as results:
+            for result in results:
+                if isinstance(result, CorruptRecordError):
+                    yield result
+                    # In a stream, only records with valid frames have positions.
+                    has_position = result.kind == "content" or not self.plan.is_streamed(start)
+                    runs = batcher.skip(1) if has_position else []
+                else:
+                    runs = batcher.add(result[1])
+                yield from [runs] if runs else ()
+        if settings.skips:  # A stream is short by as many records as had damaged frames.
+            yield batcher.skip(UNCOUNTED)
+        elif not division.drop_last:  # One that was not counted may end in the middle of a batch.
+            yield batcher.finish()
+
+    def steps(
+        self, collator: Collator, start: Start, worker: int = 0, workers: int = 1
+    ) -> Generator[tuple[int, Any] | CorruptRecordError]:
+        """As `batches`, but each finished batch with its size. That is 0 if all were skipped."""
+        threads = 1 if collator.keeps_columns else self.settings.threads
+        places, batch_size = self.places(start, worker, workers), self.plan.division.batch_size
+
+        def placed(runs: list[Decoded] | CorruptRecordError) -> Iterable[Any]:
+            if isinstance(runs, CorruptRecordError):
+                return [runs]
+            # The generators are global, so threads cannot each have their own seed.
+            seeds = places if threads == 1 else repeat(None)
+            return zip(slice_runs(runs, batch_size), seeds, strict=False)
+
+        def finish(step: Any) -> tuple[int, Any] | CorruptRecordError:
+            if isinstance(step, CorruptRecordError):
+                return step
+            return len(step[0]), collator.batch(*step) if len(step[0]) else None
+
+        with closing(self.batches(collator.decoder, start, worker, workers)) as results:
+            yield from ordered_map(finish, chain.from_iterable(map(placed, results)), threads)
 
     def places(self, start: Start, worker: int = 0, workers: int = 1) -> Iterator[tuple[int, ...]]:
         """For each of the `batches`, the numbers that seed its random transforms."""
@@ -296,51 +340,6 @@ class Reader:
             self.seen_counts[file] = int(counts[file])
         return total
 
-    def _in_batches(
-        self,
-        events: Iterable[Event],
-        decoder: Decoder,
-        share: Share,
-        sizer: BlockSizer,
-        is_streamed: bool,
-    ) -> Generator[BatchGroup]:
-        """A skipped record leaves its batch short, so that every later record keeps its step."""
-        settings, last_sizes = self.settings, share.last_sizes
-        batcher = Batcher(decoder, share.batch_size, len(share.steps) - len(last_sizes), last_sizes)
-        with closing(_decode(events, decoder, settings, sizer)) as results:
-            for result in results:
-                if isinstance(result, CorruptRecordError):
-                    # In a stream, only records with valid frames have positions.
-                    has_position = not is_streamed or result.kind == "content"
-                    yield BatchGroup(batcher.skip() if has_position else [], [result])
-                elif runs := batcher.add(result[1]):
-                    yield BatchGroup(runs, [])
-        if settings.skips:  # A stream is short by as many records as had damaged frames.
-            runs = batcher.skip_rest()
-        else:  # A stream that was not counted may end in the middle of a batch.
-            runs = [] if self.plan.division.drop_last else batcher.finish()
-        if runs:
-            yield BatchGroup(runs, [])
-
-    def _filled(
-        self, groups: Iterable[BatchGroup], decoder: Decoder, share: Share
-    ) -> Iterator[BatchGroup]:
-        """Bring each batch to its planned size by repeating valid records.
-
-        The choice depends on the batch alone, so a resumed run makes the same one.
-        """
-        steps, substitutes = share.steps, None
-        for group in groups:
-            for number, run in enumerate(group.runs):
-                if len(run) < share.batch_size:
-                    (start,), (size,) = share.locate(steps[:1])
-                    if not len(run) and substitutes is None:
-                        substitutes = self._first_valid(decoder)
-                    source, first = (run, 0) if len(run) else (substitutes or run, start)
-                    group.runs[number] = source[np.arange(first, first + size) % len(source)]
-                steps = steps[max(1, len(run) // share.batch_size) :]
-            yield group
-
     def _first_valid(self, decoder: Decoder) -> Decoded:
         source = self.files if self.records is None else self.records
         with first_records(source, self.settings.framing) as events:
@@ -391,3 +390,96 @@ def _decode(
         origin=settings.origin,
         starts_small=settings.epochs != 1,
     )
+
+
+class Batcher:
+    """Collects decoded blocks, and returns the runs that each one completes.
+
+    Args:
+        share: The batches to make, of which the last may be short. By default there is no end.
+        substitutes: Gives some valid records. With it, a batch that skipped records have left short
+            is filled with repeats. Those depend on the batch alone, so a resumed run has the same.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        batch_size: int,
+        share: Share | None = None,
+        substitutes: Callable[[], Decoded] | None = None,
+    ) -> None:
+        self._decoder, self._batch_size = decoder, batch_size
+        self._share, self._substitutes = share, substitutes
+        self._last_sizes = share.last_sizes if share else []
+        self._full_batches = len(share.steps) - len(self._last_sizes) if share else UNCOUNTED
+        self._unfinished: list[Decoded] = []
+        # The batches that are complete, and the records of the next that were added or skipped.
+        self._done = self._filled = 0
+
+    def add(self, block: Decoded) -> list[Decoded]:
+        runs, start = [], 0
+        while rest := len(block) - start:
+            whole = min(self._full_batches - self._done, rest // self._batch_size)
+            is_whole = whole > 0 and not self._filled
+            count = whole * self._batch_size if is_whole else min(rest, self._missing())
+            records, start = block[start : start + count], start + count
+            if is_whole:
+                runs.append(records)
+                self._done += whole
+            else:
+                self._unfinished.append(records)
+                runs += self.skip(count)
+        return runs
+
+    def skip(self, count: int) -> list[Decoded]:
+        """Pass over records, at most to the end. Their batches will be short, and may be empty."""
+        runs = []
+        while (missing := self._missing()) and count >= missing:
+            count, self._filled = count - missing, self._filled + missing
+            runs += self.finish() or [self._filled_up(self._decoder.empty())]
+            self._done, self._filled = self._done + 1, 0
+        self._filled += count
+        return runs
+
+    def finish(self) -> list[Decoded]:
+        """The batch that has been begun, if there is one."""
+        parts, self._unfinished = self._unfinished, []
+        return [self._filled_up(concatenate(parts))] if parts else []
+
+    def _missing(self) -> int:
+        if self._done < self._full_batches:
+            return self._batch_size - self._filled
+        return sum(self._last_sizes[self._done - self._full_batches :][:1]) - self._filled
+
+    def _filled_up(self, batch: Decoded) -> Decoded:
+        if not (self._share and self._substitutes) or len(batch) == self._filled:
+            return batch
+        (start,), _ = self._share.locate(self._share.steps[self._done :][:1])
+        source, first = (batch, 0) if len(batch) else (self._substitutes(), start)
+        return source[np.arange(first, first + self._filled) % len(source)]
+
+
+def slice_runs(runs: Iterable[Decoded], batch_size: int) -> Iterator[Decoded]:
+    """The batches of the runs. An empty run is one empty batch."""
+    for run in runs:
+        if len(run) <= batch_size:
+            yield run
+        else:
+            for start in range(0, len(run), batch_size):
+                yield run[start : start + batch_size]
+
+
+def in_batches(
+    blocks: Iterable[Decoded], decoder: Decoder, batch_size: int, drop_last: bool
+) -> Iterator[Decoded]:
+    """The batches of the blocks. The valid records before an error come out before it is raised."""
+    batcher, failure = Batcher(decoder, batch_size), None
+    try:
+        for block in blocks:
+            yield from slice_runs(batcher.add(block), batch_size)
+    except TFRecordError as error:
+        failure = error
+    if not drop_last:
+        yield from batcher.finish()
+    if failure:
+        raise failure

@@ -1,35 +1,42 @@
-"""`TFRecordDataset`: one rank's share of each epoch, divided among a DataLoader's workers."""
+"""`TFRecordDataset`: one rank's share of each epoch, divided among a DataLoader's workers.
+
+With workers, a DataLoader never calls its dataset in the training process, and the workers read
+ahead, so only the DataLoader's iterator knows when a loop begins and how far it gets. That iterator
+is found on the call stack while it starts its workers, which then get the epoch in shared memory.
+"""
 
 from __future__ import annotations
 
+import os
+from array import array
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
+from multiprocessing.heap import BufferWrapper
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch.distributed as distributed
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..arguments import whole_number
 from ..order.epochs import Start
-from ..order.passes import Pass
-from ..progress import Progress
-from ..reading.collate import Record, Transform
-from ..reading.damage import Reporter
-from ..reading.loader import LoaderCore, arguments_of
+from ..order.state import Loop
+from ..reading.collate import Collator, Record, Transform
+from ..reading.loader import Loader
 from ..reading.options import LoaderOptions
 from ..reading.reader import Reader
 from ..reading.sources import AnySource
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
-from .frameworks import dataloader_asking_length, refuse_second_sharding
+from .frameworks import callers_in, dataloader_asking_length, refuse_second_sharding
 from .tensors import to_tensors
-from .workers import LoopListener, SharedIntegers, items_per_batch, own_worker
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -39,7 +46,7 @@ if TYPE_CHECKING:
 _EPOCH, _SERIAL = 0, 1
 
 
-class TFRecordDataset(IterableDataset[Any], LoopListener):
+class TFRecordDataset(IterableDataset[Any]):
     """Records, or with a `batch_size` whole batches, for a DataLoader of your own.
 
     Each record goes to one worker of one rank, and uneven records need no `collate_fn`. Loops over
@@ -108,14 +115,14 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
         if rank is None and world_size != 1 and _present_world_size() > 1:
             arguments["rank"] = distributed.get_rank()
         arguments["batch_size"] = 1 if batch_size is None else batch_size
-        self._core = LoaderCore(**arguments)
-        reader = self._core.reader
+        self._loader = Loader(**arguments)
+        reader = self._reader = self._loader._reader
         if workers:
             reader.require_shareable()
-        if reader.needs_counts(Start(), max(1, workers)):
-            if self._follows_distributed and world_size > 1:
-                _count_together(reader)
-            reader.ensure_counts(Start())
+        is_together = self._follows_distributed and world_size > 1
+        reader.prepare(
+            Start(), max(1, workers), partial(_count_together, reader) if is_together else None
+        )
         if reader.records is None and steps_per_epoch is not None:
             reader.seen_counts = SharedIntegers(reader.seen_counts)
         # Workers that are running would not see an attribute change.
@@ -146,7 +153,7 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
             True
         """
         self._prepare_pass()
-        self._core.passes.set_epoch(whole_number("epoch", epoch))
+        self._loader._place.set_epoch(whole_number("epoch", epoch))
         self._tell_workers(epoch)
 
     def __len__(self) -> int:
@@ -156,8 +163,8 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
         """
         self._settle_rank()
         if self._is_in_loader:
-            return self._core.whole_epoch().records
-        items = self._core.whole_epoch().steps(self._core.plan.rank)
+            return self._reader.whole_epoch().records
+        items = self._reader.whole_epoch().steps(self._reader.plan.rank)
         loader = dataloader_asking_length(self)
         if loader is None or not loader.batch_size or loader.num_workers < 2:
             return items
@@ -165,34 +172,32 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
 
     def __iter__(self) -> Iterator[Any]:
         self._prepare_pass()
-        if get_worker_info() is None:
-            return self._one_pass(self._core.passes.begin())
-        return self._pass_in_worker()
+        return self._in_worker() if get_worker_info() else self._here(self._begin_loop())
 
-    def _one_pass(self, this: Pass) -> Iterator[Any]:
+    def _here(self, loop: Loop) -> Iterator[Any]:
         """All that matters of how far the loop gets is whether it asks for a second batch."""
-        passes = self._core.passes
-        with closing(self._items(this.start)) as items:
-            passes.advance(this)
-            yield from islice(items, items_per_batch())
-            passes.advance(this)
+        place, sampler = (
+            self._loader._place,
+            getattr(_dataloader_iterator(), "_index_sampler", None),
+        )
+        with closing(self._items(loop.start)) as items:
+            place.advance(loop)
+            yield from islice(items, getattr(sampler, "batch_size", 1))
+            place.advance(loop)
             yield from items
-        passes.end(this)
+        place.end(loop)
 
-    def _pass_in_worker(self) -> Iterator[Any]:
+    def _in_worker(self) -> Iterator[Any]:
         """The epoch is read only at the first item, since workers start before their loop does."""
-        key = self._shared[_SERIAL], own_worker(self._core.reader)[0]
+        key = self._shared[_SERIAL], own_worker(self._reader)[0]
         self._passes_begun[key] += 1  # A wrapper may go round several times in one loop.
         yield from self._items(Start(self._shared[_EPOCH] + self._passes_begun[key] - 1))
 
-    def _begin_loop(self) -> Callable[[bool], None]:
-        self._prepare_pass()
-        this = self._core.passes.begin()
-        self._tell_workers(this.start.epoch)
-        return partial(self._follow, this)
-
-    def _follow(self, this: Pass, is_batch: bool) -> None:
-        (self._core.passes.advance if is_batch else self._core.passes.end)(this)
+    def _begin_loop(self) -> Loop:
+        self._settle_rank()
+        loop = self._loader._place.begin()
+        self._tell_workers(loop.start.epoch)
+        return loop
 
     def _tell_workers(self, epoch: int) -> None:
         self._shared[_EPOCH] = epoch
@@ -200,11 +205,11 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
 
     def _settle_rank(self) -> int:
         """Take the rank from a process group that is newer than this. Return the world size."""
-        plan = self._core.plan
+        plan = self._reader.plan
         if self._follows_distributed and plan.division.ranks < (ranks := _present_world_size()):
             plan.rank, plan.division = distributed.get_rank(), replace(plan.division, ranks=ranks)
-            # Not shared with the other ranks, which may not come here at the same time.
-            self._core.reader.ensure_counts(Start())
+            # It counts alone, since the other ranks may not come here at the same time.
+            self._reader.whole_epoch()
         return plan.division.ranks
 
     def _prepare_pass(self) -> None:
@@ -212,22 +217,32 @@ class TFRecordDataset(IterableDataset[Any], LoopListener):
             refuse_second_sharding()
 
     def _items(self, start: Start) -> Generator[Any]:
-        core, collator = self._core, self._core.collator
-        worker, workers = own_worker(core.reader)
-        core.prepare(start, workers)
-        with Reporter(core.on_error) as report, Progress(core.reader.settings.progress) as progress:
-            for error in () if worker else core.reader.damage:
-                report(error)
-            if self._gives_records:
-                with closing(core.runs(start, report, worker, workers)) as runs:
-                    for run in filter(len, runs):
-                        progress.add(len(run))
-                        yield from map(collator.marked, collator.records(run))
-            else:
-                with closing(core.steps(start, report, worker, workers)) as steps:
-                    for size, batch in steps:
-                        progress.add(size)
-                        yield from [to_tensors(batch)] if size else ()
+        reader, collator = self._reader, self._loader._collator
+        share = start, *own_worker(reader)
+        steps = (
+            _runs(reader, collator, *share)
+            if self._gives_records
+            else reader.steps(collator, *share)
+        )
+        with closing(self._loader._reported(steps)) as reported:
+            for size, batch in reported:
+                if self._gives_records:
+                    yield from map(collator.marked, collator.records(batch))
+                elif size:
+                    yield to_tensors(batch)
+
+
+def _runs(reader: Reader, collator: Collator, *share: Any) -> Generator[Any]:
+    """As `Reader.steps`, with whole runs in place of batches of one record."""
+    with closing(reader.batches(collator.decoder, *share)) as results:
+        for runs in results:
+            yield from [(len(run), run) for run in runs] if isinstance(runs, list) else [runs]
+
+
+def arguments_of(variables: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of an `__init__`, from its `locals()`, to pass them on."""
+    others = ("self", "__class__", "options")
+    return {k: v for k, v in variables.items() if k not in others} | dict(variables["options"])
 
 
 def _present_world_size() -> int:
@@ -235,10 +250,10 @@ def _present_world_size() -> int:
     return distributed.get_world_size() if is_distributed else 1
 
 
-def _count_together(reader: Reader) -> None:
+def _count_together(reader: Reader) -> list[int]:
     """Let each rank count its share of the files. An error is raised on all, so that none hangs."""
     if all(file.known_count is not None for file in reader.files):
-        return
+        return reader.count(reader.files)
     rank, ranks = reader.plan.rank, reader.plan.division.ranks
     own: list[int] | Exception
     try:
@@ -252,7 +267,7 @@ def _count_together(reader: Reader) -> None:
         if isinstance(share, Exception):
             raise share
         counts[other::ranks] = share
-    reader.plan.counts = counts
+    return counts
 
 
 def _in_whole_batches(items: int, batch_size: int, workers: int, drop_last: bool) -> int:
@@ -264,6 +279,111 @@ def _in_whole_batches(items: int, batch_size: int, workers: int, drop_last: bool
     shares = [len(range(worker, items, workers)) for worker in range(workers)]
     batches = sum(share // batch_size if drop_last else -(-share // batch_size) for share in shares)
     return batches * batch_size
+
+
+def own_worker(reader: Reader) -> tuple[int, int]:
+    """The number of the worker that calls this, and how many there are."""
+    if (info := get_worker_info()) is None:
+        return 0, 1
+    reader.require_shareable()
+    return info.id, info.num_workers
+
+
+class SharedIntegers:
+    """Integers that a process shares with its own DataLoader workers, and with nobody else.
+
+    Any other child process gets a copy. Ranks that are started from one parent therefore do not
+    change each other's epoch.
+
+    Shared memory is allocated only when a process is started. It comes from the heap of
+    `multiprocessing`, which uses a temporary file if /dev/shm is full.
+    """
+
+    def __init__(self, values: Sequence[int]) -> None:
+        self._own, self._owner_pid = array("q", values), 0
+        self._shared: Any = None
+        _instances.add(self)
+
+    def __getitem__(self, index: int) -> int:
+        return int(self._view()[index])
+
+    def __setitem__(self, index: int, value: int) -> None:
+        self._view()[index] = self._own[index] = value
+
+    def share(self) -> None:
+        """Prepare for starting a process, which may be a worker."""
+        self._own = array("q", self._view())
+        if not self._is_shared_here():
+            self._shared, self._owner_pid = BufferWrapper(8 * len(self._own)), os.getpid()
+            self._view()[:] = self._own
+
+    def _view(self) -> Any:
+        return self._shared.create_memoryview().cast("q") if self._is_shared_here() else self._own
+
+    def _is_shared_here(self) -> bool:
+        is_worker = get_worker_info() is not None
+        return self._shared is not None and (is_worker or self._owner_pid == os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a process that is being started gets the shared memory."""
+        if get_spawning_popen() is None:
+            return SharedIntegers, (list(self._view()),)
+        _before_starting_process()
+        return SharedIntegers, (self._own,), {"_shared": self._shared}
+
+
+_instances: WeakSet[SharedIntegers] = WeakSet()
+
+
+def _before_starting_process() -> None:
+    for instance in list(_instances):
+        instance.share()
+    iterator: Any = _dataloader_iterator() if _instances else None
+    is_new = iterator is not None and not isinstance(iterator, _Reporting)
+    if is_new and _datasets_in(iterator._dataset):
+        iterator.__class__ = type(type(iterator).__name__, (_Reporting, type(iterator)), {})
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_starting_process)
+
+
+def _dataloader_iterator() -> Any:
+    """The iterator of the DataLoader that is calling this, if one is."""
+    callers = (frame.f_locals.get("self") for frame in callers_in("dataloader"))
+    return next((each for each in callers if isinstance(each, _BaseDataLoaderIter)), None)
+
+
+def _datasets_in(dataset: object, depth: int = 4) -> list[TFRecordDataset]:
+    """The dataset itself, or those that it wraps, as a `ChainDataset` does."""
+    if isinstance(dataset, TFRecordDataset):
+        return [dataset]
+    if isinstance(dataset, IterableDataset):
+        dataset = vars(dataset)
+    inner = dataset.values() if isinstance(dataset, dict) else dataset
+    if not (depth and isinstance(dataset, dict | list | tuple)):
+        return []
+    found = [each for item in inner for each in _datasets_in(item, depth - 1)]  # type: ignore[attr-defined]
+    return list(dict.fromkeys(found))
+
+
+class _Reporting(_BaseDataLoaderIter):
+    """Mixed into the iterator of a DataLoader with workers, to tell our datasets of its loops."""
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._loops = [(d._loader._place, d._begin_loop()) for d in _datasets_in(loader.dataset)]
+        super()._reset(loader, first_iter)
+
+    def __next__(self) -> Any:
+        try:
+            batch = super().__next__()
+        except StopIteration:
+            for place, loop in self._loops:
+                place.end(loop)
+            raise
+        for place, loop in self._loops:
+            place.advance(loop)
+        return batch
 
 
 def _collate_records(records: list[Record], *, collate_fn_map: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -16,11 +16,11 @@ from ..arguments import whole_number
 from ..errors import CorruptRecordError
 from ..order.epochs import Start
 from ..reading.collate import Transform
-from ..reading.loader import Loader, arguments_of
+from ..reading.loader import Loader
 from ..reading.sources import AnySource
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
-from .dataset import TFRecordDataset
+from .dataset import TFRecordDataset, arguments_of
 from .frameworks import (
     AccelerateGuard,
     is_lightning_evaluating,
@@ -66,7 +66,7 @@ class _EpochSampler(Sampler[None]):
         if not should_ignore_sampler_epoch():
             self._loader._settle_rank()
             # Lightning calls `iter` first and names the epoch afterwards.
-            self._loader._core.passes.set_epoch(whole_number("epoch", epoch), reaches_waiting=True)
+            self._loader._place.set_epoch(whole_number("epoch", epoch), reaches_waiting=True)
 
 
 class TFRecordLoader(Loader, DataLoader[Any]):
@@ -139,17 +139,17 @@ class TFRecordLoader(Loader, DataLoader[Any]):
             arguments.pop("dataset", None)
         dataset = make_dataset(**lightning_overrides())
         DataLoader.__init__(self, dataset, batch_size=None, num_workers=num_workers, **arguments)
-        self._core, dataset._is_in_loader = dataset._core, True
+        # The dataset has opened the source. Sharing that keeps both at one epoch.
+        vars(self).update(vars(dataset._loader))
+        dataset._is_in_loader = True
         vars(self).setdefault("source", make_dataset)
         # Only for callers who read them. If passed to `__init__`, they would make it batch again.
-        vars(self).update(batch_size=batch_size, drop_last=self._core.plan.division.drop_last)
+        vars(self).update(batch_size=batch_size, drop_last=self._plan.division.drop_last)
         self._user_collate_fn = None if self.collate_fn is default_convert else self.collate_fn
         self._world_size = dataset._settle_rank()
         self._persistent: Transport | None = None
         self._accelerate = AccelerateGuard()
-        self._wants_equal_steps = self._core.plan.division.equal_steps
-        # The last state that was loaded, and the start that it gave.
-        self._loaded: tuple[Mapping[str, Any], Start | None] = {}, None
+        self._wants_equal_steps = self._plan.division.equal_steps
 
     @property
     def batch_size(self) -> int | None:
@@ -192,49 +192,42 @@ class TFRecordLoader(Loader, DataLoader[Any]):
 
     def _settle_evaluation(self) -> None:
         """While Lightning evaluates, give up equal steps if they would cost a record."""
-        plan = self._core.plan
+        plan = self._plan
         if self._world_size == 1 or not self._wants_equal_steps or plan.division.drop_last:
             return
         loses_records = False
         if is_lightning_evaluating():
-            epoch = replace(self._core.whole_epoch(), equal_steps=True)
+            epoch = replace(self._reader.whole_epoch(), equal_steps=True)
             loses_records = epoch.records < epoch.total
         if plan.division.equal_steps == loses_records:
             plan.division = replace(plan.division, equal_steps=not loses_records)
             self._persistent = None
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self._loaded = dict(state), self._core.passes.present.start
-
     def _settle_rank(self) -> None:
         """Work out again what was worked out for one rank, if a process group has started since."""
         if (world_size := self.dataset._settle_rank()) != self._world_size:
             self._world_size, self._persistent = world_size, None
-            if self._core.passes.present.start is self._loaded[1]:
-                self._restore(self._loaded[0])
+            if self._place.present.start is self._loaded[1]:
+                self.load_state_dict(self._loaded[0])
 
     @property
-    def _workers(self) -> int:
+    def _workers(self) -> int:  # type: ignore[override]
         return max(1, self.num_workers)
 
-    def _steps(
-        self, start: Start, report: Callable[[CorruptRecordError], None]
-    ) -> Generator[tuple[int, Any]]:
+    def _steps(self, start: Start) -> Generator[tuple[int, Any] | CorruptRecordError]:
         if (transport := self._persistent) is None:
-            core = self._core
             arguments = {n: getattr(self, n) for n in _WORKER_ARGUMENTS if hasattr(self, n)}
             # A DataLoader draws its workers' seed from this, or else from the caller's generator.
-            seed = hash(next(core.reader.places(start))) % 2**63
+            seed = hash(next(self._reader.places(start))) % 2**63
             arguments["generator"] = self.generator or torch.Generator().manual_seed(seed)
-            transport = Transport(core.reader, core.collator, self._user_collate_fn, arguments)
+            transport = Transport(self._reader, self._collator, self._user_collate_fn, arguments)
             self._persistent = transport if self.persistent_workers else None
-        return transport.batches(start, report)
+        return transport.batches(start)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._settle_rank()
         if self._world_size > 1:
             self._accelerate.refuse_short_schedule()
-            refuse_uneven_evaluation(self._core.whole_epoch)
+            refuse_uneven_evaluation(self._reader.whole_epoch)
             self._settle_evaluation()
         return super().__iter__()

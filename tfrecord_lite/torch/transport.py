@@ -19,12 +19,11 @@ from ..codec.decode.decoder import Decoded
 from ..codec.wire.spans import using_allocator
 from ..errors import CorruptRecordError, TFRecordError
 from ..order.epochs import Start
-from ..reading.batching import slice_runs
 from ..reading.collate import Collator, seeded
-from ..reading.reader import Reader
+from ..reading.reader import Reader, slice_runs
+from .dataset import own_worker
 from .shared_memory import Packer
 from .tensors import to_tensors
-from .workers import own_worker
 
 
 class Request(NamedTuple):
@@ -92,9 +91,10 @@ class _Responder(Dataset[Reply]):
                         group = next(groups, None)
                     if group is None:
                         return
-                    if group.skipped:
-                        yield Reply(worker, [], [], group.skipped)
-                    batches = slice_runs(group.runs, batch_size)
+                    if isinstance(group, CorruptRecordError):
+                        yield Reply(worker, [], [], [group])
+                        continue
+                    batches = slice_runs(group, batch_size)
                     for some in ([each] for each in batches) if calls_user_code else [[*batches]]:
                         finished = self._finish(some, places, packer)
                         yield Reply(worker, list(map(len, some)), finished, [])
@@ -158,9 +158,7 @@ class Transport:
             self._responder, None, sampler=self._requests, collate_fn=_unchanged, **arguments
         )
 
-    def batches(
-        self, start: Start, report: Callable[[CorruptRecordError], None]
-    ) -> Generator[tuple[int, Any]]:
+    def batches(self, start: Start) -> Generator[tuple[int, Any] | CorruptRecordError]:
         """The size and the batch of each step of one pass, taken from each worker in turn."""
         pass_number = self._requests.current.pass_number + 1
         self._requests.current = Request(pass_number, start)
@@ -175,7 +173,7 @@ class Transport:
                                 "a newer loop over this loader has taken over its persistent "
                                 "workers. For two loops at once, make two loaders."
                             )
-                        self._receive(replies, inboxes, report)
+                        yield from self._receive(replies, inboxes)
                     if inbox.items:
                         if isinstance(item := inbox.items.popleft(), TFRecordError):
                             raise item
@@ -186,18 +184,12 @@ class Transport:
             if not self._loader.persistent_workers and hasattr(replies, "_shutdown_workers"):
                 replies._shutdown_workers()
 
-    def _receive(
-        self,
-        replies: Iterator[Reply],
-        inboxes: list[_Inbox],
-        report: Callable[[CorruptRecordError], None],
-    ) -> None:
+    def _receive(self, replies: Iterator[Reply], inboxes: list[_Inbox]) -> list[CorruptRecordError]:
         paused = frozenset(worker for worker, inbox in enumerate(inboxes) if inbox.is_full)
         self._requests.current = self._requests.current._replace(paused=paused)
         reply = next(replies)
         inboxes[reply.worker].add(reply)
-        for error in reply.skipped:
-            report(error)
+        return reply.skipped
 
 
 class _Inbox:
