@@ -22,8 +22,7 @@ from ..inference.schemas import holds_examples
 from ..inference.statistics import Key, Statistics, collect_statistics
 from ..inference.values import Content, Detail, Moments, ValueStats, content_of
 from ..progress import Progress
-from ..reading.damage import Reporter
-from ..reading.options import Settings
+from ..reading.options import Reporter, Settings
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
 from ..records.compression import compression_of, compression_ratio

@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..reading.damage import Reporter
-from ..reading.options import ReadOptions, Settings, to_settings
+from ..reading.options import ReadOptions, Reporter, Settings, to_settings
 from ..reading.sources import AnySource, Opened
 from ..schema.schema import SchemaLike
 from ..storage.files import Location

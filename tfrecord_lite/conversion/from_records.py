@@ -29,8 +29,7 @@ from ..inference.schemas import (
 )
 from ..inference.statistics import Statistics, collect_statistics
 from ..inference.values import Detail
-from ..reading.damage import Reporter
-from ..reading.options import Settings
+from ..reading.options import Reporter, Settings
 from ..reading.reader import Reader, decoded_blocks
 from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
