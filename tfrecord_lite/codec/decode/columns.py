@@ -19,11 +19,10 @@ from ...limits import check_expansion
 from ...schema import features
 from ...schema.dtypes import Array, DType, Kind, array_dtype, dtype_name, kind_of, zero_of
 from ...schema.ragged import Ragged, Sparse, unchecked_ragged
-from ...schema.splits import ranges, row_ids, splits_of
+from ...schema.splits import lengths_of, ranges, row_ids, splits_of
 from ..arrays import BlobCodec, Shapes, codec_for
 from ..wire.spans import Offsets, Spans
 from .lists import Lists, cast, rows_holding
-from .partitions import divide, divide_evenly
 from .table import FeatureTable, KeyRequest
 
 Values: TypeAlias = Array | Ragged
@@ -396,6 +395,76 @@ def _require_same_counts(key: str, counts: Offsets, other: str, others: Offsets,
             record=row,
             key=other,
         )
+
+
+def divide_evenly(counts: Offsets, length: int, key: str) -> Offsets:
+    """The number of rows of `length` values in lists of `counts` values."""
+    row_counts, rest = np.divmod(counts, length) if length else (counts, counts)
+    if np.count_nonzero(rest):
+        row = int(rest.nonzero()[0][0])
+        raise SchemaError(
+            f"{quoted(key)} has {plural(int(counts[row]), 'value')}, which cannot be divided into "
+            f"rows of {length}.",
+            record=row,
+            key=key,
+        )
+    return row_counts
+
+
+def divide(
+    partition: features.KeyedPartition, stored: Lists, counts: Offsets
+) -> tuple[Offsets, Offsets]:
+    """Divide lists of `counts` values by the `stored` partition of each, such as its row lengths.
+
+    Returns the row splits over all the values, and the number of rows that each list gave.
+    """
+    numbers, list_ids = stored.values, row_ids(stored.counts)
+    is_first = np.diff(list_ids, prepend=-1) != 0
+    is_last = np.diff(list_ids, append=len(counts)) != 0
+    is_wrong, is_wrong_list = numbers < 0, (stored.counts == 0) & (counts > 0)
+    if isinstance(partition, features.RowLengths):
+        is_wrong_list |= lengths_of(splits_of(numbers)[stored.splits]) != counts
+    else:
+        is_wrong |= (np.diff(numbers, prepend=0) < 0) & ~is_first
+    if isinstance(partition, features.ValueRowIds):
+        is_wrong_list |= stored.counts != counts
+    else:  # Also for lengths, whose sum could otherwise overflow to the right total.
+        is_wrong |= numbers > counts[list_ids]
+    if isinstance(partition, features.RowStarts | features.RowSplits):
+        is_wrong |= is_first & (numbers != 0)
+    if isinstance(partition, features.RowLimits | features.RowSplits):
+        is_wrong |= is_last & (numbers != counts[list_ids])
+    is_wrong_list[list_ids[is_wrong]] = True
+    if is_wrong_list.any():
+        row = int(is_wrong_list.argmax())
+        shown = np.array2string(numbers[list_ids == row], threshold=12, separator=", ")
+        raise SchemaError(
+            f"{quoted(partition.key)} holds {shown}, which as {type(partition).__name__} does not "
+            f"divide {counts[row]} values.",
+            record=row,
+            key=partition.key,
+        )
+    if isinstance(partition, features.RowLengths):
+        return splits_of(numbers), stored.counts
+    if isinstance(partition, features.ValueRowIds):
+        check_expansion(
+            8 * int(numbers[is_last].sum(dtype=np.float64)),
+            numbers.nbytes,
+            f"the rows that {quoted(partition.key)} numbers",
+            "Check that it holds row ids.",
+            key=partition.key,
+            record=int(list_ids[numbers.argmax()]) if len(numbers) else None,
+        )
+        row_counts = np.zeros(len(counts), np.int64)
+        row_counts[list_ids[is_last]] = numbers[is_last] + 1
+        rows = splits_of(row_counts)
+        return splits_of(np.bincount(numbers + rows[list_ids], minlength=rows[-1])), row_counts
+    positions = numbers + splits_of(counts)[list_ids]
+    if isinstance(partition, features.RowStarts):
+        return np.append(positions, counts.sum()), stored.counts
+    if isinstance(partition, features.RowLimits):
+        return np.append(0, positions), stored.counts
+    return np.append(0, positions[~is_first]), (stored.counts - 1).clip(0)
 
 
 def in_rows_of(values: Values, length: int, splits_dtype: Any) -> Values:

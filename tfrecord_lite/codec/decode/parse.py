@@ -19,8 +19,8 @@ Features = Mapping[str, Feature]
 Columns = dict[str, Any]
 
 _BYTES_TYPES = (bytes, bytearray, memoryview)
-_CACHED_PARSERS = 16
-_recent_parsers: list[tuple[list[Any], _Parser]] = []
+_CACHED_DECODERS = 16
+_recent_decoders: list[tuple[list[Any], tuple[Decoder, list[str]]]] = []
 
 
 def parse_example(serialized: Iterable[bytes], features: Features) -> Columns:
@@ -44,7 +44,7 @@ def parse_example(serialized: Iterable[bytes], features: Features) -> Columns:
     """
     if isinstance(serialized, bytes):
         return parse_single_example(serialized, features)
-    context, sequences, _ = _flat_parser(features).batch(serialized)
+    context, sequences, _ = _to_groups(_flat_decoder(features), serialized)
     return context | sequences
 
 
@@ -69,7 +69,13 @@ def parse_single_example(serialized: bytes, features: Features) -> Columns:
         >>> tfr.parse_single_example(payload, {"tokens": tfr.RaggedFeature("int64")})
         {'tokens': array([5, 6, 7])}
     """
-    return _flat_parser(features).record(serialized)
+    decoder = _flat_decoder(features)
+    if type(serialized) is bytes and (
+        record := decoder.decode_record(serialized, 0, len(serialized))
+    ):
+        return record
+    context, sequences = _to_record(decoder, serialized)
+    return context | sequences
 
 
 def parse_sequence_example(
@@ -99,7 +105,7 @@ def parse_sequence_example(
         >>> sequences["x"].tolist(), lengths["x"].tolist()
         ([[1, 2], [3, 0]], [2, 1])
     """
-    return _parser(context_features, sequence_features).batch(serialized)
+    return _to_groups(_decoder(context_features, sequence_features)[0], serialized)
 
 
 def parse_single_sequence_example(
@@ -127,7 +133,8 @@ def parse_single_sequence_example(
         >>> tfr.parse_single_sequence_example(payload, None, features)
         ({}, {'x': array([1, 2])})
     """
-    return _parser(context_features, sequence_features).groups(serialized)
+    decoder, shared_names = _decoder(context_features, sequence_features)
+    return _to_record(decoder, serialized, has_flat_form=not shared_names)
 
 
 def decode_example(buffer: bytes, names: Iterable[str] | None = ()) -> Columns:
@@ -172,98 +179,82 @@ def name_filter(names: Iterable[str | bytes] | None) -> frozenset[str] | None:
     return frozenset(n.decode() if isinstance(n, bytes) else n for n in listed) or None
 
 
-class _Parser:
-    """A schema that is ready to decode with."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._decoder = Decoder(columns_of(schema), is_strict=False)
-        self._sequence_names = list(schema.sequences)
-        self.shared_names = sorted(schema.features.keys() & schema.sequences.keys())
-
-    def batch(self, serialized: Iterable[bytes]) -> tuple[Columns, Columns, Columns]:
-        if isinstance(serialized, bytes | bytearray | memoryview | str):
-            raise TypeError("give a list of serialized records, or use a parse_single function")
-        groups: tuple[Columns, Columns] = ({}, {})
-        lengths = {}
-        for column, values in self._decode(serialized):
-            batch = column.to_batch(values)
-            groups[column.has_steps][column.name] = batch[column.name]
-            if column.has_steps and column.name + LENGTH_SUFFIX in batch:
-                lengths[column.name] = batch[column.name + LENGTH_SUFFIX]
-        return *groups, lengths
-
-    def record(self, serialized: bytes) -> Columns:
-        """Both groups in one dict, so they must share no name."""
-        if isinstance(serialized, _BYTES_TYPES):
-            serialized = bytes(serialized)
-            if record := self._decoder.decode_record(serialized, 0, len(serialized)):
-                return record
-        context, sequences = self._groups_by_block_decoder(serialized)
-        return context | sequences
-
-    def groups(self, serialized: bytes) -> tuple[Columns, Columns]:
-        """The features and the feature lists of one record."""
-        if self.shared_names:
-            return self._groups_by_block_decoder(serialized)
-        context = self.record(serialized)
-        return context, {name: context.pop(name) for name in self._sequence_names}
-
-    def _groups_by_block_decoder(self, serialized: bytes) -> tuple[Columns, Columns]:
-        groups: tuple[Columns, Columns] = ({}, {})
-        for column, values in self._decode([serialized]):
-            (groups[column.has_steps][column.name],) = column.to_records(values)
-        return groups
-
-    def _decode(self, serialized: Iterable[bytes]) -> Iterable[tuple[Column[Any], Any]]:
-        if isinstance(serialized, np.ndarray) and serialized.dtype.kind == "S":
-            raise TypeError(
-                "an array of dtype S has lost its trailing zero bytes: use dtype=object"
-            )
-        payloads = list(serialized)
-        try:
-            packed = pack(payloads)
-        except TypeError as error:
-            raise TypeError(f"a serialized record is bytes: {error}") from None
-        try:
-            decoded = self._decoder.decode(*packed)
-        except UnparsableError as error:
-            raise CorruptRecordError(*error.args, record=error.record) from error.__cause__
-        return zip(self._decoder.columns, decoded.columns, strict=True)
+def _to_groups(decoder: Decoder, serialized: Iterable[bytes]) -> tuple[Columns, Columns, Columns]:
+    """The features, the feature lists, and the lengths of those that are padded."""
+    if isinstance(serialized, (*_BYTES_TYPES, str)):
+        raise TypeError("give a list of serialized records, or use a parse_single function")
+    groups: tuple[Columns, Columns, Columns] = ({}, {}, {})
+    for column, values in _decode(decoder, serialized):
+        batch = column.to_batch(values)
+        groups[column.has_steps][column.name] = batch[column.name]
+        if column.has_steps and column.name + LENGTH_SUFFIX in batch:
+            groups[2][column.name] = batch[column.name + LENGTH_SUFFIX]
+    return groups
 
 
-def _flat_parser(features: Features) -> _Parser:
-    """The parser, checked to have no name in both groups, since the result is a single dict."""
-    # Checking for a dict first is faster, since `Schema` has an abstract base class.
-    if type(features) is not dict and isinstance(features, Schema):
-        parser = _parser(features.features, features.sequences)
+def _to_record(
+    decoder: Decoder, payload: bytes, has_flat_form: bool = True
+) -> tuple[Columns, Columns]:
+    """The features and the feature lists of one record. The short path gives them in one dict."""
+    if has_flat_form and isinstance(payload, _BYTES_TYPES):
+        payload = bytes(payload)
+        if record := decoder.decode_record(payload, 0, len(payload)):
+            return record, {c.name: record.pop(c.name) for c in decoder.columns if c.has_steps}
+    groups: tuple[Columns, Columns] = ({}, {})
+    for column, values in _decode(decoder, [payload]):
+        (groups[column.has_steps][column.name],) = column.to_records(values)
+    return groups
+
+
+def _decode(decoder: Decoder, serialized: Iterable[bytes]) -> Iterable[tuple[Column[Any], Any]]:
+    if isinstance(serialized, np.ndarray) and serialized.dtype.kind == "S":
+        raise TypeError("an array of dtype S has lost its trailing zero bytes: use dtype=object")
+    payloads = list(serialized)
+    try:
+        packed = pack(payloads)
+    except TypeError as error:
+        raise TypeError(f"a serialized record is bytes: {error}") from None
+    try:
+        return zip(decoder.columns, decoder.decode(*packed).columns, strict=True)
+    except UnparsableError as error:
+        raise CorruptRecordError(*error.args, record=error.record) from error.__cause__
+
+
+def _flat_decoder(features: Features) -> Decoder:
+    """The decoder, checked to have no name in both groups, since the result is a single dict."""
+    # `isinstance` is slow for `Schema`, which has an abstract base class.
+    if type(features) is Schema or (type(features) is not dict and isinstance(features, Schema)):
+        decoder, shared = _decoder(features.features, features.sequences)
     else:
-        parser = _parser(features, {})
-    if shared := parser.shared_names:
+        decoder, shared = _decoder(features, {})
+    if shared:
         raise SchemaError(
             f"two columns would be named {quoted(shared[0])}. Use parse_sequence_example, which "
             "keeps the features and the feature lists apart.",
             key=shared[0],
         )
-    return parser
+    return decoder
 
 
-def _parser(features: Features | None, sequences: Features | None) -> _Parser:
-    """Users parse in loops, and preparing a schema takes far longer than a record, so it is cached.
+def _decoder(features: Features | None, sequences: Features | None) -> tuple[Decoder, list[str]]:
+    """The decoder, and the names that are in both groups.
 
+    Users parse in loops, and preparing a schema takes far longer than a record, so it is cached.
     The cache compares contents, since a dict may be changed between calls. It does not hash them:
     comparing a feature with itself costs nothing, but hashing one is a Python call.
     """
-    global _recent_parsers
+    global _recent_decoders
     if type(features) is not dict or type(sequences) is not dict:
         schema = Schema(features, sequences)
         features, sequences = schema.features, schema.sequences
     contents = [*features, *sequences, len(features), *features.values(), *sequences.values()]
-    for known, parser in _recent_parsers:
+    for known, found in _recent_decoders:
         if known == contents:
             # Remember these very objects. Comparing equal copies takes longer than the record.
             known[:] = contents
-            return parser
-    parser = _Parser(Schema(features, sequences))
+            return found
+    decoder = Decoder(columns_of(Schema(features, sequences)), is_strict=False)
+    found = decoder, sorted(features.keys() & sequences.keys())
     # A new list, because another thread may be going through the old one.
-    _recent_parsers = [(contents, parser), *_recent_parsers[: _CACHED_PARSERS - 1]]
-    return parser
+    _recent_decoders = [(contents, found), *_recent_decoders[: _CACHED_DECODERS - 1]]
+    return found

@@ -115,8 +115,6 @@ def parse(payload: bytes, wants_lists: bool, reject_other_messages: bool) -> Any
             "the payload is not an Example but holds Examples, as a ranking list "
             "(ExampleListWithContext) does. " + OTHER_PAYLOAD_ADVICE
         )
-    if not wants_lists:
-        message.ClearField("feature_lists")
     message.DiscardUnknownFields()
     return message
 
@@ -170,7 +168,7 @@ class _Protobuf:
         self.classes, self.is_upb = proto, api_implementation.Type() == "upb"
         self.unknown_fields: Any = UnknownFieldSet
         # The pure-Python backend also raises the last two.
-        self.failures = DecodeError, _MalformedError, UnicodeDecodeError, RecursionError
+        self.failures = DecodeError, _MalformedError, UnicodeError, RecursionError
 
     def parse(self, message_class: Any, payload: bytes) -> Any:
         if not self.is_upb:

@@ -4,9 +4,9 @@ It gives exactly what `Decoder.decode` and `to_records` give, or else nothing. A
 canonical (see `wire/fields.py`) or does not fit the schema is left to them, so all errors are
 worded in one place.
 
-Python walks the map entries, and protobuf's compiled classes decode the lists that would take a
-Python loop. Giving protobuf the whole record is no faster for small records, and three times slower
-for a large value, which it copies twice more. It would also change the bits of some NaNs.
+Python walks the record, and protobuf's compiled classes decode its lists of ints and of steps.
+Giving protobuf the whole record is faster for a few shapes. But with the checks that it needs to
+agree with the block decoder, it takes 1.3 to 1.7 times as long for most.
 """
 
 from __future__ import annotations
@@ -64,8 +64,8 @@ _LIST_FIELDS = {Kind.BYTES: "bytes_list", Kind.FLOAT: "float_list", Kind.INT: "i
 _MAX_ITEMS = 1024
 # Up to this many ints, a Python list of them is faster than asking protobuf for an array.
 _FEW_INTS = 72
-# Protobuf is the faster way through lists of strings, or of steps, of up to this size.
-_SHORT_LIST_BYTES = 2048
+# Protobuf is the faster way through a FeatureList of up to this size.
+_SHORT_STEPS_BYTES = 2048
 # A Feature with one int has two tags, two lengths and a varint.
 _MAX_SOLE_INT_BYTES = 14
 
@@ -241,9 +241,8 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
         return values if len(shape) == 1 else values.reshape(shape) if shape else values[0]
 
     def read_one_int(data: bytes, start: int, end: int) -> Any:
-        if 0 < end - start <= _MAX_SOLE_INT_BYTES:
-            return _sole_int(data[start:end])
-        return read(data, start, end)
+        number = _sole_int(data[start:end]) if end - start <= _MAX_SOLE_INT_BYTES else None
+        return read(data, start, end) if number is None else number
 
     def read_one_string(data: bytes, start: int, end: int) -> Any:
         bounds = _find_strings(data, _skip_header(data, start, end, BYTES_LIST_TAG), end)
@@ -259,10 +258,16 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
 @lru_cache(maxsize=4096)
 def _sole_int(feature: bytes) -> Any:
     """The number in a Feature that holds one. This commonest of features is often a label."""
-    numbers = _read_ints(feature, 0, len(feature))
-    if len(numbers) != 1:
-        raise UnusualRecordError
-    return numbers[0]
+    size = len(feature) - 4
+    if size < 1 or feature[:4] != bytes((INT64_LIST_TAG, size + 2, ITEM_TAG, size)):
+        return None
+    number = feature[-1]
+    for byte in feature[-2:3:-1]:
+        if byte < 128:
+            return None
+        number = (number - 1 << 7) + byte  # The 1 cancels the continuation bit.
+    is_valid = feature[-1] < 128 and number < 1 << 64
+    return np.int64(number - (number >> 63 << 64)) if is_valid else None
 
 
 def _raw_reader(feature: features.RawFeature) -> _Reader | None:
@@ -287,12 +292,16 @@ def _raw_reader(feature: features.RawFeature) -> _Reader | None:
 def _steps_reader(feature: features.FixedLenSequenceFeature | features.RaggedFeature) -> _Reader:
     """A reader of short FeatureLists in which every step has values."""
     dtype, kind = feature.dtype, kind_of(feature.dtype)
-    field = _LIST_FIELDS[kind]
+    field, proto = _LIST_FIELDS[kind], load_protobuf()
     stored = {Kind.INT: _INT64, Kind.FLOAT: _FLOAT32}.get(kind, array_dtype(dtype))
 
     def read(data: bytes, start: int, end: int) -> Any:
-        if start == end or (message := _parse_if_short("FeatureList", data, start, end)) is None:
+        if not (0 < end - start <= _SHORT_STEPS_BYTES and proto.is_upb):
             return None
+        message = _parse(proto.classes.FeatureList, data[start:end])
+        message.DiscardUnknownFields()
+        if message.SerializeToString() != data[start:end]:
+            raise UnusualRecordError
         rows = [getattr(step, field).value[:] for step in message.feature]
         flat, lengths = list(chain.from_iterable(rows)), list(map(len, rows))
         # A step of another kind looks empty, and a NaN's bits may change in a Python float.
@@ -309,21 +318,6 @@ def _steps_reader(feature: features.FixedLenSequenceFeature | features.RaggedFea
     return read
 
 
-def _parse_if_short(class_name: str, data: bytes, start: int, end: int) -> Any:
-    """`data[start:end]` as a message, or None if it is long or protobuf's backend is a slow one."""
-    proto = load_protobuf()
-    if end - start > _SHORT_LIST_BYTES or not proto.is_upb:
-        return None
-    try:
-        message = getattr(proto.classes, class_name).FromString(stored := data[start:end])
-    except proto.failures:
-        raise UnusualRecordError from None
-    message.DiscardUnknownFields()
-    if message.SerializeToString() != stored:
-        raise UnusualRecordError
-    return message
-
-
 def list_reader(dtype: DType) -> _Reader:
     """A reader of all of a Feature's values, as a new 1-D array of this dtype."""
     if not isinstance(dtype, np.dtype):
@@ -335,11 +329,16 @@ def list_reader(dtype: DType) -> _Reader:
 
 
 def _read_strings(data: bytes, start: int, end: int) -> list[bytes]:
-    start = _skip_header(data, start, end, BYTES_LIST_TAG)
-    is_several = start + 1 < end and data[start + 1] < min(128, end - start - 2)
-    if is_several and (message := _parse_if_short("BytesList", data, start, end)) is not None:
-        return message.value[:]  # type: ignore[no-any-return]
-    return [data[low:high] for low, high in _find_strings(data, start, end)]
+    position, values = _skip_header(data, start, end, BYTES_LIST_TAG), []
+    # For short strings, the calls in `_find_strings` would take three times as long.
+    while (
+        position + 1 < end and (length := data[position + 1]) < 128 and data[position] == ITEM_TAG
+    ):
+        position += 2 + length
+        values.append(data[position - length : position])
+    if position != end:
+        values += [data[low:high] for low, high in _find_strings(data, position, end)]
+    return values
 
 
 def _read_bytes(data: bytes, start: int, end: int) -> Array:
@@ -363,12 +362,15 @@ def _read_ints(data: bytes, start: int, end: int) -> Array:
     if run.isascii():
         return np.frombuffer(run, _BYTE).astype(_INT64)
     # The list is known to be exactly one field, so every backend of protobuf reads it alike.
-    proto = load_protobuf()
-    try:
-        numbers = proto.classes.Int64List.FromString(data[start:end]).value
-    except proto.failures:
-        raise UnusualRecordError from None
+    numbers = _parse(load_protobuf().classes.Int64List, data[start:end]).value
     return np.array(numbers[:] if len(numbers) <= _FEW_INTS else numbers, _INT64)
+
+
+def _parse(message_class: Any, data: bytes) -> Any:
+    try:
+        return message_class.FromString(data)
+    except load_protobuf().failures:
+        raise UnusualRecordError from None
 
 
 class _RecordTable(FeatureTable):

@@ -12,9 +12,9 @@ from ...errors import SchemaError, plural, quoted
 from ...schema import features
 from ...schema.dtypes import Array, Kind
 from ...schema.splits import ranges, row_ids, splits_of
+from ..decode.columns import divide, divide_evenly
 from ..decode.decoder import BlockDecoder
 from ..decode.lists import read_kinds
-from ..decode.partitions import divide, divide_evenly
 from ..decode.protobuf_fallback import records_holding
 from ..decode.table import FeatureTable, KeyRequest
 from ..wire.fields import NonCanonicalError, read_sole_field
