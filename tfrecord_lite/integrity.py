@@ -16,7 +16,7 @@ from .progress import Progress
 from .reading.options import ScanOptions, Settings, to_settings
 from .records.block_size import SCAN_BLOCK_BYTES, BlockSizer
 from .records.blocks import Block
-from .records.frame_reader import Frames, raise_damage, walk_frames
+from .records.frame_reader import raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
 from .records.sources import Source
 from .records.stream import stream
@@ -189,11 +189,6 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
     settings = to_settings(options, ScanOptions)
     files, paths = settings.files(source), []
     framing = replace(settings.framing, consults_index=False)
-
-    def write_lines(frames: Frames) -> None:
-        index.write(format_lines(frames.offsets, frames.sizes))
-        progress.add(len(frames.offsets))
-
     with Progress(settings.progress, "indexed") as progress, read_ahead(files) as upcoming:
         for file in upcoming:
             if isinstance(file, Pipe | SeekableObject):
@@ -204,5 +199,7 @@ def build_index(source: Source, **options: Unpack[ScanOptions]) -> list[str]:
             target = Target(file.location + INDEX_SUFFIX, settings.storage_options)
             target.require_room_for_indexes([target.name.removesuffix(INDEX_SUFFIX)])
             with target.replacing() as staged, open(staged, "wb") as index:
-                walk_frames(file, framing, raise_damage, write_lines)
+                for block in walk_frames(file, framing, raise_damage):
+                    index.write(format_lines(block.offsets, block.frame_sizes))
+                    progress.add(len(block))
     return paths

@@ -27,13 +27,13 @@ def path(tmp_path):
 @pytest.fixture
 def scanned(monkeypatch):
     """The files that are mapped by reading them through."""
-    names, scan_file = [], file_map.scan_file
+    names, walk_frames = [], file_map.walk_frames
 
     def spy(file, *arguments):
         names.append(file.name)
-        return scan_file(file, *arguments)
+        return walk_frames(file, *arguments)
 
-    monkeypatch.setattr(file_map, "scan_file", spy)
+    monkeypatch.setattr(file_map, "walk_frames", spy)
     return names
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ..codec.decode.decoder import Decoded
+from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
 from ..errors import TFRecordError, placed
 from ..schema.splits import splits_of
@@ -55,6 +56,10 @@ class Block:
     @property
     def payload_bytes(self) -> int:
         return int(self.payloads.lengths.sum())
+
+    @property
+    def frame_sizes(self) -> Offsets:
+        return self.payloads.lengths + FRAMING_BYTES
 
     def records(self) -> list[bytes]:
         return to_bytes(self.buffer, self.payloads).tolist()

@@ -17,12 +17,12 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
 
-from ..errors import CorruptRecordError, plural, printable
+from ..errors import CorruptRecordError, printable
 from ..progress import SILENT_SECONDS, Progress
 from ..storage.files import File, Location
 from ..storage.local import LocalFile
@@ -30,8 +30,9 @@ from ..storage.parallel import ordered_map
 from ..storage.read_ahead import read_ahead
 from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
 from ..storage.work_folder import WorkFolder, random_key, sweep
-from .file_map import FileMap, for_mapping, map_file, scan_file
-from .frame_reader import Frames, Framing, OnDamage, ignore_damage, raise_damage
+from .blocks import Block
+from .file_map import FileMap, for_mapping, map_by_reading, map_file
+from .frame_reader import Framing, OnDamage, frames_of, raise_damage
 from .index import index_ends
 
 MAX_CACHE_BYTES = 2**31
@@ -47,6 +48,9 @@ _THREADED_FILE_BYTES = 1 << 18
 # Remote files that add up to less than this many times the largest are fetched in parts.
 _FEW_FILES = 12
 _READ_AHEAD_BYTES = 64 << 20
+
+# The path and the size of each copy, by its key.
+_Found: TypeAlias = dict[str, tuple[str, int]]
 
 
 class Cache:
@@ -111,16 +115,14 @@ class Cache:
         return folder
 
 
-class _Copy(NamedTuple):
-    """`frames` is None for a copy that was found, until it has been mapped."""
-
-    path: str
-    size: int
-    frames: FileMap | None = None
-
-
 class TooLargeError(Exception):
     """The copies would take more bytes than they may."""
+
+
+class _Copy(NamedTuple):
+    path: str
+    size: int
+    frames: FileMap
 
 
 class LocalCopies:
@@ -147,101 +149,80 @@ class LocalCopies:
         """
         # Nothing would show that a file with no version has changed, so its copy is never found.
         keys = [_digest(file.version) if file.version else random_key() for file in files]
-        wanted = dict(zip(keys, files, strict=True))
-        copies = self._mapped(self._found(self._cache.folder, wanted, max_bytes), wanted)
-        if len(copies) < len(wanted):
-            self._complete(copies, wanted, on_damage, max_bytes, is_shown)
-        return [
-            (LocalCopy(copies[key], file, self), frames)
-            for key, file in zip(keys, files, strict=True)
-            if (frames := copies[key].frames)
-        ]
-
-    def _complete(
-        self,
-        copies: dict[str, _Copy],
-        wanted: dict[str, File],
-        on_damage: OnDamage,
-        max_bytes: float,
-        is_shown: bool,
-    ) -> None:
-        """Add the copies that are missing, or that another process is making."""
-        work = self.folder or self._cache.work_folder(self._key)
+        missing, copies = dict(zip(keys, files, strict=True)), dict[str, _Copy]()
+        work, found = self.folder, _copies_in(self._cache.folder, missing, max_bytes)
         try:
-            # Others' copies are mapped after the turn, so that all ranks map at once. A second
-            # turn is needed only for those that prove damaged.
-            for trusts_others in (True, False):
-                if not (missing := {key: wanted[key] for key in wanted if key not in copies}):
+            while True:
+                # Not during the turn, so that all ranks map at once. What fails here is made anew.
+                copies |= self._mapped(found, missing)
+                if not (missing := {key: missing[key] for key in missing if key not in copies}):
                     break
-                with _naming_options(work.parent):
-                    work.hold()
-                    with work.turn():
-                        room = max_bytes - sum(copy.size for copy in copies.values())
-                        found = self._found(self._home(work), missing, room, trusts_others)
-                        room -= sum(copy.size for copy in found.values())
-                        absent = {key: missing[key] for key in missing if key not in found}
-                        copies |= self._copy(absent, work, on_damage, room, max_bytes, is_shown)
-                copies |= self._mapped(found, wanted)
-            if any(os.path.dirname(copy.path) == work.path for copy in copies.values()):
+                work = work or self._cache.work_folder(self._key)
+                with _naming_options(work.parent), work.turn():
+                    home = work.parent if work.parent == self._cache.folder else work.path
+                    room = max_bytes - sum(copy.size for copy in copies.values())
+                    found = _copies_in(home, missing.keys() - found.keys(), room)
+                    room -= sum(size for _, size in found.values())
+                    # Spares the ranks that are waiting, and later runs, finding it out again.
+                    verdict = _digest(self._key, self._framing, max_bytes)
+                    marker = os.path.join(home, f"{_FORMAT}-{verdict}.too-large")
+                    absent = {key: missing[key] for key in missing if key not in found}
+                    copier = _Copier(self._framing, work, home, room, is_shown)
+                    copies |= copier.copy(absent, on_damage, marker)
+            if work and any(os.path.dirname(copy.path) == work.path for copy in copies.values()):
                 self.folder = work
         finally:
-            if work is not self.folder:
+            if work and work is not self.folder:
                 work.release()
+        pairs = zip(map(copies.__getitem__, keys), files, strict=True)
+        return [(LocalCopy(copy, file, self), copy.frames) for copy, file in pairs]
 
-    def _home(self, work: WorkFolder) -> str:
-        """Where the copies go that other processes may use."""
-        return work.parent if work.parent == self._cache.folder else work.path
-
-    def _found(
-        self, folder: str | None, wanted: dict[str, File], max_bytes: float, is_trusted: bool = True
-    ) -> dict[str, _Copy]:
-        found = {}
-        with suppress(FileNotFoundError, PermissionError):
-            for name in os.listdir(folder) if folder and is_trusted else ():
-                if (match := _COPY_NAME.fullmatch(name)) and match[1] in wanted:
-                    found[match[1]] = _Copy(os.path.join(str(folder), name), int(match[2]))
-        if sum(copy.size for copy in found.values()) > max_bytes:
-            raise TooLargeError
-        return found
-
-    def _mapped(self, found: dict[str, _Copy], wanted: dict[str, File]) -> dict[str, _Copy]:
+    def _mapped(self, found: _Found, originals: dict[str, File]) -> dict[str, _Copy]:
         """Those that are whole and valid, and not private to another user."""
-        plain = replace(for_mapping(self._framing), compression="", recovers=False)
-        plain, mapped = replace(plain, consults_index=False), {}
-        for key, (path, size, _) in found.items():
+        plain, mapped = replace(for_mapping(self._framing), recovers=False), {}
+        for key, (path, size) in found.items():
             file = LocalFile(path, size)
-            file.records = wanted[key].records
+            file.records = originals[key].records
             with suppress(FileNotFoundError, PermissionError, CorruptRecordError):
                 if os.path.getsize(path) == size:
                     mapped[key] = _Copy(path, size, map_file(file, plain, raise_damage))
         return mapped
 
-    def _copy(
-        self,
-        files: dict[str, File],
-        work: WorkFolder,
-        on_damage: OnDamage,
-        room: float,
-        max_bytes: float,
-        is_shown: bool,
-    ) -> dict[str, _Copy]:
-        """Make these copies in `room` bytes. It is this process's turn in the work folder."""
-        home, copies = self._home(work), dict[str, _Copy]()
-        # Spares the ranks that are waiting, and later runs, finding it out again.
-        verdict = _digest(self._key, self._framing, max_bytes)
-        too_large = os.path.join(home, f"{_FORMAT}-{verdict}.too-large")
-        if os.path.exists(too_large):
+
+def _copies_in(folder: str | None, keys: Container[str], max_bytes: float) -> _Found:
+    found = {}
+    with suppress(FileNotFoundError, PermissionError):
+        for name in os.listdir(folder) if folder and keys else ():
+            if (match := _COPY_NAME.fullmatch(name)) and match[1] in keys:
+                found[match[1]] = os.path.join(str(folder), name), int(match[2])
+    if sum(size for _, size in found.values()) > max_bytes:
+        raise TooLargeError
+    return found
+
+
+class _Copier:
+    """One turn in a work folder: it copies many files at once, and writes at most `room` bytes."""
+
+    def __init__(
+        self, framing: Framing, work: WorkFolder, home: str, room: float, is_shown: bool
+    ) -> None:
+        self._framing, self._work, self._home, self._room = framing, work, home, room
+        advice = f"Making plain local copies in {printable(work.parent)}"
+        self._progress = Progress(True, "copied", 0 if is_shown else SILENT_SECONDS, advice)
+        self._lock = threading.Lock()
+
+    def copy(self, files: dict[str, File], on_damage: OnDamage, marker: str) -> dict[str, _Copy]:
+        """The file `marker` says that these files do not fit."""
+        if os.path.exists(marker):
             raise TooLargeError
-        _remove_partial_files(work)  # Of a process that was killed during its turn.
-        advice = f"Making plain local copies of {plural(len(files), 'file')} in {work.parent}"
-        progress = Progress(True, "copied", 0 if is_shown else SILENT_SECONDS, printable(advice))
+        copies: dict[str, _Copy] = {}
+        self._remove_partial_files()  # Of a process that was killed during its turn.
         try:
-            with progress, _Copier(self._framing, work, room, progress).copying(files) as results:
+            with self._progress, closing(self._results(list(files.values()))) as results:
                 for key, (copy, damage) in zip(files, results, strict=True):
+                    path = os.path.join(self._home, f"{_FORMAT}-{key}-{copy.size}.tfrecord")
                     # Whoever found the copy of a damaged file would not hear of the damage.
-                    is_shared = files[key].version is not None and not damage
-                    path = os.path.join(home, f"{_FORMAT}-{key}-{copy.size}.tfrecord")
-                    if not (is_shared and _publish(copy.path, path)):
+                    if damage or not files[key].version or not _publish(copy.path, path):
                         os.rename(copy.path, path := copy.path.removesuffix(PARTIAL_SUFFIX))
                     copies[key] = copy._replace(path=path)
                     for error in damage:
@@ -249,64 +230,56 @@ class LocalCopies:
         except TooLargeError:
             with suppress(OSError):
                 if all(file.version for file in files.values()):
-                    open(too_large, "wb").close()
+                    open(marker, "wb").close()
                 for copy in copies.values():
                     os.remove(copy.path)
             raise
         finally:
-            _remove_partial_files(work)
+            self._remove_partial_files()
         return copies
 
-
-class _Copier:
-    """Writes the valid frames of many files at once, and no more than `room` bytes in all."""
-
-    def __init__(self, framing: Framing, work: WorkFolder, room: float, progress: Progress) -> None:
-        self._framing, self._work, self._room, self._progress = framing, work, room, progress
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def copying(
-        self, files: dict[str, File]
-    ) -> Iterator[Iterator[tuple[_Copy, list[CorruptRecordError]]]]:
-        """Each file's copy and its damage, in order. Leaving the block stops the work."""
-        sources = list(files.values())
-        sizes = [file.size or 0 for file in sources if file.access == "remote"]
+    def _results(self, files: list[File]) -> Generator[tuple[_Copy, list[CorruptRecordError]]]:
+        sizes = [file.size or 0 for file in files if file.access == "remote"]
         # One connection is slow, so it takes many files or many parts to fill the network.
-        is_in_parts = sum(sizes) < _FEW_FILES * max(sizes, default=0)
-        if is_in_parts or any(file.access in ("serial", "once") for file in sources):
+        if sum(sizes) < _FEW_FILES * max(sizes, default=0):
+            with read_ahead(files, 1, _READ_AHEAD_BYTES, index_ends) as upcoming:
+                yield from map(self._copy_one, upcoming)
+            return
+        # Inflating releases the GIL, but small files spend their time elsewhere.
+        large = sum((file.size or 0) >= _THREADED_FILE_BYTES for file in files)
+        threads = _DOWNLOADS if sizes else min(large, _INFLATING_THREADS, os.cpu_count() or 1)
+        if not threads or any(file.access in ("serial", "once") for file in files):
             threads = 1
-        elif sizes:
-            threads = _DOWNLOADS
-        else:  # Inflating releases the GIL, but small files spend their time elsewhere.
-            large = sum((file.size or 0) >= _THREADED_FILE_BYTES for file in sources)
-            threads = max(1, min(large, _INFLATING_THREADS, os.cpu_count() or 1))
-        parted = sources if is_in_parts else []
-        with read_ahead(parted, 1, _READ_AHEAD_BYTES, index_ends) as upcoming:
-            items = upcoming if is_in_parts else sources
-            with closing(ordered_map(self._copy, items, threads, ahead=2 * threads)) as results:
-                try:
-                    yield results
-                finally:
-                    self._room = -1
+        with closing(ordered_map(self._copy_one, files, threads, ahead=2 * threads)) as results:
+            try:
+                for _ in files:  # Not `yield from`, whose `close` would wait for the threads...
+                    yield next(results)
+            finally:
+                self._room = -1  # ...before this stops them.
 
-    def _copy(self, file: File) -> tuple[_Copy, list[CorruptRecordError]]:
+    def _copy_one(self, file: File) -> tuple[_Copy, list[CorruptRecordError]]:
         damage: list[CorruptRecordError] = []
         path, output = _create(self._work, file)
 
-        def keep(frames: Frames) -> None:
-            start, data = int(frames.offsets[0]), frames.data
+        def keep(block: Block) -> None:
+            start, data = int(block.offsets[0]), frames_of(block)
             with self._lock:
                 self._room -= start + len(data) - output.tell()
                 if self._room < 0:
                     raise TooLargeError
-                self._progress.add(len(frames.offsets))
+                self._progress.add(len(block))
             output.seek(start)
-            output.write(data.data)
+            output.write(data)
 
         with output:
-            frames = scan_file(file, self._framing, damage.append, keep)
+            frames = map_by_reading(file, self._framing, damage.append, keep)
             return _Copy(path, output.tell(), frames), damage
+
+    def _remove_partial_files(self) -> None:
+        with suppress(OSError):
+            for name in os.listdir(self._work.path):
+                if name.endswith(PARTIAL_SUFFIX):
+                    os.remove(os.path.join(self._work.path, name))
 
 
 class LocalCopy(LocalFile):
@@ -330,7 +303,7 @@ class LocalCopy(LocalFile):
             if self._original is None:
                 raise
         # Any damage was reported when the first copy was made.
-        ((copy, _),) = self._copies.make([self._original], ignore_damage)
+        ((copy, _),) = self._copies.make([self._original], lambda error: None)
         assert isinstance(copy, LocalCopy)
         self.path = copy.path
         return super().open_descriptor()
@@ -370,13 +343,6 @@ def _publish(partial: str, path: str) -> bool:
     except PermissionError:
         return False
     return True
-
-
-def _remove_partial_files(work: WorkFolder) -> None:
-    with suppress(OSError):
-        for name in os.listdir(work.path):
-            if name.endswith(PARTIAL_SUFFIX):
-                os.remove(os.path.join(work.path, name))
 
 
 @contextmanager

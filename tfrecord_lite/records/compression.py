@@ -121,7 +121,8 @@ def _streams(
     name: str, new_stream: Callable[[bytes], Any], errors: Any, chunks: Iterator[bytes]
 ) -> Pieces:
     """Inflate one complete stream after another, up to the first damage."""
-    stream, padding = None, b""
+    stream: Any = None
+    padding = b""
     for data in chunks:
         # Zeros may follow a stream: xz allows them, and tapes add them.
         while stream or (data := data.lstrip(padding)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from numpy.typing import DTypeLike
 
 from ..codec.wire import frames
 from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES
+from ..errors import CorruptRecordError
 from ..schema.dtypes import Array
 from ..storage.files import File
 from ..storage.local import LocalFile, read_at
-from .frame_reader import Frames, Framing, OnDamage, OnFrames, walk_frames
+from .blocks import Block
+from .frame_reader import Framing, OnDamage, frames_of, walk_frames
 from .index import indexes_beside, read_pieces, records_promised_past, spot_checks, valid_bounds
 
 # Past this frame size, reading only the headers beats reading the file through.
@@ -35,66 +38,56 @@ def for_mapping(framing: Framing) -> Framing:
     return replace(framing, checks_payloads=framing.recovers and framing.checks_payloads)
 
 
-def map_file(file: File, framing: Framing, report: OnDamage) -> FileMap:
-    """From a valid index if there is one, or else from one pass over the file.
-
-    Payloads are read only if `framing` asks for them to be checked.
-    """
-    return map_without_reading(file, framing) or map_by_reading(file, framing, report)
+def map_file(file: File, framing: Framing, on_damage: OnDamage) -> FileMap:
+    """A plain file's map. Payloads are read only if `framing` asks for them to be checked."""
+    framing = replace(framing, compression="")
+    return map_without_reading(file, framing) or map_by_reading(file, framing, on_damage)
 
 
 def map_without_reading(file: File, framing: Framing, index: File | None = None) -> FileMap | None:
     """A plain file's map from an index or its headers. If anything is wrong, reading tells what."""
-    bounds = None if framing.checks_payloads else _bounds_without_reading(file, index)
+    if framing.checks_payloads:
+        return None
+    indexes = [index] if index else indexes_beside(file)
+    bounds = next((b for each in indexes if (b := valid_bounds(file, each, "")) is not None), None)
+    if bounds is None and isinstance(file, LocalFile):
+        bounds = _hop_large_frames(file)
     if bounds is None or len(bounds) - 1 < (file.records or 0):
         return None
     sizes = np.empty(len(bounds) - 1, np.uint32)
     np.subtract(bounds[1:], bounds[:-1], out=sizes, casting="unsafe")
     if int(sizes.max(initial=0)) > framing.max_record_bytes + FRAMING_BYTES:
         return None
-    _remember_some_checksums(file, bounds)
+    if file.access == "local":  # It was not read through, so a few stored checksums stand for it.
+        starts = bounds[spot_checks(len(sizes)) + 1] - CHECKSUM_BYTES
+        data = read_pieces(file, starts, CHECKSUM_BYTES)
+        for number, start in enumerate(starts.tolist()):
+            file.remember(start, data[number * CHECKSUM_BYTES : (number + 1) * CHECKSUM_BYTES])
     return FileMap(bounds[:-1], sizes)
 
 
 def map_by_reading(
-    file: File, framing: Framing, report: OnDamage, on_frames: OnFrames | None = None
+    file: File,
+    framing: Framing,
+    on_damage: OnDamage,
+    on_block: Callable[[Block], object] = lambda block: None,
 ) -> FileMap:
-    def remember(found: Frames) -> None:
-        file.remember(int(found.offsets[0]), found.data.data)
-        if on_frames:
-            on_frames(found)
+    """Map a file by reading it through. `on_block` is given its valid frames on the way."""
+    offsets, sizes, gaps = GrowingArray(np.int64), GrowingArray(np.uint32), []
 
-    return scan_file(file, framing, report, remember)
-
-
-def _remember_some_checksums(file: File, bounds: Array) -> None:
-    """The file was not read through, so the stored checksums of a few records stand for it."""
-    if file.access == "local":
-        starts = bounds[spot_checks(len(bounds) - 1) + 1] - CHECKSUM_BYTES
-        data = read_pieces(file, starts, CHECKSUM_BYTES)
-        for number, start in enumerate(starts.tolist()):
-            file.remember(start, data[number * CHECKSUM_BYTES : (number + 1) * CHECKSUM_BYTES])
-
-
-def _bounds_without_reading(file: File, index: File | None) -> Array | None:
-    for candidate in [index] if index else indexes_beside(file):
-        if (bounds := valid_bounds(file, candidate, "")) is not None:
-            return bounds
-    return _hop_large_frames(file) if isinstance(file, LocalFile) else None
-
-
-def scan_file(file: File, framing: Framing, report: OnDamage, on_frames: OnFrames) -> FileMap:
-    """Map a file by reading it through. `on_frames` is given its valid frames on the way."""
-    offsets, sizes = GrowingArray(np.int64), GrowingArray(np.uint32)
-
-    def add(found: Frames) -> None:
-        offsets.extend(found.offsets)
-        sizes.extend(found.sizes)
-        on_frames(found)
+    def note(error: CorruptRecordError) -> None:
+        gaps.append(error.record or 0)
+        on_damage(error)
 
     framing = replace(framing, max_record_bytes=min(framing.max_record_bytes, _LONGEST_PAYLOAD))
-    count, gaps = walk_frames(file, framing, report, add)
-    numbers = np.delete(np.arange(count + len(gaps), dtype=np.uint32), gaps) if gaps else None
+    for block in walk_frames(file, framing, note):
+        offsets.extend(block.offsets)
+        sizes.extend(block.frame_sizes)
+        if not framing.compression:
+            file.remember(int(block.offsets[0]), frames_of(block))
+        on_block(block)
+    count = len(sizes.array()) + len(gaps)
+    numbers = np.delete(np.arange(count, dtype=np.uint32), gaps) if gaps else None
     return FileMap(offsets.array(), sizes.array(), numbers)
 
 

@@ -1,15 +1,13 @@
 """Reading one file's frames from start to end, with the damage between them.
 
 A *frame* is one record as it is stored: a header, the payload and its checksum. `read_frames` gives
-them lazily, for decoding. `walk_frames` runs it over a whole file for everything that decodes
-nothing: mapping, counting, copying to the cache, verifying, repairing and indexing.
+them in blocks. `walk_frames` runs it over a whole file, to map, count, copy or index that.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, TypeAlias
 
@@ -17,12 +15,13 @@ import numpy as np
 
 from ..codec.wire import frames
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
-from ..codec.wire.spans import Bytes, Offsets, Spans
+from ..codec.wire.spans import Spans
 from ..errors import CorruptRecordError, Message, message_of, option_hint, plural
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
 from ..storage.files import File, Readable
 from .bad_headers import HEAD_BYTES, describe_other_format, skip_to_next_frame
 from .block_size import SCAN_BLOCK_BYTES, BlockSizer
+from .blocks import Block
 from .compression import open_buffer
 from .index import records_promised_past
 from .read_buffer import ReadBuffer
@@ -66,56 +65,26 @@ class ByteRange(NamedTuple):
 WHOLE_FILE = ByteRange()
 
 
-class Frames(NamedTuple):
-    """Valid frames that lie end to end. `offsets` says where each begins in the stream."""
-
-    buffer: Bytes
-    payloads: Spans
-    first_number: int
-    offsets: Offsets
-
-    @property
-    def sizes(self) -> Offsets:
-        return self.payloads.lengths + FRAMING_BYTES
-
-    @property
-    def data(self) -> Bytes:
-        """The frames as they lie in the stream, with their headers and checksums."""
-        start = self.payloads.starts[0] - HEADER_BYTES
-        return self.buffer[start : self.payloads[-1:].ends[0] + frames.CHECKSUM_BYTES]
-
-
 OnDamage: TypeAlias = Callable[[CorruptRecordError], object]
-OnFrames: TypeAlias = Callable[[Frames], object]
 
 
 def raise_damage(error: CorruptRecordError) -> NoReturn:
     raise error
 
 
-def ignore_damage(error: CorruptRecordError) -> None:
-    pass
+def walk_frames(file: File, framing: Framing, on_damage: OnDamage) -> Iterator[Block]:
+    """The valid frames of a whole file. Unless `framing.recovers`, the first damage ends them."""
+    for event in read_frames(file, framing, BlockSizer(target_bytes=SCAN_BLOCK_BYTES)):
+        if isinstance(event, Block):
+            yield event
+        else:
+            on_damage(event)
 
 
-def walk_frames(
-    file: File, framing: Framing, on_damage: OnDamage, on_frames: OnFrames | None = None
-) -> tuple[int, list[int]]:
-    """Read a whole file, passing its valid frames and its damage to the callbacks in order.
-
-    Returns the number of valid frames, and the record number of each damaged place. Unless
-    `framing.recovers`, the first damage ends the walk.
-    """
-    valid, damaged = 0, []
-    with closing(read_frames(file, framing, BlockSizer(target_bytes=SCAN_BLOCK_BYTES))) as items:
-        for item in items:
-            if isinstance(item, Frames):
-                valid += len(item.offsets)
-                if on_frames:
-                    on_frames(item)
-            else:
-                damaged.append(item.record or 0)
-                on_damage(item)
-    return valid, damaged
+def frames_of(block: Block) -> memoryview:
+    """The bytes of a block from `read_frames`, whose frames lie end to end."""
+    start, end = block.payloads.starts[0] - HEADER_BYTES, block.payloads[-1:].ends[0]
+    return block.buffer.data[start : end + frames.CHECKSUM_BYTES]
 
 
 def read_frames(
@@ -124,7 +93,7 @@ def read_frames(
     sizer: BlockSizer,
     byte_range: ByteRange = WHOLE_FILE,
     stream: Readable | None = None,
-) -> Generator[Frames | CorruptRecordError]:
+) -> Generator[Block | CorruptRecordError]:
     """Every valid frame and every damaged place, in order. Each place counts as one record.
 
     `stream` is the file at the start of the range, if the caller has it open already.
@@ -133,12 +102,7 @@ def read_frames(
     first_read_bytes, limit = sizer.bytes_to_read(), framing.max_inflated_bytes
     opened = open_buffer(file, compression, byte_range.start, first_read_bytes, limit, stream)
     with opened as (buffer, compression):
-        reader = _Reader(file, framing, compression, buffer, byte_range)
-        yield from reader.until_stream_ends(sizer)
-        while framing.recovers and buffer.recover():
-            yield from reader.until_stream_ends(sizer)
-        if byte_range.end is None and not reader.has_damage:
-            yield from reader.missing_records()
+        yield from _Reader(file, framing, compression, buffer, byte_range).events(sizer)
 
 
 class _Reader:
@@ -156,9 +120,16 @@ class _Reader:
         if compression:
             self._limit = min(self._limit, framing.max_inflated_bytes)
         self._last_offset, self._rechecked_bytes = byte_range.previous_start, 0
-        self.has_damage = self._has_reported_failure = False
+        self._has_damage = self._has_reported_failure = False
 
-    def until_stream_ends(self, sizer: BlockSizer) -> Iterator[Frames | CorruptRecordError]:
+    def events(self, sizer: BlockSizer) -> Iterator[Block | CorruptRecordError]:
+        yield from self._until_stream_ends(sizer)
+        while self._framing.recovers and self._buffer.recover():
+            yield from self._until_stream_ends(sizer)
+        if self._end is None and not self._has_damage:
+            yield from self._missing_records()
+
+    def _until_stream_ends(self, sizer: BlockSizer) -> Iterator[Block | CorruptRecordError]:
         """Take valid frames in bulk, and examine alone each frame at which that stops."""
         buffer, small_read, wanted = self._buffer, 0, sizer.bytes_to_read()
         self._has_reported_failure = False
@@ -205,10 +176,11 @@ class _Reader:
             return frames.count_valid_headers(self._buffer.array, payloads)
         return len(payloads)
 
-    def _take(self, payloads: Spans) -> Frames:
+    def _take(self, payloads: Spans) -> Block:
         buffer = self._buffer
         offsets = payloads.starts + (buffer.offset - buffer.start - HEADER_BYTES)
-        taken = Frames(buffer.array, payloads, self._number, offsets)
+        numbers = np.arange(self._number, self._number + len(offsets))
+        taken = Block(buffer.array, payloads, [self._file], 0 * numbers, numbers, offsets)
         self._last_offset = int(offsets[-1])
         self._number += len(payloads)
         buffer.advance(
@@ -315,7 +287,7 @@ class _Reader:
         if self._framing.recovers:
             self._buffer.discard(size)
 
-    def missing_records(self) -> Iterator[CorruptRecordError]:
+    def _missing_records(self) -> Iterator[CorruptRecordError]:
         """A cut between two records shows only against a count that was stored elsewhere."""
         end, stated = self._buffer.offset, self._file.records
         if stated is not None and stated > self._number:
@@ -341,5 +313,5 @@ class _Reader:
         error.kind = kind
         error.size = self._buffer.offset - offset if self._framing.recovers else None
         self._number += 1
-        self.has_damage = True
+        self._has_damage = True
         return error

@@ -132,7 +132,7 @@ class _FramePieces:
 
 
 def read_large_in_order(
-    opened: LocalStream, files: Sequence[File], file: int, framing: Framing, sizer: BlockSizer
+    opened: LocalStream, framing: Framing, sizer: BlockSizer
 ) -> Generator[Block, None, ByteRange]:
     """A file's first records, which may be all or none. Returns the part that is still to read."""
     rest, file_size = WHOLE_FILE, opened.source.size or 0
@@ -146,8 +146,10 @@ def read_large_in_order(
             stop = min(file_size, rest.start + int(_MAX_OVERSHOOT * capacity * size))
             bounds = _add_consecutive(stream, decoder, capacity, rest.start, stop)
             count, first = len(bounds) - 1, rest.first_number
-            origins = Origins(np.full(count, file), np.arange(first, first + count), bounds[:-1])
-            block = _finish(decoder, files, origins, lengths_of(bounds))
+            origins = Origins(
+                np.zeros(count, np.int64), np.arange(first, first + count), bounds[:-1]
+            )
+            block = _finish(decoder, [opened.source], origins, lengths_of(bounds))
             mean_size = (int(bounds[-1]) - rest.start) // count
             rest = ByteRange(int(bounds[-1]), None, first + count, int(bounds[-2]))
             yield block

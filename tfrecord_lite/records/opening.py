@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,10 +12,11 @@ from ..progress import SILENT_SECONDS, Progress
 from ..storage.files import File
 from ..storage.parallel import REQUESTS, ordered_map
 from ..storage.read_ahead import look_then_read
+from .blocks import Block
 from .cache import Cache, LocalCopies, TooLargeError
 from .compression import compression_of, compression_ratio, gzip_trailer_size
 from .file_map import FileMap, for_mapping, map_by_reading, map_without_reading
-from .frame_reader import Framing, OnDamage, OnFrames, ignore_damage, raise_damage, walk_frames
+from .frame_reader import Framing, OnDamage, walk_frames
 from .index import index_ends, indexes_beside, valid_bounds
 from .numbered import FileRecords, Records
 
@@ -78,18 +79,21 @@ def _surely_too_large(files: Sequence[File], framing: Framing, max_bytes: int) -
         return stored > max_bytes
     if compression_of(first := files[0], framing.compression) != "gzip":
         return False
+    usual_ratio = functools.cache(lambda: compression_ratio(first, "gzip"))
 
     def stated_size(file: File) -> int:
         is_gzip = file.access != "serial" and compression_of(file, framing.compression) == "gzip"
         return gzip_trailer_size(file) or 0 if is_gzip and file.serves_ranges() else 0
 
-    threads = REQUESTS if first.access == "remote" else 1
-    if sum(sizes := list(ordered_map(stated_size, files, threads))) <= max_bytes:
-        return False
-    # A file that is cut short ends in four random bytes, so a size must also be likely.
-    ratio = 2 * compression_ratio(first, "gzip")
-    likely = (n for n, file in zip(sizes, files, strict=True) if n <= ratio * (file.size or 0))
-    return sum(likely) > max_bytes
+    total, threads = 0, REQUESTS if first.access == "remote" else 1
+    with closing(ordered_map(stated_size, files, threads)) as sizes:
+        for file, size in zip(files, sizes, strict=True):
+            # A file that is cut short ends in four random bytes, so a large size must be likely.
+            if size * len(files) <= max_bytes or size <= 2 * usual_ratio() * (file.size or 0):
+                total += size
+            if total > max_bytes:
+                return True
+    return False
 
 
 def open_records(
@@ -120,26 +124,28 @@ def open_records(
         is_plain = found or not compression_of(file, framing.compression)
         return bool(is_plain) and file.serves_ranges() and (found or True)
 
-    def mapped(on_frames: OnFrames) -> Iterator[tuple[File, FileMap]]:
+    def count_if_remote(block: Block) -> None:
+        if block.sources[0].access == "remote":
+            progress.add(len(block))
+
+    def mapped() -> Iterator[tuple[File, FileMap]]:
         """The copies are made together, so files after the first that needs one wait for them."""
         waiting: list[tuple[File, FileMap | None]] = []
         for original, (file, found) in zip(files, looks, strict=True):
             if found is True:
-                counted = on_frames if file.access == "remote" else None
-                found = map_by_reading(file, in_place, on_damage, counted)
+                found = map_by_reading(file, in_place, on_damage, count_if_remote)
             if found and not waiting:
                 yield original, found
             else:
                 waiting.append((original, found or None))
         originals = [file for file, found in waiting if found is None]
         copies = LocalCopies(originals, framing, cache)
-        made = copies.make(originals, on_damage, math.inf, is_shown)[::-1]
+        made = copies.make(originals, on_damage, is_shown=is_shown)[::-1]
         yield from ((file, found) if found else made.pop() for file, found in waiting)
 
     looks = look_then_read(files, look, lambda found: found is True, index_ends)
     with closing(looks), Progress(True, "found", SILENT_SECONDS, _MAPPING_ADVICE) as progress:
-        maps = mapped(lambda found: progress.add(len(found.offsets)))
-        return FileRecords(maps, framing.checks_payloads)
+        return FileRecords(mapped(), framing.checks_payloads)
 
 
 def count_files(
@@ -153,17 +159,19 @@ def count_files(
         files, lambda n: stored_count(files[n], cache, framing), lambda n: n is None, index_ends
     )
     advice = f"{_COUNTING_ADVICE}{remedy}."
-    on_damage = ignore_damage if framing.recovers else raise_damage
     progress = Progress(True, "counted", 0 if is_shown else SILENT_SECONDS, advice)
     with closing(counts), progress:
         for file, count in counts:
             if count is None:
-                valid, damaged = walk_frames(
-                    file, for_mapping(framing), on_damage, lambda f: progress.add(len(f.offsets))
-                )
-                if not damaged:
-                    cache.store(file, "count", b"%d\n" % valid)
-                count = valid + len(damaged)
+                count, damage = 0, list[CorruptRecordError]()
+                for block in walk_frames(file, for_mapping(framing), damage.append):
+                    count += len(block)
+                    progress.add(len(block))
+                if not damage:
+                    cache.store(file, "count", b"%d\n" % count)
+                elif not framing.recovers:
+                    raise damage[0]
+                count += len(damage)
             yield count
 
 

@@ -13,9 +13,7 @@ import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +28,6 @@ from ..errors import CorruptRecordError, SchemaError, quoted
 from ..progress import SILENT_SECONDS, Progress
 from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
-from ..storage.files import File
 from ..storage.parallel import ordered_map
 from ..storage.ranges import read_spans
 from .block_size import BlockSizer
@@ -67,101 +64,73 @@ def open_steps(
                 "a step and FixedLenSequenceFeature(shape, dtype) for more.",
                 key=key.request.key,
             )
-    return _Steps(episodes, steps, _index_steps(episodes, steps, cache)), steps
+    return _Steps(episodes, steps, cache), steps
 
 
-@dataclass
-class _StepIndex:
-    """Episode `i` has `steps[i]` steps, and its cells start at `cells[first_cells[i]]`."""
-
-    steps: Array
-    first_cells: Array
-    cells: Array
-
-
-def _index_steps(episodes: Records, decoder: StepDecoder, cache: Cache) -> _StepIndex:
-    """Read the episodes of each file that the cache has no index for."""
-    locator, everything = CellLocator(decoder), np.arange(len(episodes))
-    files, _, offsets = episodes.origins(everything)
-    order = np.lexsort((offsets, files))
-    edges = [*np.unique(files[order], return_index=True)[1].tolist(), len(order)]
-    groups = [order[start:end] for start, end in pairwise(edges)]
-    if cache.folder:
-        # Ranks that start together then work on different files, and find the rest in the cache.
-        random.SystemRandom().shuffle(groups)
-    largest = int(episodes.size_of(everything).max(initial=_BLOCK_BYTES))
-    threads = max(1, min(_MAX_THREADS, _PASS_BYTES // largest, len(groups)))
-    steps, first_cells = np.empty_like(everything), np.empty_like(everything)
-    cells, cell_count = GrowingArray(CELL), 0
-    with Progress(True, "found the steps of", SILENT_SECONDS) as progress:
-        indexer = _FileIndexer(episodes, locator, cache, progress)
-        with closing(ordered_map(indexer.index, groups, threads)) as results:
-            for group, found in zip(groups, results, strict=True):
-                splits = splits_of(cells_per_episode(locator.keys, found.steps))
-                steps[group], first_cells[group] = found.steps, cell_count + splits[:-1]
-                cells.extend(found.cells)
-                cell_count += len(found.cells)
-    return _StepIndex(steps, first_cells, cells.array())
-
-
-@dataclass
-class _FileIndexer:
-    episodes: Records
-    locator: CellLocator
-    cache: Cache
-    progress: Progress
-
-    def index(self, group: Array) -> EpisodeCells:
-        """The cells of some episodes of one file."""
-        files, _, offsets = self.episodes.origins(group)
-        file = self.episodes.files[files[0]]
-        if not self.cache.folder:
-            return self._scan(group)
-        name = self._name(file, offsets, group)
-        if found := _load(self.cache.load(file, name)):
-            self.progress.add(len(group))
-            return found
-        found, stored = self._scan(group), io.BytesIO()
-        np.savez(stored, **found._asdict())
-        self.cache.store(file, name, stored.getvalue())
-        return found
-
-    def _scan(self, group: Array) -> EpisodeCells:
-        sizer = BlockSizer(max_records=self.locator.block_records, target_bytes=_BLOCK_BYTES)
-        framing, parts = Framing(checks_payloads=self.episodes.checksums), []
-        for result in decode_events(self.episodes.read(group, sizer), self.locator, framing, sizer):
-            assert isinstance(result, tuple)  # This framing has damage raised.
-            self.progress.add(len(result[0]))
-            parts.append(result[1])
-        return EpisodeCells(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def _name(self, file: File, offsets: Array, group: Array) -> str:
-        """A name that differs for other episodes or keys. The cache adds the file's version."""
-        digest = hashlib.sha256(ascii([self.episodes.checksums, *self.locator.keys]).encode())
-        digest.update(offsets.astype("<i8").tobytes())
-        if file.access == "local":  # A copying tool may keep a changed file's size and time.
-            ends = offsets + self.episodes.size_of(group) - CHECKSUM_BYTES
-            digest.update(read_pieces(file, ends, CHECKSUM_BYTES))
-        return f"{_FORMAT}-{digest.hexdigest()[:32]}.npz"
-
-
-def _load(data: bytes | None) -> EpisodeCells | None:
-    """None if there is no index, or it is damaged: an npz file has checksums."""
+def _index_file(
+    episodes: Records, group: Array, locator: CellLocator, cache: Cache, progress: Progress
+) -> EpisodeCells:
+    """The cells of some episodes of one file, from the cache or else by reading them."""
+    files, _, offsets = episodes.origins(group)
+    file = episodes.files[files[0]]
+    # The name differs for other episodes or keys. The cache adds the file's version.
+    digest = hashlib.sha256(ascii([episodes.checksums, *locator.keys]).encode())
+    digest.update(offsets.astype("<i8").tobytes())
+    if cache.folder and file.access == "local":  # A changed file may have kept its size and time.
+        ends = offsets + episodes.size_of(group) - CHECKSUM_BYTES
+        digest.update(read_pieces(file, ends, CHECKSUM_BYTES))
+    name = f"{_FORMAT}-{digest.hexdigest()[:32]}.npz"
+    # An npz file has checksums, so a damaged index raises one of these.
     failures = OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile
-    with suppress(*failures), np.load(io.BytesIO(data or b"")) as stored:
-        return EpisodeCells(stored["steps"], stored["cells"])
-    return None
+    with suppress(*failures), np.load(io.BytesIO(cache.load(file, name) or b"")) as stored:
+        found = EpisodeCells(stored["steps"], stored["cells"])
+        progress.add(len(group))
+        return found
+    sizer = BlockSizer(max_records=locator.block_records, target_bytes=_BLOCK_BYTES)
+    framing, parts = Framing(checks_payloads=episodes.checksums), []
+    for result in decode_events(episodes.read(group, sizer), locator, framing, sizer):
+        assert isinstance(result, tuple)  # This framing has damage raised.
+        progress.add(len(result[0]))
+        parts.append(result[1])
+    found = EpisodeCells(*map(np.concatenate, zip(*parts, strict=True)))
+    if cache.folder:
+        np.savez(output := io.BytesIO(), **found._asdict())
+        cache.store(file, name, output.getvalue())
+    return found
 
 
 class _Steps(Records):
     """Gives each step as a short episode. Its origin, as errors name it, is its episode's."""
 
-    def __init__(self, episodes: Records, decoder: StepDecoder, index: _StepIndex) -> None:
-        self._episodes, self._decoder, self._index = episodes, decoder, index
-        self._splits = splits_of(index.steps)
+    def __init__(self, episodes: Records, decoder: StepDecoder, cache: Cache) -> None:
+        self._episodes, self._decoder = episodes, decoder
         self.files, self.checksums = episodes.files, episodes.checksums
         # The keys to read, by their place in `decoder.stored`.
         self._wanted = list(range(len(decoder.stored)))
+        # Episode `i` has `_counts[i]` steps, and its cells start at `_cells[_first_cells[i]]`.
+        self._counts, self._first_cells = np.empty((2, len(episodes)), np.int64)
+        self._cells = self._make_index(cache)
+        self._splits = splits_of(self._counts)
+
+    def _make_index(self, cache: Cache) -> Array:
+        episodes, locator = self._episodes, CellLocator(self._decoder)
+        files, _, offsets = episodes.origins(everything := np.arange(len(episodes)))
+        order = np.lexsort((offsets, files))
+        groups = np.split(order, np.unique(files[order], return_index=True)[1])[1:]
+        if cache.folder:
+            # Ranks that start together then take different files, and find the rest in the cache.
+            random.SystemRandom().shuffle(groups)
+        largest = int(episodes.size_of(everything).max(initial=_BLOCK_BYTES))
+        threads, cells = max(1, min(_MAX_THREADS, _PASS_BYTES // largest)), GrowingArray(CELL)
+        progress = Progress(True, "found the steps of", SILENT_SECONDS)
+        index = partial(_index_file, episodes, locator=locator, cache=cache, progress=progress)
+        with progress, closing(ordered_map(index, groups, threads)) as results:
+            for group, found in zip(groups, results, strict=True):
+                splits = splits_of(cells_per_episode(locator.keys, found.steps))
+                self._counts[group] = found.steps
+                self._first_cells[group] = len(cells.array()) + splits[:-1]
+                cells.extend(found.cells)
+        return cells.array()
 
     def __len__(self) -> int:
         return int(self._splits[-1])
@@ -180,7 +149,7 @@ class _Steps(Records):
 
     def size_of(self, numbers: Array) -> Array:
         cells = np.hstack(self._cell_numbers(*self._places(numbers)))
-        return self._index.cells["length"][cells].clip(0).sum(axis=1, dtype=np.int64)  # type: ignore[no-any-return]
+        return self._cells["length"][cells].clip(0).sum(axis=1, dtype=np.int64)  # type: ignore[no-any-return]
 
     def origins(self, numbers: Array) -> Origins:
         return self._episodes.origins(row_holding(self._splits, numbers))
@@ -214,13 +183,13 @@ class _Steps(Records):
 
     def _within(self, episodes: Array, steps: Array, window: tuple[int, ...]) -> Array:
         """The steps of each one's window. Past an episode's ends, the edge step repeats."""
-        last = self._index.steps[episodes, None] - 1
+        last = self._counts[episodes, None] - 1
         return np.minimum(np.maximum(steps[:, None] + window, 0), last)  # type: ignore[no-any-return]
 
     def _cell_numbers(self, episodes: Array, steps: Array) -> list[Array]:
         """For each wanted key, an array `[steps, window]` of places in the index's cells."""
         stored = self._decoder.stored
-        firsts, counts = self._index.first_cells[episodes, None], self._index.steps[episodes, None]
+        firsts, counts = self._first_cells[episodes, None], self._counts[episodes, None]
         repeated = sum(key.storage == "repeated" for key, _ in stored)
         return [
             firsts + n
@@ -237,7 +206,7 @@ class _Steps(Records):
         distinct, firsts, places = np.unique(
             numbers.ravel(), return_index=True, return_inverse=True
         )
-        cells, rows = self._index.cells[distinct], firsts // numbers.shape[1]
+        cells, rows = self._cells[distinct], firsts // numbers.shape[1]
         files, lengths = origins.files[rows], cells["length"].astype(np.int64)
         stored = Spans(origins.offsets[rows] + HEADER_BYTES + cells["start"], lengths)
         order = np.lexsort((stored.starts, files))

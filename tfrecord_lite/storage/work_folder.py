@@ -145,7 +145,8 @@ class WorkFolder:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait until no other process or thread has its turn in the held folder."""
+        """Wait until no other process or thread has its turn in the folder."""
+        self.hold()
         descriptor, polls = _open(self.path, _TURN), 0
         try:
             with suppress(OSError):  # Without locks the folder is not shared.
