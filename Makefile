@@ -3,7 +3,7 @@ PYTHON ?= python3
 TEST_TORCH = torch==2.13.0
 TENSORFLOW = tensorflow-cpu==2.22.0
 
-.PHONY: demo test interop integrations fuzz matrix windows bench proto clean
+.PHONY: demo test interop integrations docs fuzz matrix windows bench proto clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -20,6 +20,9 @@ interop: .venv-interop/ready
 
 integrations: .venv-integrations/ready
 	.venv-integrations/bin/pytest tests/integrations
+
+docs: .venv-docs/ready
+	.venv-docs/bin/mkdocs build
 
 fuzz: .venv-fuzz/ready
 	.venv-fuzz/bin/python tests/fuzz/run.py $(ARGS)
@@ -57,6 +60,7 @@ clean:
 .venv/ready: PACKAGES = $(TEST_TORCH) --editable '.[test]'
 .venv-interop/ready: PACKAGES = $(TENSORFLOW) tensorflow-datasets importlib_resources pytest hypothesis --editable '.[opencv,snappy]'
 .venv-integrations/ready: PACKAGES = $(TEST_TORCH) --requirement tests/integrations/requirements.txt
+.venv-docs/ready: PACKAGES = 'mkdocs>=1.6,<2' 'mkdocstrings-python>=2,<3' --editable .
 .venv-fuzz/ready: PACKAGES = atheris --editable '.[isal,snappy,zstd]'
 .venv-bench/lite/ready: PACKAGES = $(TEST_TORCH) tfrecord==1.14.6 --editable '.[opencv,isal,remote,parquet]'
 .venv-bench/tensorflow/ready: PACKAGES = $(TENSORFLOW) pillow
@@ -65,5 +69,5 @@ clean:
 .venv-proto/ready: PACKAGES = grpcio-tools==1.62.3
 
 # The environments that hold this package follow its dependencies.
-.venv-demo/ready .venv/ready .venv-interop/ready .venv-integrations/ready .venv-fuzz/ready .venv-bench/lite/ready: pyproject.toml
+.venv-demo/ready .venv/ready .venv-interop/ready .venv-integrations/ready .venv-docs/ready .venv-fuzz/ready .venv-bench/lite/ready: pyproject.toml
 .venv-integrations/ready: tests/integrations/requirements.txt

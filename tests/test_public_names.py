@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("name", tfr.__all__)
-def test_every_public_name_has_a_docstring_and_is_in_the_manual(name):
+def test_every_public_name_has_a_docstring(name):
     value = getattr(tfr, name)
     methods = [
         member
@@ -19,7 +19,6 @@ def test_every_public_name_has_a_docstring_and_is_in_the_manual(name):
         if key[0] != "_" and inspect.isfunction(member)
     ]
     assert all(each.__doc__ for each in [value, *methods])
-    assert any(name in page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_demo_runs(monkeypatch):

@@ -29,7 +29,7 @@ from .schema.features import (
 from .schema.ragged import Ragged, Sparse
 from .schema.schema import Schema
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CorruptRecordError",
     "Dataset",

@@ -135,7 +135,10 @@ class Writer:
             self.write_record(serialized(row))
 
     def write_record(self, data: bytes | bytearray | memoryview) -> None:
-        """Write a payload as it is, whatever it holds.
+        """Write a payload as it is.
+
+        Args:
+            data: Any bytes. They need not be an Example.
 
         Raises:
             SchemaError: If `data` is not bytes.
