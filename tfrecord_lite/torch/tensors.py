@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from itertools import pairwise
 from operator import methodcaller
 from typing import Any
@@ -42,8 +43,6 @@ def _from_array(array: np.ndarray) -> Any:
 class _Movable:
     """Gives `to` and `pin_memory` to a class whose attributes are `values` and positions."""
 
-    values: Any
-
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """As `Tensor.to`. A dtype applies to the values alone."""
 
@@ -57,8 +56,10 @@ class _Movable:
         return self._changed(methodcaller("pin_memory"), methodcaller("pin_memory"))
 
     def _changed(self, values: Callable[[Any], Any], positions: Callable[[Any], Any]) -> Any:
-        parts = {name: positions(part) for name, part in vars(self).items() if name != "values"}
-        return type(self)(**parts, values=_each_tensor(self.values, values))
+        changed = copy(self)
+        for name, part in vars(self).items():
+            setattr(changed, name, _each_tensor(part, values if name == "values" else positions))
+        return changed
 
 
 def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
