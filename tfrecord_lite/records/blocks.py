@@ -90,9 +90,10 @@ def merge(blocks: Sequence[Block]) -> Block:
     """One block with a buffer of its own, or the only block as it is."""
     if len(blocks) == 1:
         return blocks[0]
-    joiner = BlockJoiner(sum(_most_bytes(block.payload_bytes, len(block)) for block in blocks))
-    for block in blocks:
-        joiner.add(block)
+    extents = list(map(_extent, blocks))
+    joiner = BlockJoiner(sum(size for _, size in extents))
+    for block, extent in zip(blocks, extents, strict=True):
+        joiner.add(block, extent)
     return joiner.finish()
 
 
@@ -102,37 +103,39 @@ class BlockJoiner:
     def __init__(self, capacity: int) -> None:
         self._buffer, self._size, self._records = new_buffer(capacity), 0, 0
         self._sources: Sequence[File] = ()
-        self._has_steps = False
+        self._steps: list[Offsets | int] = []  # For a block of whole records, its length
         self._columns: list[tuple[Offsets, ...]] = []
 
     def __len__(self) -> int:
         return self._records
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Block, extent: tuple[int | None, int] | None = None) -> None:
+        """With no `extent`, the records must lie in their order, as streamed ones do."""
         assert block.decoded is None
-        first, size = _extent(block)
+        starts, lengths = block.payloads.starts, block.payloads.lengths
+        if extent is None:
+            extent = starts.item(0), starts.item(-1) + lengths.item(-1) - starts.item(0)
+        first, size = extent
         position, self._size = self._size, self._size + size
         if self._size + PADDING > len(self._buffer):
             # The system provides a page only when it is written, so spare room costs nothing.
             filled, self._buffer = self._buffer[:position], new_buffer(4 * self._size)
             self._buffer[:position] = filled
         if first is None:
-            starts = splits_of(block.payloads.lengths)[:-1] + position
+            starts = splits_of(lengths)[:-1] + position
             copy_spans(block.buffer, block.payloads, self._buffer, starts)
         else:
             self._buffer[position : self._size] = block.buffer[first : first + size]
-            starts = block.payloads.starts + (position - first)
+            starts = starts + (position - first)
         self._sources, self._records = block.sources, self._records + len(block)
-        # A mixture may have whole records among its steps.
-        steps = np.zeros_like(starts) if block.steps is None else block.steps
-        self._has_steps |= block.steps is not None
-        origins = block.files, block.numbers, block.offsets
-        self._columns.append((starts, block.payloads.lengths, *origins, steps))
+        self._columns.append((starts, lengths, block.files, block.numbers, block.offsets))
+        self._steps.append(len(block) if block.steps is None else block.steps)
 
     def finish(self) -> Block:
-        columns = list(zip(*self._columns, strict=True))
-        starts, lengths, files, numbers, offsets = map(np.concatenate, columns[:-1])
-        steps = np.concatenate(columns[-1]) if self._has_steps else None
+        columns = map(np.concatenate, zip(*self._columns, strict=True))
+        (starts, lengths, files, numbers, offsets), steps = columns, None
+        if not all(isinstance(each, int) for each in self._steps):  # A mixture may have both.
+            steps = np.concatenate([[0] * s if isinstance(s, int) else s for s in self._steps])
         buffer, payloads = self._buffer[: self._size + PADDING], Spans(starts, lengths)
         return Block(buffer, payloads, self._sources, files, numbers, offsets, steps)
 
@@ -144,12 +147,7 @@ def _extent(block: Block) -> tuple[int | None, int]:
     """
     first, needed = int(block.payloads.starts.min()), block.payload_bytes
     size = int(block.payloads.ends.max()) - first
-    return (first, size) if size <= _most_bytes(needed, len(block)) else (None, needed)
-
-
-def _most_bytes(payload_bytes: int, records: int) -> int:
-    """What the copy of a block may take, with the gaps between its payloads."""
-    return payload_bytes * 5 // 4 + 16 * records
+    return (first, size) if size <= needed * 5 // 4 + 16 * len(block) else (None, needed)
 
 
 def join_small_blocks(
@@ -202,7 +200,9 @@ class BlockCursor:
 
     def __init__(self, events: Iterator[Event]) -> None:
         self._events = events
-        self._rest: Block | None = None
+        # The block of which only the records before this row have been taken.
+        self._block: Block | None = None
+        self._row = 0
         # Whether the events have run out.
         self.is_spent = False
         # The number of records taken or passed over.
@@ -220,19 +220,23 @@ class BlockCursor:
     def take(self, count: int, max_bytes: int | None = None) -> Iterator[Event]:
         """The next `count` records, or those up to the one that reaches `max_bytes`."""
         while count > 0 and (max_bytes is None or max_bytes > 0):
-            event = self._rest or next(self._events, None)
+            event = self._block or next(self._events, None)
             if event is None:
                 self.is_spent = True
                 return
             if isinstance(event, Block):
-                taken = min(count, len(event))
+                first, size = self._row, len(event)
+                taken = min(count, size - first)
                 if max_bytes is not None and taken:
-                    totals = event.payloads.lengths[:taken].cumsum()
-                    taken = min(taken, int(totals.searchsorted(max_bytes)) + 1)
-                    max_bytes -= int(totals[taken - 1])
+                    totals = event.payloads.lengths[first : first + taken].cumsum()
+                    if totals.item(-1) >= max_bytes:
+                        taken = int(totals.searchsorted(max_bytes)) + 1
+                    max_bytes -= totals.item(taken - 1)
                 count -= taken
                 self.position += taken
-                event, self._rest = event[:taken], event[taken:]
+                has_rest = first + taken < size
+                self._block, self._row = (event, first + taken) if has_rest else (None, 0)
                 if not taken:
                     continue
+                event = event if taken == size else event[first : first + taken]
             yield event

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Literal
 
 _NAME = re.compile(r"tfrecord_lite-([0-9a-f]{8})-[0-9a-f]{32}")
 _HOLDERS, _TURN = "holders", "turn"
@@ -25,52 +26,31 @@ _POLL_SECONDS, _SILENT_POLLS = 0.02, 500
 # such as a container that is gone, is removed only when it is also this old.
 _OTHER_MACHINE_SECONDS = 7 * 24 * 3600
 
-if sys.platform == "win32":
-    import msvcrt
+# Windows refuses to open a name while another process is deleting it.
+_MAX_REFUSALS = 100 if sys.platform == "win32" else 0
+_LOCKED_BYTES = 1 << 30
+# What locking raises on a system or a file system that has no locks.
+_NO_LOCKS = (OSError, ImportError)
 
-    _LOCKED_BYTES = 1 << 30
-    # Windows refuses to open a name while another process is deleting it.
-    _MAX_REFUSALS = 100
 
-    def _try_lock(descriptor: int, is_shared: bool) -> bool:
-        """msvcrt has no shared lock, so each sharer locks one of the bytes that a remover needs."""
-        own_byte = int.from_bytes(os.urandom(4), "little") % _LOCKED_BYTES
-        os.lseek(descriptor, own_byte if is_shared else 0, os.SEEK_SET)
-        try:
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1 if is_shared else _LOCKED_BYTES)
-        except PermissionError:
-            return False
+def _try_lock(descriptor: int, how: Literal["shared", "exclusive", "unlocked"]) -> bool:
+    with suppress(BlockingIOError, PermissionError):  # Another has it.
+        if sys.platform == "win32":
+            import msvcrt
+
+            # It has no shared lock, so each sharer locks one of the bytes that a remover needs.
+            own_byte = int.from_bytes(os.urandom(4), "little") % _LOCKED_BYTES
+            start, size = (own_byte, 1) if how == "shared" else (0, _LOCKED_BYTES)
+            mode = msvcrt.LK_UNLCK if how == "unlocked" else msvcrt.LK_NBLCK
+            os.lseek(descriptor, start, os.SEEK_SET)
+            msvcrt.locking(descriptor, mode, size)
+        else:
+            from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
+
+            modes = {"shared": LOCK_SH, "exclusive": LOCK_EX, "unlocked": LOCK_UN}
+            flock(descriptor, modes[how] | LOCK_NB)
         return True
-
-    def _unlock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, _LOCKED_BYTES)
-
-    def _user() -> int:
-        return 0  # What `os.stat` gives for every owner.
-
-    def _machine() -> object:
-        return os.environ.get("COMPUTERNAME"), os.environ.get("USERNAME")
-
-else:
-    import fcntl
-
-    _MAX_REFUSALS = 0
-
-    def _try_lock(descriptor: int, is_shared: bool) -> bool:
-        try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _unlock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-    def _user() -> int:
-        return os.geteuid()
-
-    def _machine() -> object:
-        return os.uname().nodename
+    return False
 
 
 def random_key() -> str:
@@ -119,7 +99,11 @@ class WorkFolder:
         """The open `holders` and whether it is locked. None if the folder is being removed."""
         os.makedirs(self.parent, exist_ok=True)
         try:
-            is_new = _make_folder(self.path)
+            os.mkdir(self.path, 0o700)
+            is_new = True
+        except FileExistsError:
+            is_new = False
+        try:
             if not (is_new or _is_our_folder(self.path)):  # Anyone can foresee a name in /tmp.
                 self.path = _path(self.parent, random_key())
                 return None
@@ -127,12 +111,12 @@ class WorkFolder:
         except FileNotFoundError:
             return None
         try:
-            if _try_lock(descriptor, is_shared=True) and _is_current(descriptor, self.path):
+            if _try_lock(descriptor, "shared") and _is_current(descriptor, self.path):
                 return descriptor, True
-        except OSError:  # This file system has no locks, so a folder can only have one user.
+        except _NO_LOCKS:  # Then a folder can only have one user.
             os.close(descriptor)
             if is_new:
-                _remove(self.path)
+                shutil.rmtree(self.path, ignore_errors=True)
             self.path = _path(self.parent, random_key())
             os.mkdir(self.path, 0o700)
             return _open(self.path, _HOLDERS), False
@@ -149,15 +133,15 @@ class WorkFolder:
         self.hold()
         descriptor, polls = _open(self.path, _TURN), 0
         try:
-            with suppress(OSError):  # Without locks the folder is not shared.
-                while not _try_lock(descriptor, is_shared=False):
+            with suppress(*_NO_LOCKS):  # Without locks the folder is not shared.
+                while not _try_lock(descriptor, "exclusive"):
                     if (polls := polls + 1) == _SILENT_POLLS and sys.stderr:
                         print(f"Waiting for another process in {self.path!r}", file=sys.stderr)
                     time.sleep(_POLL_SECONDS)
             yield
         finally:
-            with suppress(OSError):  # Closing is not enough if the process has forked meanwhile.
-                _unlock(descriptor)
+            with suppress(*_NO_LOCKS):  # Closing is not enough if the process has forked meanwhile.
+                _try_lock(descriptor, "unlocked")
             os.close(descriptor)
 
 
@@ -165,7 +149,7 @@ def sweep(parent: str) -> None:
     """Remove the work folders that no process holds."""
     with suppress(OSError):
         for found in filter(None, map(_NAME.fullmatch, os.listdir(parent))):
-            with suppress(OSError):
+            with suppress(*_NO_LOCKS):
                 path = os.path.join(parent, found[0])
                 is_old = time.time() - os.lstat(path).st_mtime > _OTHER_MACHINE_SECONDS
                 if (found[1] == _owner() or is_old) and _is_our_folder(path):
@@ -185,19 +169,16 @@ def _path(parent: str, key: str) -> str:
 
 
 def _owner() -> str:
-    return hashlib.sha256(ascii((_machine(), _user())).encode()).hexdigest()[:8]
-
-
-def _make_folder(path: str) -> bool:
-    with suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-        return True
-    return False
+    """Stands for this machine and this user."""
+    windows = os.environ.get("COMPUTERNAME"), os.environ.get("USERNAME")
+    owner = windows if sys.platform == "win32" else (os.uname().nodename, os.geteuid())
+    return hashlib.sha256(ascii(owner).encode()).hexdigest()[:8]
 
 
 def _is_our_folder(path: str) -> bool:
     status = os.lstat(path)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == _user()
+    is_ours = sys.platform == "win32" or status.st_uid == os.geteuid()
+    return is_ours and stat.S_ISDIR(status.st_mode)
 
 
 def _open(folder: str, name: str) -> int:
@@ -215,14 +196,14 @@ def _is_current(descriptor: int, folder: str) -> bool:
 def _leave(folder: str, descriptor: int, is_locked: bool) -> None:
     os.close(descriptor)
     with suppress(OSError):
-        (_remove_if_unused if is_locked else _remove)(folder)
+        (_remove_if_unused if is_locked else shutil.rmtree)(folder)
 
 
 def _remove_if_unused(folder: str) -> None:
     """`holders` goes last, so that whoever arrives meanwhile waits and then starts afresh."""
     descriptor = _open(folder, _HOLDERS)
     try:
-        if not (_try_lock(descriptor, is_shared=False) and _is_current(descriptor, folder)):
+        if not (_try_lock(descriptor, "exclusive") and _is_current(descriptor, folder)):
             return
         for name in set(os.listdir(folder)) - {_HOLDERS}:
             os.remove(os.path.join(folder, name))
@@ -233,7 +214,3 @@ def _remove_if_unused(folder: str) -> None:
     if sys.platform == "win32":  # It removes no open file, so this fails if another has arrived.
         os.remove(os.path.join(folder, _HOLDERS))
     os.rmdir(folder)
-
-
-def _remove(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
