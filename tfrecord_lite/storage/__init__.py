@@ -1,1 +1,1 @@
-"""Files on a disk, behind a URL or in an object: finding, reading and publishing them."""
+"""Files on a disk, behind a URL or in an object: reading them, and publishing new ones."""

@@ -226,14 +226,18 @@ class SeekableObject(File):
     def __init__(self, file: Any, name: str) -> None:
         self.name, self._file, self._origin, self._process = name, file, file.tell(), os.getpid()
         self.is_picklable = isinstance(file, io.BytesIO)
-        is_on_disk = isinstance(getattr(file, "raw", file), io.FileIO)
-        # Forked processes share a descriptor's position, so it is read without using that.
-        self._is_positional = is_on_disk and hasattr(os, "preadv")
+        raw = getattr(file, "raw", file)
+        # Forked processes share a descriptor's position, so it is read without using that, unless
+        # the object is of a class that may change the bytes.
+        is_plain = {type(file), type(raw)} <= {io.FileIO, io.BufferedReader, io.BufferedRandom}
+        is_on_disk = isinstance(raw, io.FileIO)
+        self._is_positional = is_plain and is_on_disk and hasattr(os, "preadv")
         # Others, such as gzip.GzipFile, may seek by reading from the start.
         if is_on_disk or self.is_picklable:
             with _lock_of(file):
                 self.access, self.size = "local", max(0, file.seek(0, os.SEEK_END) - self._origin)
-                file.flush()  # What the caller has written must reach the descriptor.
+                if self._is_positional:  # What the caller has written must reach the descriptor.
+                    file.flush()
                 self.rewind()
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:

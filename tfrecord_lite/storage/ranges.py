@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,18 +16,6 @@ from .parallel import REQUESTS, ordered_map
 
 # Probing the page cache takes as long as a few small reads, so it is done only for many ranges.
 _MANY_RANGES, _PROBES = 16, 4
-
-
-class _FileRead(NamedTuple):
-    """The ranges to read from one file, and the part of the buffer that they fill."""
-
-    file: File
-    target: memoryview
-    starts: list[int]
-    sizes: list[int]
-
-    def run(self) -> None:
-        self.file.read_into(self.target, self.starts, self.sizes)
 
 
 def read_spans(files: Sequence[File], file_numbers: Offsets, spans: Spans) -> tuple[Bytes, Offsets]:
@@ -45,22 +33,21 @@ def read_spans(files: Sequence[File], file_numbers: Offsets, spans: Spans) -> tu
     run_splits = np.append(splits[firsts], splits[-1])
     starts, lengths = spans.starts[firsts].tolist(), lengths_of(run_splits).tolist()
     file_runs = np.append(is_new_file[firsts].nonzero()[0], len(firsts))
+    is_cold = len(firsts) >= _MANY_RANGES and any_uncached(files, file_numbers, spans)
     view, places = buffer.data, pairwise(run_splits[file_runs].tolist())
-    reads = []
-    for file, (first, end), (low, high) in zip(
+    reads, requests = list[Callable[[], None]](), list[Callable[[], None]]()
+    for number, (first, end), (low, high) in zip(
         file_numbers[is_new_file].tolist(), pairwise(file_runs.tolist()), places, strict=True
     ):
-        reads.append(_FileRead(files[file], view[low:high], starts[first:end], lengths[first:end]))
-    if len(firsts) >= _MANY_RANGES and any_uncached(files, file_numbers, spans):
-        # One read at a time would leave the disk idle between them.
-        for read in reads:
-            if isinstance(read.file, LocalFile):
-                read.file.prefetch(read.starts, read.sizes)
-    for read in reads:
-        if read.file.access != "remote":
-            read.run()
-    if requests := [read for read in reads if read.file.access == "remote"]:
-        list(ordered_map(_FileRead.run, requests, REQUESTS, ahead=len(requests)))
+        file, ranges = files[number], (starts[first:end], lengths[first:end])
+        if is_cold and isinstance(file, LocalFile):
+            file.prefetch(*ranges)  # One read at a time would leave the disk idle between them.
+        read = partial(file.read_into, view[low:high], *ranges)
+        (requests if file.access == "remote" else reads).append(read)
+    for local_read in reads:
+        local_read()
+    if requests:
+        list(ordered_map(lambda request: request(), requests, REQUESTS, ahead=len(requests)))
     return buffer, splits[:-1]
 
 

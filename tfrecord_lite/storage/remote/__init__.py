@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import os
 import re
+import sys
 import zlib
 from bisect import bisect_left
 from collections import deque
@@ -28,8 +29,8 @@ from .stores import VERSION_KEYS, Info, Options, Store, store_class
 from .stores import filesystem as filesystem
 from .stores import is_http as is_http
 
-# Where a response cannot be streamed, a pass over a file asks for ranges that grow to this size.
-_FIRST_RANGE_BYTES, _LONGEST_RANGE_BYTES = 1 << 23, 1 << 25
+# Where a response cannot be streamed, it is held whole, so longer ranges are cut to this size.
+_LONGEST_RANGE_BYTES = 1 << 23
 # One connection is slow, so `read_into` cuts a longer range into requests of this size.
 _PIECE_BYTES = 1 << 20
 # A file that is looked for beside another is small as a rule, and is about to be read. So many of
@@ -129,17 +130,18 @@ class RemoteFile(File):
         is_streamed = end is None and store.can_stream
         # Some servers give 0 for a size that they do not know.
         end = min((each for each in (end, self.size or None) if each is not None), default=None)
-        failures, range_bytes = 0, _FIRST_RANGE_BYTES
+        failures = 0
         while end is None or start < end:
             first, asked_end = start, None if is_streamed else end
             if not store.can_stream:
-                asked_end = min(start + range_bytes, end or start + range_bytes)
-                range_bytes = _LONGEST_RANGE_BYTES
+                asked_end = min(start + _LONGEST_RANGE_BYTES, end or sys.maxsize)
             try:
                 for piece in self._request(store, start, asked_end, end, checks):
                     start, failures = start + len(piece), 0
                     yield piece
-                if not self.size and start != asked_end:  # Only so is its end found.
+                if (
+                    not self.size and start != asked_end
+                ):  # With no size, a short response is the end.
                     return
                 if start == first:
                     self._look_up_version(store)
@@ -209,10 +211,10 @@ class RemoteFile(File):
 
     def _open_store(self) -> Store:
         """One that is concurrent holds nothing open, so it serves all the reads of a process."""
-        if (store := self._stores.get(os.getpid())) is None:
-            make = partial(self._kind, self._url, self._remote.options, self._info)
-            if (store := retried(make, self._url)).is_concurrent:
-                self._stores[os.getpid()] = store
+        make = partial(self._kind, self._url, self._remote.options, self._info)
+        store = self._stores.get(os.getpid()) or retried(make, self._url)
+        if store.is_concurrent:
+            self._stores[os.getpid()] = store
         return store
 
 
