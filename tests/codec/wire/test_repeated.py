@@ -18,7 +18,7 @@ from support.buffers import (
 )
 from support.wire import field
 
-from tfrecord_lite.codec.wire import repeated
+from tfrecord_lite.codec.wire import fields
 from tfrecord_lite.codec.wire.fields import NonCanonicalError
 
 
@@ -32,7 +32,7 @@ def tag_positions(groups, bodies):
 
 def assert_splits(groups):
     buffer, bodies = bodies_of(groups)
-    items, counts = repeated.split_items(buffer, bodies)
+    items, counts = fields.split_items(buffer, bodies)
     assert counts.tolist() == list(map(len, groups))
     assert contents(buffer, items) == [item for group in groups for item in group]
 
@@ -59,7 +59,7 @@ def assert_found(found, groups, bodies):
 @given(item_groups())
 def test_walking(groups):
     buffer, bodies = bodies_of(groups)
-    assert_found(repeated._by_walking(buffer, bodies), groups, bodies)
+    assert_found(fields._by_walking(buffer, bodies), groups, bodies)
 
 
 @pytest.mark.parametrize("max_hops", [0, 2, 1000], ids="hops-{}".format)
@@ -67,13 +67,13 @@ def test_walking(groups):
 @given(item_groups())
 def test_hopping(max_hops, item_size, groups):
     buffer, bodies = bodies_of(groups)
-    assert_found(repeated._by_hopping(buffer, bodies, item_size, max_hops), groups, bodies)
+    assert_found(fields._by_hopping(buffer, bodies, item_size, max_hops), groups, bodies)
 
 
 @pytest.mark.parametrize("size", SIZES + LARGE_SIZES)
 def test_equal_items_are_found_by_stride(size):
     random = Random(size)
-    with spy_on(repeated, "find_items") as general:
+    with spy_on(fields, "find_items") as general:
         assert_splits([[tricky_bytes(random, size) for _ in range(n)] for n in (3, 0, 1, 5)])
     assert not general.called
 
@@ -93,7 +93,7 @@ def test_a_stride_that_only_adds_up_is_not_trusted():
 )
 def test_each_method_is_chosen_for_some_shape(method, counts):
     random = Random(0)
-    with spy_on(repeated, method) as spy:
+    with spy_on(fields, method) as spy:
         assert_splits([[b"v" * random.randrange(9) for _ in range(count)] for count in counts])
     assert spy.called
 
@@ -105,7 +105,7 @@ def test_every_method_refuses_a_flawed_body(counts, flaw):
     bodies[1] += flaw
     buffer, spans = scattered(bodies)
     with pytest.raises(NonCanonicalError) as raised:
-        repeated.split_items(buffer, spans)
+        fields.split_items(buffer, spans)
     assert all(spans.starts[1] - 1 <= p < spans.ends[1] for p in raised.value.positions)
 
 
@@ -113,4 +113,4 @@ def test_every_method_refuses_a_flawed_body(counts, flaw):
 def test_equal_items_but_for_one_tag_are_refused(size):
     item = field(1, bytes(size))
     with pytest.raises(NonCanonicalError):
-        repeated.split_items(*scattered([item * 2, item + field(2, bytes(size)) + item]))
+        fields.split_items(*scattered([item * 2, item + field(2, bytes(size)) + item]))

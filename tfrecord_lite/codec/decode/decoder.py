@@ -266,7 +266,7 @@ class Decoder(BlockDecoder[Decoded]):
         )
 
     def wants(self, key: str) -> bool:
-        return key in self._requested.features.rows
+        return key in self._requested.rows[False]
 
     def only(self, names: Collection[str]) -> Decoder:
         """A decoder of some of these columns."""

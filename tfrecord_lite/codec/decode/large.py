@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -163,14 +162,14 @@ class LargeSchemaDecoder(LargeRecordDecoder):
     @cached_property
     def _targets(self) -> dict[bytes, _Target]:
         """Made when first needed, since most passes have no large record."""
-        targets = {encode_key(c.requests()[0].key): _target_for(c) for c in self._columns}
+        targets = {encode_key(c.requests()[0].key): _Target(c) for c in self._columns}
         if len(targets) < len(self._columns):  # Two columns read one key.
             raise UnusualRecordError
         return targets
 
     def start(self, capacity: int) -> None:
         for target in self._targets.values():
-            target.start(capacity)
+            target.cells = [_ABSENT] * capacity
 
     def _read(self, row: int, payload: Payload) -> None:
         targets = self._targets
@@ -191,87 +190,58 @@ class LargeSchemaDecoder(LargeRecordDecoder):
 
 
 class _Target:
-    """Collects one column of a block. Its Features are kept, and decoded at the end."""
+    """Collects one column of a block.
+
+    Attributes:
+        cells: For each row, the arguments of its reader, which runs at the end. Or else a large
+            value that has been read: one string as `bytes`, or an array as a view of its row.
+    """
 
     def __init__(self, column: Column[Any]) -> None:
-        self._feature, kind = column.feature, column.requests()[0].kind
+        feature = self._feature = column.feature
         is_sparse = type(column) is VarLenColumn  # It stays ragged until it is in a batch.
-        read = list_reader(self._feature.dtype) if is_sparse else reader_for(column)
+        read = list_reader(feature.dtype) if is_sparse else reader_for(column)
         if read is None or column.has_steps:
             raise UnusualRecordError
-        self._read = read
-        # For each row, the arguments of `_read`, or else the large value that is already read.
-        self._cells: list[Any] = []
-        is_array = kind == Kind.FLOAT or isinstance(self._feature, features.RawFeature)
-        self.byte_cost = _COPIED_BYTE_COST if is_array else _SLOW_BYTE_COST
-
-    def start(self, capacity: int) -> None:
-        self._cells = [_ABSENT] * capacity
+        self._read, self._rows = read, np.empty(0, np.uint8)
+        self.cells: list[Any] = []
+        is_raw, is_fixed = type(feature) is features.RawFeature, type(column) is FixedLenColumn
+        self._is_string = is_fixed and feature.dtype is bytes and not feature.shape
+        # An array that is stored as its own memory is read into its row, if it is large.
+        is_array = is_raw or (is_fixed and array_dtype(feature.dtype) == _FLOAT32)
+        size = math.prod(feature.shape) * feature.dtype.itemsize if is_array else 0
+        self._size = size if size > WINDOW_BYTES else 0
+        self._header = header_of_run(BYTES_LIST_TAG if is_raw else FLOAT_LIST_TAG, size)
+        is_copied = is_raw or column.requests()[0].kind == Kind.FLOAT
+        cost = _COPIED_BYTE_COST if is_copied else _SLOW_BYTE_COST
+        self.byte_cost = 0 if self._size or self._is_string else cost
 
     def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
         """Take a Feature from `_each_feature`."""
-        self._cells[row] = _read_whole(payload, window, start, end)
+        if not (size := self._size):
+            value = _read_large_string(payload, window, start, end) if self._is_string else None
+            self.cells[row] = _read_whole(payload, window, start, end) if value is None else value
+            return
+        if start + len(self._header) + size != end or not window.startswith(self._header, start):
+            raise UnusualRecordError
+        if not len(self._rows):  # Not before a record has shown that the schema's size is true.
+            self._rows = new_values(len(self.cells) * size, np.uint8).reshape(-1, size)
+        self.cells[row] = self._rows[row].data
+        payload.read_into(end - size, self.cells[row])
 
     def finish(self, count: int) -> Values:
-        cells, self._cells = self._cells[:count], []
-        feature, values = self._feature, list(starmap(self._read, cells))
+        feature, rows, cells = self._feature, self._rows, self.cells[:count]
+        self._rows, self.cells = np.empty(0, np.uint8), []
+        if self._size:
+            if any(cell is _ABSENT for cell in cells):
+                raise UnusualRecordError
+            return rows[:count].view(feature.dtype).reshape(count, *feature.shape)
+        values = [cell if type(cell) is bytes else self._read(*cell) for cell in cells]
         if isinstance(feature, features.FixedLenFeature | features.RawFeature):
             return np.array(values, array_dtype(feature.dtype))
         lengths = np.fromiter(map(len, values), np.int64, count)
         splits_dtype = getattr(feature, "row_splits_dtype", np.int64)
         return ragged(np.concatenate(values), lengths, splits_dtype)
-
-
-class _StringTarget(_Target):
-    """For one bytes value in each record. A large one is read as `bytes`, and kept as its cell."""
-
-    def __init__(self, column: Column[Any]) -> None:
-        super().__init__(column)
-        self.byte_cost = 0
-
-    def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
-        value = _read_large_string(payload, window, start, end)
-        self._cells[row] = _read_whole(payload, window, start, end) if value is None else value
-
-    def finish(self, count: int) -> Values:
-        cells, self._cells = self._cells[:count], []
-        return object_array([cell if type(cell) is bytes else self._read(*cell) for cell in cells])
-
-
-class _ArrayTarget(_Target):
-    """For a large array that is stored as its own memory. It is read into its row."""
-
-    def __init__(self, column: Column[Any], tag: int, size: int) -> None:
-        super().__init__(column)
-        self.byte_cost, self._size, self._header = 0, size, header_of_run(tag, size)
-        self._rows: Array | None = None
-
-    def read(self, row: int, payload: Payload, window: bytes, start: int, end: int) -> None:
-        size, first = self._size, start + len(self._header)
-        if end - first != size or not window.startswith(self._header, start):
-            raise UnusualRecordError
-        if self._rows is None:  # Not before a record has shown that the schema's size is true.
-            self._rows = new_values(len(self._cells) * size, np.uint8).reshape(-1, size)
-        self._cells[row] = target = self._rows[row].data
-        payload.read_into(first, target)
-
-    def finish(self, count: int) -> Values:
-        rows, cells, self._rows, self._cells = self._rows, self._cells[:count], None, []
-        if rows is None or any(cell is _ABSENT for cell in cells):
-            raise UnusualRecordError
-        return rows[:count].view(self._feature.dtype).reshape(count, *self._feature.shape)
-
-
-def _target_for(column: Column[Any]) -> _Target:
-    feature, is_fixed = column.feature, type(column) is FixedLenColumn
-    if is_fixed and feature.dtype is bytes and not feature.shape:
-        return _StringTarget(column)
-    is_raw = type(feature) is features.RawFeature and reader_for(column) is not None
-    if is_raw or (is_fixed and isinstance(feature.dtype, np.dtype) and feature.dtype == _FLOAT32):
-        size = math.prod(feature.shape) * feature.dtype.itemsize
-        if size > WINDOW_BYTES:
-            return _ArrayTarget(column, BYTES_LIST_TAG if is_raw else FLOAT_LIST_TAG, size)
-    return _Target(column)
 
 
 def _each_feature(payload: Payload) -> Iterator[tuple[bytes, bytes, int, int]]:

@@ -26,8 +26,8 @@ from ..wire.fields import (
     LENGTH_DELIMITED,
     raise_if_noncanonical,
     read_sole_field,
+    split_items,
 )
-from ..wire.repeated import split_items
 from ..wire.spans import LOW_BYTES, Bytes, Offsets, Spans, join, read_rows, to_bytes
 from ..wire.varints import decode_runs
 

@@ -20,10 +20,11 @@ from ..wire.fields import (
     KEY_TAG,
     VALUE_TAG,
     NonCanonicalError,
+    find_items,
     raise_if_noncanonical,
     read_bodies,
+    read_items,
 )
-from ..wire.repeated import ItemPositions, find_items, read_items
 from ..wire.spans import LOW_BYTES, PADDING, Bytes, Offsets, Spans, pack, read_rows, to_bytes
 
 # The arrays for this many entries, and the bytes that they point to, fit the L2 cache.
@@ -40,15 +41,16 @@ class Entries:
     values: Spans
     counts: Offsets
 
-    def all_keys(self, buffer: Bytes) -> list[str]:
-        """The distinct keys in order, for an error message."""
-        return sorted({key.decode(errors="replace") for key in to_bytes(buffer, self.keys)})
+
+def key_names(buffer: Bytes, keys: Spans) -> list[str]:
+    """The distinct keys in order, for an error message."""
+    return sorted({key.decode(errors="replace") for key in to_bytes(buffer, keys)})
 
 
 def scan(buffer: Bytes, payloads: Spans) -> tuple[Entries, Entries]:
     """The entries of the features and of the feature lists."""
     context, feature_lists = (
-        _read_entries(buffer, *_find_entries(buffer, maps)) for maps in find_maps(buffer, payloads)
+        _read_entries(buffer, *find_items(buffer, maps)) for maps in find_maps(buffer, payloads)
     )
     return context, feature_lists
 
@@ -66,7 +68,7 @@ def find_maps(buffer: Bytes, payloads: Spans) -> tuple[Spans, Spans]:
 
 def scan_in_slices(buffer: Bytes, maps: Spans) -> Iterator[tuple[int, Entries]]:
     """Yield the entries of a few records at a time, each with its first record's number."""
-    positions, counts = _find_entries(buffer, maps)
+    positions, counts = find_items(buffer, maps)
     if len(positions):
         splits, step = splits_of(counts), -(-len(maps) // (len(positions) // _SLICE_ENTRIES + 1))
         for first in range(0, len(maps), step):
@@ -105,11 +107,6 @@ def _optional_field(buffer: Bytes, parents: Spans, tag: int) -> tuple[Spans, Spa
     bodies = read_bodies(buffer, parents.starts, present)
     rest_starts = np.where(present, bodies.ends, parents.starts)
     return bodies, Spans(rest_starts, parents.ends - rest_starts)
-
-
-def _find_entries(buffer: Bytes, maps: Spans) -> ItemPositions:
-    has_any = np.count_nonzero(maps.lengths)
-    return find_items(buffer, maps) if has_any else ItemPositions(maps.starts[:0], maps.lengths)
 
 
 def _read_entries(buffer: Bytes, positions: Offsets, counts: Offsets) -> Entries:

@@ -83,8 +83,7 @@ class RecordDecoder:
             (c.name, c.has_steps, encode_key(c.requests()[0].key), reader_for(c), c)
             for c in columns
         ]
-        self._keys = set(map(encode_key, requested.features.rows))
-        self._list_keys = set(map(encode_key, requested.feature_lists.rows))
+        self._keys, self._list_keys = (set(map(encode_key, rows)) for rows in requested.rows)
 
     def decode(self, data: bytes, start: int, end: int) -> dict[str, Any] | None:
         """The record in the payload `data[start:end]`, or None if it needs the block decoder."""

@@ -17,8 +17,7 @@ from ..decode.decoder import BlockDecoder
 from ..decode.lists import read_kinds
 from ..decode.protobuf_fallback import records_holding
 from ..decode.table import FeatureTable, KeyRequest
-from ..wire.fields import NonCanonicalError, read_sole_field
-from ..wire.repeated import split_items
+from ..wire.fields import NonCanonicalError, read_sole_field, split_items
 from ..wire.spans import Bytes, Offsets, Spans, join
 from .layout import StepDecoder, StoredKey
 

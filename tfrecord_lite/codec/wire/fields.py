@@ -4,13 +4,24 @@ Every field is length-delimited: `tag, varint length, body`. The vectorized deco
 *canonical* encoding, which protobuf itself writes: known fields, in order, with numbers packed in
 one run. Anything else raises `NonCanonicalError`, and `decode/protobuf_fallback.py` then has
 protobuf parse the record. So the vectorized code never decides that data is corrupt.
+
+Map entries, steps and strings are repeated *items*: `0A length item, 0A length item, ...`. Each
+one's position depends on the one before. Items of one size are found by their stride. Otherwise
+there are two methods, which give the same result, and the one that should cost less is used:
+
+- *Hopping* keeps a cursor in each body, and moves all cursors to their next item with one array
+  operation, a *hop*. It suits many bodies. The few that outlast the rest are *stragglers*.
+- *Walking* is a Python loop over the items. It suits a few bodies, or a few large items.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...schema.dtypes import Array
+from ...schema.splits import lengths_of, ranges, splits_of
 from .spans import Bytes, Offsets, Spans, all_below_128
 
 # A tag is `field number << 3 | wire type`.
@@ -29,6 +40,26 @@ INT64_LIST_TAG = 3 << 3 | LENGTH_DELIMITED
 
 _MAX_LENGTH_BYTES = 5
 _IMPOSSIBLE_LENGTH = 1 << 40
+# Rough costs in nanoseconds. They only choose the method, so only their ratios matter. Choosing by
+# the number of bodies alone makes batches of 32 records with long lists 1.3 to 2 times slower.
+_HOPPING_SETUP_COST = 20_000
+_HOP_COST = 10_000  # For each hop, however many cursors it moves.
+_SHORT_HOP_COST = 2_500  # The same in `_hop_short_items`.
+_HOPPED_ITEM_COST = 12
+_WALKED_ITEM_COST = 350
+# Once only stragglers are left, hop this many more times and then choose a new method for them.
+# Without this limit, lists of log-normal lengths take up to 1.45 times as long to read.
+_STRAGGLER_HOPS = 6
+# The mean item size is estimated from 16 items, plus one for each this many bytes of input. With
+# 16 alone, batches of records with 30 small keys and one image take 1.5 to 2.5 times as long.
+_BYTES_PER_PROBE = 4096
+# Items below this mean size seldom have a two-byte length, so `_hop_short_items` applies.
+_SHORT_ITEM_BYTES = 64
+# A *burst* is the hops of one call of `_hop_short_items`. Stragglers are only noticed between
+# bursts, so without a limit, lists of log-normal lengths take up to 1.4 times as long to read.
+_MAX_BURST = 64
+# A tag, and a length below 128.
+_HEADER_BYTES = np.int64(2)
 
 
 class NonCanonicalError(Exception):
@@ -80,3 +111,193 @@ def read_sole_field(buffer: Bytes, parents: Spans) -> tuple[Bytes, Spans]:
     bodies = read_bodies(buffer, parents.starts, present)
     raise_if_noncanonical(((bodies.ends != parents.ends) | (tags == 0)) & present, parents)
     return tags, bodies
+
+
+class ItemPositions(NamedTuple):
+    """The position of each item's tag, body after body, and the number of items in each body."""
+
+    positions: Offsets
+    counts: Offsets
+
+
+def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
+    """The items of all bodies in order, and the number that each body holds."""
+    present = bodies.lengths > 0
+    filled = bodies if np.count_nonzero(present) == len(bodies) else bodies[present.nonzero()[0]]
+    firsts = read_bodies(buffer, filled.starts)
+    if not np.count_nonzero(firsts.ends != filled.ends):
+        raise_if_noncanonical(buffer.take(filled.starts) != ITEM_TAG, firsts)
+        return firsts, present.astype(np.int64)
+    if (length := firsts.shared_length()) is not None and buffer[filled.starts[0]] == ITEM_TAG:
+        header = buffer[filled.starts[0] : firsts.starts[0]].tobytes()
+        if even := _split_evenly(buffer, bodies, header, length):
+            return even
+    positions, counts = find_items(buffer, bodies)
+    return read_items(buffer, positions), counts
+
+
+def read_items(buffer: Bytes, positions: Offsets) -> Spans:
+    """The body of the item whose tag is at each position. Checks the tags."""
+    items = read_bodies(buffer, positions)
+    raise_if_noncanonical(buffer.take(positions) != ITEM_TAG, items)
+    return items
+
+
+def _split_evenly(
+    buffer: Bytes, bodies: Spans, header: bytes, length: int
+) -> tuple[Spans, Offsets] | None:
+    """As `split_items` if all items consist of this header and `length` more bytes, or else None.
+
+    Without this function, reading long lists of equal steps takes about 1.6 times as long.
+    """
+    stride = len(header) + length
+    counts, rest = np.divmod(bodies.lengths, stride)
+    if np.count_nonzero(rest):
+        return None
+
+    def all_have_header(positions: Offsets) -> bool:
+        return all(
+            (buffer[place:].take(positions) == byte).all() for place, byte in enumerate(header)
+        )
+
+    # Checking only each body's last item is cheap, and rejects most bodies of another form.
+    if not all_have_header((bodies.ends - stride)[counts > 0]):
+        return None
+    splits = splits_of(counts) * stride
+    positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], stride)
+    if not all_have_header(positions):
+        return None
+    return Spans(positions + len(header), np.full(len(positions), length)), counts
+
+
+def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
+    """Find the items of all bodies. Their tags are not checked here: `read_items` does that."""
+    if not np.count_nonzero(bodies.lengths):
+        return ItemPositions(bodies.starts[:0], bodies.lengths)
+    longest = bodies.lengths.argmax()
+    max_items = 16 + int(bodies.lengths.sum()) // _BYTES_PER_PROBE
+    start, length = int(bodies.starts[longest]), int(bodies.lengths[longest])
+    probed: list[int] = []
+    stop = _walk(buffer.data, start, start + length, probed, max_items)
+    return _by_cheaper_method(buffer, bodies, (stop - start) / len(probed))
+
+
+def _by_cheaper_method(buffer: Bytes, bodies: Spans, item_size: float) -> ItemPositions:
+    """Find the items by the method with the lower estimated cost, given their mean size."""
+    size = int(bodies.lengths.sum())
+    items, hops = size / item_size, int(bodies.lengths.max()) / item_size
+    hop_cost = _SHORT_HOP_COST if item_size < _SHORT_ITEM_BYTES else _HOP_COST
+    # Cap the hops at four times the mean, since stragglers are finished by another method.
+    hopping = _HOPPING_SETUP_COST + hop_cost * min(hops, 4 * items / len(bodies))
+    hopping += _HOPPED_ITEM_COST * items
+    walking = _WALKED_ITEM_COST * max(items, 2 * len(bodies))
+    if walking <= hopping:
+        return _by_walking(buffer, bodies)
+    # Stop at twice the cost of walking. Each hop stores a cursor for every body, so this also keeps
+    # the memory in proportion to the input.
+    max_hops = int(2 * walking / (hop_cost + _HOPPED_ITEM_COST * len(bodies)))
+    return _by_hopping(buffer, bodies, item_size, max_hops)
+
+
+def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, max_hops: int) -> ItemPositions:
+    """Move one cursor per body from item to item, all together.
+
+    After `max_hops`, the method is chosen again for what is left of the unfinished bodies.
+    """
+    cursors, ends = bodies.starts, bodies.ends
+    parts, hops, burst = [cursors[None]], 0, _MAX_BURST
+    while (unfinished := np.count_nonzero(is_unfinished := cursors < ends)) and hops <= max_hops:
+        if unfinished * 8 <= len(bodies):
+            max_hops = min(max_hops, hops + _STRAGGLER_HOPS)
+        if item_size < _SHORT_ITEM_BYTES and burst > 1:
+            needed = int((ends - cursors).max() / item_size) + 1
+            wanted = min(burst, needed, max_hops + 1 - hops)
+            parts.append(_hop_short_items(buffer, cursors, ends, wanted))
+            # A long item ends a burst early. Take two checked hops, then let the bursts grow again.
+            burst = min(2 * burst, _MAX_BURST) if len(parts[-1]) == wanted else 0
+        else:
+            parts.append(read_bodies(buffer, cursors, is_unfinished).ends[None])
+            burst += 1
+        if len(parts[-1]):
+            cursors, hops = parts[-1][-1], hops + len(parts[-1])
+    history = np.concatenate(parts)
+    inside = history[:-1] < ends
+    counts = inside.sum(axis=0, dtype=np.int32).astype(np.int64)
+    cursors = history[counts, np.arange(len(bodies))]
+    raise_if_noncanonical(cursors > ends, bodies)
+    if np.count_nonzero(inside) == inside.size:
+        found = ItemPositions(history[:-1].T.ravel(), counts)
+    else:
+        found = ItemPositions(history[:-1].T[inside.T], counts)
+    if not unfinished:
+        return found
+    stragglers = is_unfinished.nonzero()[0]
+    tails = Spans(cursors, ends - cursors)[stragglers]
+    if unfinished * 8 <= len(bodies):
+        return _append_tails(found, stragglers, find_items(buffer, tails))
+    # Many bodies are unfinished, so the estimate of the item size was wrong. Use the mean size of
+    # the items seen so far, because sampling the longest body could be wrong again.
+    item_size = int((tails.starts - bodies.starts[stragglers]).sum()) / (unfinished * hops)
+    return _append_tails(found, stragglers, _by_cheaper_method(buffer, tails, item_size))
+
+
+def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
+    """The cursors after each hop, up to the first hop that meets a length of more than one byte.
+
+    The hops are checked together at the end, so a cursor that has left its body holds garbage.
+    Without this function, reading records with 500 keys takes about 1.3 times as long.
+    """
+    history = np.empty((hops + 1, len(cursors)), np.int64)
+    history[0], length_bytes = cursors, buffer[1:]
+    for moved in history[1:]:
+        # Index with brackets. `take` releases the GIL, and getting it back from another thread
+        # takes far longer than a hop.
+        moved[:] = length_bytes[np.minimum(cursors, ends)]
+        moved += cursors
+        moved += _HEADER_BYTES
+        cursors = moved
+    is_long = (lengths_of(history) > _HEADER_BYTES + 127) & (history[:-1] < ends)
+    if np.count_nonzero(is_long):
+        hops = int(is_long.argmax()) // len(cursors)
+    return history[1 : hops + 1]
+
+
+def _append_tails(heads: ItemPositions, stragglers: Offsets, tails: ItemPositions) -> ItemPositions:
+    """Add the items in the rest of each straggler after those that hopping found in it."""
+    counts = heads.counts.copy()
+    counts[stragglers] += tails.counts
+    splits = splits_of(counts)
+    positions = np.empty(splits[-1], np.int64)
+    positions[ranges(splits[:-1], heads.counts)] = heads.positions
+    positions[ranges(splits[1:][stragglers] - tails.counts, tails.counts)] = tails.positions
+    return ItemPositions(positions, counts)
+
+
+def _by_walking(buffer: Bytes, bodies: Spans) -> ItemPositions:
+    """Visit one item at a time. This takes linear time whatever the bytes are."""
+    view, splits = buffer.data, [0]
+    positions: list[int] = []
+    for start, end in bodies.bounds():
+        _walk(view, start, end, positions, max_items=end - start)
+        splits.append(len(positions))
+    return ItemPositions(np.array(positions, np.int64), lengths_of(np.array(splits)))
+
+
+def _walk(view: memoryview, position: int, end: int, positions: list[int], max_items: int) -> int:
+    """Add the positions of up to `max_items` items, and return the position after them."""
+    for _ in range(max_items):
+        if position == end:
+            break
+        positions.append(position)
+        position += 2
+        length = byte = view[position - 1]
+        shift = 7
+        while byte > 127 and shift < 35:
+            byte = view[position]
+            length += (byte - 1) << shift  # The 1 cancels the previous byte's continuation bit.
+            position += 1
+            shift += 7
+        position += length
+        if position > end or byte > 127:
+            raise NonCanonicalError(np.array(positions[-1:]))
+    return position
