@@ -25,7 +25,7 @@ from ..schema.features import Feature, FixedLenFeature, ImageFeature, RaggedFeat
 from ..schema.ragged import Ragged, unchecked_ragged
 from ..schema.schema import Schema
 from ..schema.splits import splits_of
-from ..tables.tabular import ColumnBatch, ColumnMetadata, Metadata, Presence, image_feature
+from ..tables import ColumnBatch, ColumnMetadata, Metadata, Presence, image_feature
 
 
 def take(batch: ColumnBatch, rows: slice | Array) -> ColumnBatch:

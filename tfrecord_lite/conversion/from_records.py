@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .. import tables
 from ..codec.decode.decoder import Decoder, columns_of
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.frames import FRAMING_BYTES, frame_all
@@ -43,7 +44,6 @@ from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
 from ..storage.files import File
 from ..storage.local import LocalFile
-from ..tables import tabular
 from ..tables.sources import StoredSource
 from .formats import IMAGES, TFRECORD, OutputSpec, images
 from .formats.tfrecord import Frames
@@ -190,28 +190,28 @@ class _Plan:
             keys = images.find_keys(statistics, options.label, source.schema or source.features)
             return replace(spec, image_keys=keys)
         if schema is not None:
-            metadata = tabular.declared_metadata(schema)
-            if detail and (text := tabular.may_be_text(metadata)):
+            metadata = tables.declared_metadata(schema)
+            if detail and (text := tables.may_be_text(metadata)):
                 statistics = self._scan([key for key, _ in text.values()], detail)
-                metadata = tabular.with_text(metadata, statistics)
+                metadata = tables.with_text(metadata, statistics)
         elif spec.format == TFRECORD and names is None and not source.origin:
             return spec
         elif spec.as_records and not (options.images or source.features or source.origin):
             return replace(spec, names=names)
         else:
             metadata = self._fitted(names, detail, options)
-        return replace(spec, metadata=tabular.with_origin(metadata) if source.origin else metadata)
+        return replace(spec, metadata=tables.with_origin(metadata) if source.origin else metadata)
 
-    def _fitted(self, names: Names, detail: Detail, options: ConvertOptions) -> tabular.Metadata:
+    def _fitted(self, names: Names, detail: Detail, options: ConvertOptions) -> tables.Metadata:
         statistics = self._scan(names, detail)
         options.require_images(bool(statistics.image_keys()) or not statistics.records)
         if statistics.mixed_keys():  # This raises at the record that differs.
             sample_statistics(self._reader.source, self._framing, names, None)
         statistics.check_column_size(statistics.records)
-        metadata = tabular.inferred_metadata(statistics, options.images)
+        metadata = tables.inferred_metadata(statistics, options.images)
         if self._source.features and not options.images:
-            metadata = tabular.with_features(metadata, statistics, self._source.features)
-        return tabular.with_text(metadata, statistics) if Detail.TEXT in detail else metadata
+            metadata = tables.with_features(metadata, statistics, self._source.features)
+        return tables.with_text(metadata, statistics) if Detail.TEXT in detail else metadata
 
     def _scan(self, names: Names, detail: Detail | None) -> Statistics:
         """Count the chunks' records, and unless `detail` is None compute their statistics."""
@@ -341,7 +341,7 @@ def _batches(
         decoder = Decoder(columns_of(spec.image_keys.schema), is_inferred=True)
         yield from decode(decoder, finish=partial(images.to_records, decoder))
     elif spec.metadata:
-        table = tabular.TableDecoder(spec.metadata)
+        table = tables.TableDecoder(spec.metadata)
         offer_first_images(table, records or reading.first_files, settings.framing)
         yield from decode(table, finish=table.to_table)
     elif spec.as_records:

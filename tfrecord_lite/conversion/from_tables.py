@@ -37,7 +37,7 @@ from ..schema.features import BlobFeature, FixedLenFeature, ImageFeature, Ragged
 from ..schema.ragged import Ragged
 from ..schema.splits import lengths_of, row_holding
 from ..storage.local import LocalFile
-from ..tables.tabular import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
+from ..tables import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
 from .columns import ColumnFitter, concatenate, in_shape, leaves, narrowed, take, with_constants
 from .detect import is_record_slice
 from .formats import IMAGES, TFRECORD, ColumnSelection, Format, LocalSource, OutputSpec

@@ -29,7 +29,7 @@ from ..schema.dtypes import Array
 from ..schema.splits import splits_of
 from ..storage.folders import RemoteFolder
 from ..storage.parallel import ordered_map
-from ..tables.tabular import TableDecoder
+from ..tables import TableDecoder
 from ..writing.shards import cuts_by_size
 from .formats import OutputSpec
 from .formats.tfrecord import Frames

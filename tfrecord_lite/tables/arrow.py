@@ -11,7 +11,7 @@ from ..codec.decode.lists import rows_holding
 from ..errors import SchemaError, import_extra, plural, quoted
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
-from .tabular import ColumnBatch, Metadata, Presence, holds_strings
+from . import ColumnBatch, Metadata, Presence, holds_strings
 
 pa = import_extra("pyarrow", "parquet", "An Arrow table")
 

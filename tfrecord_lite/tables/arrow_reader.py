@@ -17,8 +17,7 @@ from ..reading.reader import Reader
 from ..reading.sources import AnySource
 from ..records.decoding import decode_events
 from ..schema.schema import Schema, SchemaLike
-from .sources import open_stored, split_schema
-from .tabular import (
+from . import (
     TableDecoder,
     declared_metadata,
     open_metadata,
@@ -26,6 +25,7 @@ from .tabular import (
     with_origin,
     with_text,
 )
+from .sources import open_stored, split_schema
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -27,7 +27,7 @@ from ..schema.dtypes import Array
 from ..schema.schema import Schema, to_schema
 from ..storage.files import File
 from ..writing.writer import serialized
-from .tabular import merged_schemas, only_features
+from . import merged_schemas, only_features
 
 # A transform's results may be far larger than its records, so its blocks are made smaller.
 _ASSUMED_GROWTH = 8

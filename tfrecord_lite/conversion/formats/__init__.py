@@ -18,7 +18,7 @@ from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed,
 from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
 from ...schema.features import Feature
 from ...schema.schema import Schema
-from ...tables.tabular import ColumnBatch, Metadata
+from ...tables import ColumnBatch, Metadata
 from ...writing.targets import METADATA_NAME
 from .file_names import is_image_name
 

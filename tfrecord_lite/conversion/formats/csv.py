@@ -35,7 +35,7 @@ from ...errors import (
     warn,
 )
 from ...schema.dtypes import Array
-from ...tables.tabular import ColumnBatch
+from ...tables import ColumnBatch
 from ...writing.shards import Sink
 from . import Batches, ColumnSelection, LocalSource, OutputSpec
 

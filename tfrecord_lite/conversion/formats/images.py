@@ -21,7 +21,7 @@ from ...schema.dtypes import object_array
 from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
 from ...storage.files import File
-from ...tables.tabular import ColumnBatch, Presence, merged_schemas, only_features, open_metadata
+from ...tables import ColumnBatch, Presence, merged_schemas, only_features, open_metadata
 from . import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec
 from .file_names import (
     IMAGE_NAME,

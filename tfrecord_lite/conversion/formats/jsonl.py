@@ -30,7 +30,7 @@ from ...schema.dtypes import Array, object_array
 from ...schema.features import BlobFeature
 from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.splits import splits_of
-from ...tables.tabular import ColumnBatch, Metadata, Presence
+from ...tables import ColumnBatch, Metadata, Presence
 from ...writing.shards import Sink
 from ...writing.targets import metadata_name
 from . import Batches, ColumnSelection, LocalSource, OutputSpec

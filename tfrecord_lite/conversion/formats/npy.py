@@ -1,54 +1,59 @@
-"""npy, a folder with one `.npy` file per array, and npz, the same files in one zip archive."""
+"""npy, a folder with one `.npy` file per array, and npz, the same files in one zip archive.
+
+The arrays load without pickle, and are written and read some rows at a time. A ragged column `k` is
+`k:values` and `k:row_splits`. Bytes are ragged rows of uint8, and arrays of varying shape are
+ragged rows of their elements, with `k:shapes`. Deeper levels repeat the pattern.
+"""
 
 from __future__ import annotations
 
 import errno
+import io
 import math
 import os
 import re
 import shutil
+import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import IO, Any
+from itertools import takewhile
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 from ...codec.decode.columns import LENGTH_SUFFIX
 from ...codec.encode.columns import unpadded
 from ...codec.encode.values import named
-from ...errors import SchemaError, TFRecordError, quoted
-from ...limits import check_expansion
-from ...schema.dtypes import Array
-from ...schema.features import FixedLenSequenceFeature
-from ...schema.ragged import Ragged
+from ...codec.wire.frames import FRAMING_BYTES
+from ...codec.wire.spans import Spans, pack, to_bytes
+from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
+from ...limits import MAX_DIMENSIONS, check_expansion
+from ...schema.dtypes import Array, object_array
+from ...schema.features import Feature, FixedLenSequenceFeature
+from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.splits import splits_of
 from ...storage.files import File
-from ...tables.tabular import ColumnBatch, Metadata, Presence, holds_strings
+from ...tables import ColumnBatch, Metadata, Presence, holds_strings
 from ...writing.targets import METADATA_NAME
 from . import Batches, ColumnSelection, LocalSource, OutputSpec
-from .arrays import (
-    PRESENCE,
-    ROW_SPLITS,
-    SHAPES,
-    VALUES,
-    ArrayAppender,
-    ArrayRows,
-    ColumnReader,
-    check_empty_rows,
-    column_names,
-    file_rows,
-    flatten,
-    holds_integers,
-    leave_out_error,
-)
 from .file_names import DistinctNames, escaped
 
+_VALUES, _ROW_SPLITS, _SHAPES, _PRESENCE = ":values", ":row_splits", ":shapes", ":blanks"
+# The memory for one row inside a record, which becomes a Python object when it is encoded.
+_NESTED_ROW_BYTES = 256
+# Room for any shape, so that the header can be written last.
+_HEADER_BYTES = 256
+# NumPy has a lower limit on headers, but reads the whole header before it applies it.
+_LONGEST_HEADER = 1 << 16
+_COPY_BYTES = 1 << 20
 _SUFFIX = ".npy"
 BATCH_BYTES = 8 << 20
-_ARRAY_SUFFIXES = (VALUES, ROW_SPLITS, SHAPES, PRESENCE, LENGTH_SUFFIX)
+_ARRAY_SUFFIXES = (_VALUES, _ROW_SPLITS, _SHAPES, _PRESENCE, LENGTH_SUFFIX)
 _LONGEST_COMMENT = 0xFFFF
 _COMMENT_START = b'{"version"'
 # Names that would lead out of the folder that the archive is unpacked in, or that zip mangles.
@@ -56,34 +61,27 @@ _UNSAFE_MEMBER = re.compile(r"^/|^[A-Za-z]:/|(^|/)\.\.(/|$)|[\\\x00-\x1f]|.{4000
 
 
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-    if spec.format.name == "npz":
-        # A zip archive is written one member at a time, so the arrays are first gathered.
-        _write_archive(path, _ArrayFolder(f"{path}.arrays", batches, spec))
-        os.rmdir(f"{path}.arrays")
+    assert spec.metadata is not None
+    # A zip archive is written one member at a time, so its arrays are first gathered in a folder.
+    is_archive = spec.format.name == "npz"
+    os.mkdir(folder := f"{path}.arrays" if is_archive else path)
+    paths, records = _write_arrays(folder, batches, spec.metadata)
+    files = {name: os.path.basename(each) for name, each in paths.items()}
+    if is_archive:
+        files = {k: (escaped(k) if _UNSAFE_MEMBER.search(k) else k) + _SUFFIX for k in paths}
+    # The name of the array in each file whose own name does not tell it.
+    renamed = {file: k for k, file in files.items() if _array_name(file, {}, is_archive) != k}
+    stored_json = spec.metadata.to_json(records=records, files=renamed).encode()
+    if not is_archive:
+        Path(folder, METADATA_NAME).write_bytes(stored_json)
         return
-    written = _ArrayFolder(path, batches, spec)
-    files = {os.path.basename(array.path): name for name, array in written.arrays.items()}
-    renamed = {file: name for file, name in files.items() if unquote(file) != name + _SUFFIX}
-    with open(os.path.join(path, METADATA_NAME), "w", encoding="ascii") as file:
-        file.write(written.metadata_json(renamed))
-
-
-def _write_archive(path: str, written: _ArrayFolder) -> None:
-    members = {
-        name: (escaped(name) if _UNSAFE_MEMBER.search(name) else name) + _SUFFIX
-        for name in written.arrays
-    }
     with zipfile.ZipFile(path, "x") as archive:
-        for name, array in written.arrays.items():
+        for name, array in paths.items():
             # A ZipInfo of our own has a fixed date, so equal input gives equal bytes.
-            with (
-                archive.open(zipfile.ZipInfo(members[name]), "w", force_zip64=True) as member,
-                open(array.path, "rb") as file,
-            ):
-                shutil.copyfileobj(file, member, 1 << 20)
-            os.remove(array.path)
-        renamed = {file: name for name, file in members.items() if file != name + _SUFFIX}
-        stored_json = written.metadata_json(renamed).encode()
+            member = zipfile.ZipInfo(files[name])
+            with open(array, "rb") as file, archive.open(member, "w", force_zip64=True) as copy:
+                shutil.copyfileobj(file, copy, _COPY_BYTES)
+            os.remove(array)
         # In the archive's comment, the metadata does not show up among `numpy.load`'s arrays.
         if len(stored_json) <= _LONGEST_COMMENT:
             archive.comment = stored_json
@@ -98,95 +96,118 @@ def written_files(open_file: Callable[[str], File | None], names: list[str]) -> 
     metadata, document = Metadata.from_json(file.read(), file.name)
     arrays = (name for name in names if name.endswith(_SUFFIX) and "/" not in name)
     return [METADATA_NAME] + [
-        name for name in arrays if _is_described(_array_name(name, document, unquote), metadata)
+        name for name in arrays if _is_described(_array_name(name, document, False), metadata)
     ]
 
 
-class _ArrayFolder:
-    """Makes a folder, and appends each batch to the `.npy` files in it. It writes no metadata."""
+def _write_arrays(
+    folder: str, batches: Iterable[ColumnBatch], metadata: Metadata
+) -> tuple[dict[str, str], int]:
+    """The path of each array, and the number of records."""
+    arrays: dict[str, _ArrayAppender] = {}
+    file_name, records = DistinctNames(), 0
+    for batch in batches:
+        records += len(batch)
+        for column, values in batch.columns.items():
+            if _is_padded(metadata, column):  # They are padded once the longest is known.
+                parts = [(column, values.values), (column + LENGTH_SUFFIX, values.lengths)]
+            else:
+                parts = list(_flatten(column, values, metadata.schema[column]))
+                if len(metadata.column(column).when_empty) > 1:
+                    parts.append((column + _PRESENCE, batch.presence[column]))
+            for name, array in parts:
+                if name not in arrays:
+                    path = os.path.join(folder, file_name(name) + _SUFFIX)
+                    is_splits = name != column and name.endswith(_ROW_SPLITS)
+                    arrays[name] = _ArrayAppender(path, array, column, is_splits)
+                if (owner := arrays[name].column) != column:
+                    problem = f"{quoted(column)} and {quoted(owner)} both need {quoted(name)}."
+                    raise _leave_out_error(problem, column)
+                arrays[name].append(array)
+    for appender in arrays.values():
+        appender.close()
+    for name in metadata.schema:
+        if _is_padded(metadata, name):
+            _pad(arrays[name], arrays[name + LENGTH_SUFFIX], metadata.schema[name])
+    return {name: array.path for name, array in arrays.items()}, records
 
-    def __init__(self, folder: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-        assert spec.metadata is not None
-        os.mkdir(folder)
-        self._folder, self._metadata, self._records = folder, spec.metadata, 0
-        self.arrays: dict[str, ArrayAppender] = {}
-        self._file_name = DistinctNames()
-        self._owners: dict[str, str] = {}
-        self._split_ends: dict[str, int] = {}
-        self._longest: dict[str, int] = {}
-        for batch in batches:
-            self._add(batch)
-        for array in self.arrays.values():
-            array.close()
-        for name, longest in self._longest.items():
-            self._pad(name, longest)
 
-    def _add(self, batch: ColumnBatch) -> None:
-        self._records += len(batch)
-        for name, values in batch.columns.items():
-            if _is_padded(self._metadata, name):
-                # Write the steps unpadded for now. `_pad` pads them to the longest record.
-                self._append(name, name, values.values)
-                self._append(name, name + LENGTH_SUFFIX, values.lengths)
-                self._longest[name] = int(values.lengths.max(initial=self._longest.get(name, 0)))
-                continue
-            for array_name, array in flatten(name, values, self._metadata.schema[name]):
-                self._append(name, array_name, array)
-            if len(self._metadata.column(name).when_empty) > 1:
-                self._append(name, name + PRESENCE, batch.presence[name])
-
-    def _append(self, column: str, name: str, array: Array) -> None:
-        if self._owners.setdefault(name, column) != column:
-            raise leave_out_error(
-                f"{quoted(column)} needs an array {quoted(name)}, and so does "
-                f"{quoted(self._owners[name])}.",
-                column,
-            )
-        is_splits = name != column and name.endswith(ROW_SPLITS)
-        if name not in self.arrays:
-            self.arrays[name] = ArrayAppender(
-                os.path.join(self._folder, self._file_name(name) + _SUFFIX), array
-            )
-            if is_splits:
-                self.arrays[name].append(np.zeros(1, np.int64))
-        if is_splits:
-            splits = splits_of(array) + self._split_ends.get(name, 0)
-            array, self._split_ends[name] = splits[1:], int(splits[-1])
-        if (array.dtype, array.shape[1:]) != (self.arrays[name].dtype, self.arrays[name].row_shape):
+def _flatten(name: str, values: Any, feature: Feature) -> Iterator[tuple[str, Array]]:
+    """The arrays of one batch of a column. In place of row splits come the rows' lengths."""
+    if isinstance(values, Ragged):
+        yield from _flatten(name + _VALUES, values.values, feature)
+        yield name + _ROW_SPLITS, values.lengths.astype(np.int64)
+    elif values.dtype != object:
+        yield name, values
+    elif values.ndim > 1:
+        inner = values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+        rows = unchecked_ragged(inner, np.arange(len(values) + 1) * values.shape[1])
+        yield from _flatten(name, rows, feature)
+    elif holds_strings(feature):
+        items = values.tolist()
+        is_text = items and isinstance(items[0], str)
+        buffer, spans = pack(list(map(str.encode, items)) if is_text else items)
+        yield name + _VALUES, buffer[: spans.lengths.sum()]
+        yield name + _ROW_SPLITS, spans.lengths
+    elif len(values):
+        if len({(item.ndim, item.dtype) for item in values}) > 1 or values[0].dtype == object:
             raise SchemaError(
-                f"{quoted(column)} changes its rank or dtype from record to record.", key=column
+                f"{quoted(name)} holds arrays of strings, or of more than one rank or dtype, which "
+                "plain arrays cannot hold. Read it as bytes, or convert to pickle.",
+                key=name,
             )
-        self.arrays[name].append(array)
+        yield name + _VALUES, np.concatenate(list(values), axis=None)
+        yield name + _ROW_SPLITS, np.array([item.size for item in values], np.int64)
+        yield name + _SHAPES, np.array([item.shape for item in values], np.int64)
 
-    def _pad(self, name: str, longest: int) -> None:
-        unpadded_steps, feature = self.arrays[name], self._metadata.schema[name]
-        assert isinstance(feature, FixedLenSequenceFeature)
-        row_bytes = longest * math.prod(feature.shape) * unpadded_steps.dtype.itemsize
-        check_expansion(
-            row_bytes * self._records,
-            os.path.getsize(unpadded_steps.path) + 8 * self._records,
-            f"padding {quoted(name)}",
-            "Read it as a RaggedFeature.",
-            key=name,
-        )
-        steps, lengths = (
-            file_rows(self.arrays[each].path) for each in (name, name + LENGTH_SUFFIX)
-        )
-        like = np.empty((0, longest, *feature.shape), unpadded_steps.dtype)
-        padded = ArrayAppender(os.path.join(self._folder, ".padded"), like)
-        for count in _batch_sizes(self._records, row_bytes * self._records):
-            counts = lengths.read(count)
-            rows = np.zeros((count, *like.shape[1:]), like.dtype)
-            if feature.default_value is not None:
-                rows[...] = feature.default_value
-            rows[np.arange(longest) < counts[:, None]] = steps.read(int(counts.sum()))
-            padded.append(rows)
-        padded.close()
-        os.replace(padded.path, unpadded_steps.path)
 
-    def metadata_json(self, renamed: Mapping[str, str]) -> str:
-        """`renamed` gives the name of the array in each file whose own name does not tell it."""
-        return self._metadata.to_json(records=self._records, files=renamed)
+class _ArrayAppender:
+    """A `.npy` file that is appended to. It is closed in between, as there may be thousands.
+
+    With `is_splits`, it is given the lengths of rows and stores their splits.
+    """
+
+    def __init__(self, path: str, like: Array, column: str, is_splits: bool = False) -> None:
+        self.path, self.column, self.like, self.rows = path, column, like[:0].copy(), int(is_splits)
+        self._last_split = 0 if is_splits else None
+        Path(path).write_bytes(bytes(_HEADER_BYTES + is_splits * like.itemsize))
+
+    def append(self, array: Array) -> None:
+        if (array.dtype, array.shape[1:]) != (self.like.dtype, self.like.shape[1:]):
+            problem = "changes its rank or dtype from record to record."
+            raise SchemaError(f"{quoted(self.column)} {problem}", key=self.column)
+        if self._last_split is not None:
+            splits = splits_of(array) + self._last_split
+            array, self._last_split = splits[1:], int(splits[-1])
+        with open(self.path, "ab") as file:
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self.rows += len(array)
+
+    def close(self) -> None:
+        shape = (self.rows, *self.like.shape[1:])
+        fields = repr({"descr": self.like.dtype.str, "fortran_order": False, "shape": shape})
+        size = _HEADER_BYTES - 10
+        with open(self.path, "r+b") as file:
+            file.write(npy_format.magic(1, 0) + size.to_bytes(2, "little"))
+            file.write(fields.encode().ljust(size - 1) + b"\n")
+
+
+def _pad(steps: _ArrayAppender, lengths: _ArrayAppender, feature: Any) -> None:
+    """Replace the steps, which lie end to end, by a row for each record."""
+    name, counts = steps.column, np.load(lengths.path)
+    like = np.empty((0, int(counts.max(initial=0)), *feature.shape), steps.like.dtype)
+    size = len(counts) * math.prod(like.shape[1:]) * like.itemsize
+    stored, advice = os.path.getsize(steps.path) + 8 * len(counts), "Read it as a RaggedFeature."
+    check_expansion(size, stored, f"padding {quoted(name)}", advice, key=name)
+    flat = _ArrayRows(name, partial(open, steps.path, "rb"))
+    padded = _ArrayAppender(f"{steps.path}.padded", like, name)
+    for some in _batch_slices(len(counts), size):
+        rows = np.zeros((len(counts[some]), *like.shape[1:]), like.dtype)
+        rows[...] = 0 if feature.default_value is None else feature.default_value
+        rows[np.arange(like.shape[1]) < counts[some, None]] = flat.read(int(counts[some].sum()))
+        padded.append(rows)
+    padded.close()
+    os.replace(padded.path, steps.path)
 
 
 def _is_padded(metadata: Metadata, name: str) -> bool:
@@ -195,37 +216,43 @@ def _is_padded(metadata: Metadata, name: str) -> bool:
     return isinstance(feature, FixedLenSequenceFeature) and not holds_strings(feature)
 
 
-def _batch_sizes(records: int, size: int) -> Iterator[int]:
+def _batch_slices(records: int, size: int) -> Iterator[slice]:
     step = max(1, min(records * BATCH_BYTES // max(1, size), 1 << 16))
-    return (min(step, records - start) for start in range(0, records, step))
+    return (slice(start, min(start + step, records)) for start in range(0, records, step))
 
 
 def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
-    read_one = _read_archive if sources[0].format == "npz" else _read_path
-    return (read_one(source.path, selection) for source in sources)
+    return (_read_source(source, selection) for source in sources)
 
 
-def _read_archive(path: str, selection: ColumnSelection) -> Batches:
+def _read_source(source: LocalSource, selection: ColumnSelection) -> Batches:
+    """An archive, a folder of `.npy` files, or one such file."""
+    path, is_archive = Path(source.path), source.format == "npz"
+    files: dict[str, Callable[[], Any]]
     with ExitStack() as stack:
-        with _unzipping():
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            stored_json = archive.comment if archive.comment.startswith(_COMMENT_START) else None
-            if METADATA_NAME in archive.namelist():
-                stored_json = archive.read(METADATA_NAME)
-
-        def rows(member: str, name: str) -> ArrayRows:
+        if is_archive:
             with _unzipping():
-                stream = stack.enter_context(archive.open(member))
-            return ArrayRows(name, partial(_unzipping, stream))
-
-        files = {
-            member: partial(rows, member)
-            for member in archive.namelist()
-            if member.endswith(_SUFFIX)
-        }
-        if not files and not stored_json and archive.namelist():
-            raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
-        yield from _read_arrays(path, files, os.path.getsize(path), stored_json, selection, str)
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                stored = archive.comment if archive.comment.startswith(_COMMENT_START) else None
+                members = archive.namelist()
+                stored = archive.read(METADATA_NAME) if METADATA_NAME in members else stored
+                files = {
+                    member: partial(_unzipping, stack.enter_context(archive.open(member)))
+                    for member in members
+                    if member.endswith(_SUFFIX)
+                }
+            if members and not (files or stored):
+                raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
+            size = path.stat().st_size
+        else:
+            paths = sorted(path.glob("[!.]*.[nN][pP][yY]")) if path.is_dir() else [path]
+            stored = own.read_bytes() if (own := path / METADATA_NAME).exists() else None
+            files = {each.name: partial(open, each, "rb") for each in paths}
+            size = sum(each.stat().st_size for each in paths)
+        metadata, document = Metadata.from_json(stored, source.path)
+        names = {_array_name(file, document, is_archive): file for file in files}
+        arrays = {name: _ArrayRows(name, files[file]) for name, file in names.items()}
+        yield from _batches(arrays, metadata, document.get("records"), size, selection)
 
 
 @contextmanager
@@ -242,74 +269,9 @@ def _unzipping(stream: IO[bytes] | None = None) -> Iterator[IO[bytes] | None]:
         raise TFRecordError(f"this is not a valid .npz file ({error}).") from error
 
 
-def _read_path(path: str, selection: ColumnSelection) -> Batches:
-    """A folder of `.npy` files, or one such file."""
-    folder, files, stored_json = os.path.dirname(path), [os.path.basename(path)], None
-    if os.path.isdir(path):
-        folder, files = path, sorted(name for name in os.listdir(path) if not name.startswith("."))
-        if METADATA_NAME in files:
-            with open(os.path.join(path, METADATA_NAME), "rb") as file:
-                stored_json = file.read()
-    arrays = {
-        file: partial(file_rows, os.path.join(folder, file))
-        for file in files
-        if file.lower().endswith(_SUFFIX) or folder != path
-    }
-    file_bytes = sum(os.path.getsize(os.path.join(folder, file)) for file in arrays)
-    yield from _read_arrays(path, arrays, file_bytes, stored_json, selection, unquote)
-
-
-def _read_arrays(
-    path: str,
-    files: Mapping[str, Callable[[str], ArrayRows]],
-    file_bytes: int,
-    stored_json: bytes | None,
-    selection: ColumnSelection,
-    decode_name: Callable[[str], str],
-) -> Batches:
-    """The records in some `.npy` files, of a folder or an archive.
-
-    `files` maps each file's name to a function that opens it, given the name of its array.
-    `decode_name` turns a file's name, less its suffix, into the name of its array.
-    """
-    metadata, document = Metadata.from_json(stored_json, path)
-    arrays = {}
-    for file, open_rows in files.items():
-        name = _array_name(file, document, decode_name)
-        arrays[name] = open_rows(name)
-    # A user may have added arrays later.
-    others = {name: rows for name, rows in arrays.items() if not _is_described(name, metadata)}
-    columns = selection.among([*metadata.schema, *column_names(others)])
-    if document.get("records") == 0:
-        return
-    readers = {
-        name: ColumnReader(name, arrays, holds_strings(metadata.feature(name)), file_bytes)
-        for name in columns
-    }
-    records = _common_size(readers, document.get("records"))
-    if not readers:
-        check_empty_rows([[records]], records, file_bytes, None)
-    lengths = {
-        name: _integer_per_record(arrays, name + LENGTH_SUFFIX, records)
-        for name in readers
-        if _is_padded(metadata, name)
-    }
-    for count in _batch_sizes(records, sum(reader.bytes for reader in readers.values())):
-        read = {name: reader.read(count) for name, reader in readers.items()}
-        batch = ColumnBatch(count, read, metadata)
-        for name, values in batch.columns.items():
-            if name in lengths:
-                batch.columns[name] = _unpadded(name, values, lengths[name].read(count))
-            elif len(metadata.column(name).when_empty) > 1:
-                codes = _integer_per_record(arrays, name + PRESENCE, records)
-                batch.presence[name] = codes.read(count)
-                _check_presence(name, values, batch.presence[name])
-        yield batch.derive_presence()
-
-
-def _array_name(file: str, document: dict[str, Any], decode_name: Callable[[str], str]) -> str:
+def _array_name(file: str, document: dict[str, Any], is_member: bool) -> str:
     stem = file.rpartition(".")[0] if "." in file else file
-    return document.get("files", {}).get(file, decode_name(stem))
+    return document.get("files", {}).get(file, stem if is_member else unquote(stem))
 
 
 def _is_described(array: str, metadata: Metadata) -> bool:
@@ -318,39 +280,214 @@ def _is_described(array: str, metadata: Metadata) -> bool:
     return metadata.feature(array) is not None
 
 
-def _common_size(readers: Mapping[str, ColumnReader], records: int | None) -> int:
-    if records is None:
-        records = max((reader.size for reader in readers.values()), default=0)
-    for name, reader in readers.items():
-        if reader.size != records:
-            problem = f"{quoted(name)} has {reader.size:,} rows where others have {records:,}."
-            raise leave_out_error(problem, name)
-    return records
+def _column_names(arrays: Iterable[str]) -> list[str]:
+    """The columns among arrays that came with no metadata."""
+    names = dict.fromkeys(arrays)
+    for name in sorted(names, key=len, reverse=True):
+        stem = name.removesuffix(_ROW_SPLITS)
+        if stem != name and stem + _VALUES in names and stem not in names:
+            del names[name], names[stem + _VALUES]
+            names.pop(stem + _SHAPES, None)
+            names[stem] = None
+    return list(names)
 
 
-def _integer_per_record(arrays: Mapping[str, ArrayRows], name: str, records: int) -> ArrayRows:
-    if name not in arrays:
-        raise TFRecordError(f"the array {quoted(name)} is missing.", key=name)
-    if not holds_integers(arrays[name], 1) or arrays[name].shape[0] != records:
-        raise TFRecordError(f"{quoted(name)} does not have one integer for each record.", key=name)
-    return arrays[name]
+def _batches(
+    arrays: Mapping[str, _ArrayRows],
+    metadata: Metadata,
+    records: int | None,
+    file_bytes: int,
+    selection: ColumnSelection,
+) -> Batches:
+    # A user may have added arrays later.
+    others = _column_names(name for name in arrays if not _is_described(name, metadata))
+    names = selection.among([*metadata.schema, *others])
+    if records == 0:
+        return
+    columns = {
+        name: _open_column(name, arrays, holds_strings(metadata.feature(name)), file_bytes)
+        for name in names
+    }
+    records = records or max((column.rows for column in columns.values()), default=0)
+    if not columns:
+        _check_empty_rows([[records]], records, file_bytes, None)
+    # For each column that has them, the lengths of its padded rows, or else its blanks.
+    beside = {}
+    for name, column in columns.items():
+        if column.rows != records:
+            problem = f"{quoted(name)} has {column.rows:,} rows where others have {records:,}."
+            raise _leave_out_error(problem, name)
+        if _is_padded(metadata, name) or len(metadata.column(name).when_empty) > 1:
+            other = name + (LENGTH_SUFFIX if _is_padded(metadata, name) else _PRESENCE)
+            if not _holds_integers(arrays.get(other), 1) or arrays[other].shape[0] != records:
+                raise _damage_error(other, "does not have one integer for each record")
+            beside[name] = arrays[other]
+    for some in _batch_slices(records, sum(column.size for column in columns.values())):
+        count = some.stop - some.start
+        batch = ColumnBatch(count, {k: each.read(count) for k, each in columns.items()}, metadata)
+        for name, integers in beside.items():
+            values, codes = batch.columns[name], integers.read(count)
+            if _is_padded(metadata, name):
+                batch.columns[name] = _unpadded(name, values, codes)
+                continue
+            # A row that is marked null or absent is not stored, so any values in it would be lost.
+            is_filled = values.lengths > 0 if isinstance(values, Ragged) else True
+            if np.any(~np.isin(codes, list(Presence)) | (is_filled & (codes != Presence.LIST))):
+                raise _damage_error(name + _PRESENCE, "does not fit the values")
+            batch.presence[name] = codes
+        yield batch.derive_presence()
 
 
 def _unpadded(name: str, values: Any, lengths: Array) -> Ragged:
     if not isinstance(values, np.ndarray) or values.dtype == object:
-        raise TFRecordError(f"{quoted(name)} is not one padded array.", key=name)
+        raise _damage_error(name, "is not one padded array")
     try:
         return unpadded(values, lengths)
     except SchemaError as error:
         raise named(error, name) from None
 
 
-def _check_presence(name: str, values: Any, presence: Array) -> None:
-    """A row that is marked null or absent is not stored, so any values in it would be lost."""
-    is_filled = values.lengths > 0 if isinstance(values, Ragged) else True
-    if np.count_nonzero(
-        ~np.isin(presence, list(Presence)) | (is_filled & (presence != Presence.LIST))
-    ):
-        raise TFRecordError(
-            f"{quoted(name + PRESENCE)} does not fit the values.", key=name + PRESENCE
-        )
+class _Column(NamedTuple):
+    """A column of `size` bytes. `read` gives a number of its rows, from front to back."""
+
+    rows: int
+    size: int
+    read: Callable[[int], Any]
+
+
+def _open_column(
+    name: str, arrays: Mapping[str, _ArrayRows], is_strings: bool, file_bytes: int, depth: int = 0
+) -> _Column:
+    if array := arrays.get(name):
+        if not array.shape:
+            raise _leave_out_error(f"{quoted(name)} is a single value, not a column.", name)
+        if not (size := math.prod(array.shape) * array.dtype.itemsize):
+            _check_empty_rows([array.shape], 0 if depth else array.shape[0], file_bytes, name)
+        return _Column(array.shape[0], size, array.read)
+    splits, shapes, values = (arrays.get(name + each) for each in (_ROW_SPLITS, _SHAPES, _VALUES))
+    if splits is None:
+        raise _damage_error(name, "has no arrays")
+    # Records, steps and the bytes of strings come on top of a value's own levels.
+    if depth > MAX_DIMENSIONS + 2:
+        raise _damage_error(name, f"is nested past the limit of {MAX_DIMENSIONS} levels")
+    inner = _open_column(name + _VALUES, arrays, is_strings, file_bytes, depth + 1)
+    if is_strings and values and (len(values.shape) != 1 or values.dtype != np.uint8):
+        raise _damage_error(name + _VALUES, "is not a list of bytes")
+    bad_splits = _damage_error(name + _ROW_SPLITS, "does not rise from 0 to the number of values")
+    bad_shapes = _damage_error(name + _SHAPES, "does not give a shape to each row's values")
+    left, position = splits.shape[0] - 1 if _holds_integers(splits, 1) else -1, 0
+    if left < 0 or splits.read(1).tolist() != [0] or (inner.rows and not left):
+        raise bad_splits
+    if shapes and not (values and _holds_integers(shapes, 2) and shapes.shape[0] == left):
+        raise bad_shapes
+
+    def read(count: int) -> Any:
+        nonlocal left, position
+        own = np.append(position, splits.read(count).astype(np.int64))
+        left, position = left - count, int(own[-1])
+        # The splits are compared, since their differences could wrap around.
+        if (
+            np.any(own[1:] < own[:-1])
+            or position > inner.rows
+            or (position < inner.rows and not left)
+        ):
+            raise bad_splits
+        rows = unchecked_ragged(inner.read(position - int(own[0])), own - own[0])
+        if is_strings and values:
+            return to_bytes(rows.values, Spans(rows.row_splits[:-1], rows.lengths))
+        if shapes is None:
+            return rows
+        sizes = shapes.read(count).tolist()
+        try:
+            items = [row.reshape(shape) for row, shape in zip(rows, sizes, strict=True)]
+        except (ValueError, OverflowError):
+            raise bad_shapes from None
+        empty = [item.shape for item in items if not item.nbytes]
+        _check_empty_rows(empty, len(empty), file_bytes, name)
+        return object_array(items)
+
+    return _Column(left, inner.size + 8 * left, read)
+
+
+class _ArrayRows:
+    """The rows of a `.npy` stream. `reopen` gives it for a `with` block, at any position."""
+
+    def __init__(self, name: str, reopen: Callable[[], Any]) -> None:
+        self._name, self._reopen = name, reopen
+        with reopen() as file:
+            try:
+                self.shape, self._is_fortran, self.dtype = _read_header(file)
+            except Exception as error:  # NumPy parses the header as Python source.
+                raise _damage_error(name, f"is not a .npy array ({error})") from error
+            self._position = file.tell()
+        self._whole: Array | None = None
+
+    def read(self, count: int) -> Array:
+        """The next rows. An array in Fortran order has to be held in memory whole."""
+        if self.dtype.hasobject:
+            problem = "is an object array, which is stored as a pickle, and so is never loaded."
+            advice = "Save it with a plain dtype."
+            raise _leave_out_error(f"{quoted(self._name)} {problem} {advice}", self._name)
+        if not self._is_fortran:
+            return self._next((count, *self.shape[1:]))
+        whole = self._next(self.shape[::-1]).T if self._whole is None else self._whole
+        rows, self._whole = whole[:count], whole[count:]
+        return rows
+
+    def _next(self, shape: tuple[int, ...]) -> Array:
+        # Read in chunks, so that a header that claims a huge shape cannot allocate that much.
+        data, size = bytearray(), math.prod(shape) * self.dtype.itemsize
+        with self._reopen() as file:
+            if file.tell() != self._position:
+                file.seek(self._position)
+            while len(data) < size and (chunk := file.read(min(size - len(data), _COPY_BYTES))):
+                data += chunk
+        if len(data) < size:
+            raise _damage_error(self._name, "is cut short")
+        self._position += size
+        if self.dtype.kind == "U":  # NumPy does not check before it makes a `str` of it.
+            codes = np.frombuffer(data, np.dtype(np.uint32).newbyteorder(self.dtype.byteorder))
+            if codes.max(initial=0) > sys.maxunicode:
+                raise _damage_error(self._name, "holds text that is not valid Unicode")
+        return np.ndarray(shape, self.dtype, data)
+
+
+def _read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = npy_format.read_magic(file)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"it has the unknown version {version}")
+    is_first = version == (1, 0)
+    prefix = file.read(2 if is_first else 4)
+    header = io.BytesIO(prefix + file.read(min(int.from_bytes(prefix, "little"), _LONGEST_HEADER)))
+    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
+    shape, is_fortran, dtype = read(header)
+    are_counts = all(type(size) is int and size >= 0 for size in shape)
+    if not are_counts or math.prod(filter(None, [*shape, dtype.itemsize])) > sys.maxsize:
+        raise ValueError("no array has its shape")
+    np.empty((0,) * len(shape))  # Raises for more dimensions than this NumPy allows.
+    if dtype.subdtype:
+        raise ValueError("its dtype has a shape of its own")
+    return shape, is_fortran, dtype
+
+
+def _holds_integers(array: _ArrayRows | None, rank: int) -> bool:
+    return array is not None and len(array.shape) == rank and array.dtype.kind in "iu"
+
+
+def _check_empty_rows(
+    shapes: Sequence[Sequence[int]], records: int, file_bytes: int, key: str | None
+) -> None:
+    """Refuse a shape such as (10**12, 0), which takes no room in the file but does as records."""
+    rows = sum(math.prod(takewhile(bool, shape)) for shape in shapes)
+    size = rows * (FRAMING_BYTES if rows == records else _NESTED_ROW_BYTES)
+    what = f"{rows:,} empty rows" + ("" if key is None else f" of {quoted(key)}")
+    check_expansion(size, file_bytes, what, "The file may be damaged.", key=key)
+
+
+def _damage_error(name: str, problem: str) -> TFRecordError:
+    return TFRecordError(f"{quoted(name)} {problem}.", key=name)
+
+
+def _leave_out_error(problem: str, key: str) -> SchemaError:
+    advice = Message(" To leave it out, name the other keys", WITH_KEYS, ".")
+    return SchemaError(problem + advice, key=key)

@@ -14,8 +14,8 @@ from typing import Any
 
 from ...codec.encode.dataframes import is_arrow_list, struct_members, to_columns
 from ...errors import SchemaError, TFRecordError, import_extra
+from ...tables import ColumnBatch, Metadata
 from ...tables.arrow import to_record_batch
-from ...tables.tabular import ColumnBatch, Metadata
 from ...writing.targets import METADATA_NAME
 from . import Batches, ColumnSelection, LocalSource, OutputSpec
 

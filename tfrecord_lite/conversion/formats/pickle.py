@@ -8,7 +8,7 @@ from typing import Any
 
 from ...codec.decode.decoder import columns_of, concatenate_values
 from ...schema.ragged import Ragged
-from ...tables.tabular import ColumnBatch, Presence, holds_strings
+from ...tables import ColumnBatch, Presence, holds_strings
 from . import OutputSpec
 
 _PROTOCOL = 5

@@ -13,7 +13,7 @@ from ...codec.wire.spans import Bytes, Offsets
 from ...schema import features
 from ...schema.ragged import Ragged
 from ...schema.schema import Schema
-from ...tables.tabular import ColumnBatch, Metadata, Presence, only_features
+from ...tables import ColumnBatch, Metadata, Presence, only_features
 from ...writing.shards import Sink
 from . import OutputSpec
 
