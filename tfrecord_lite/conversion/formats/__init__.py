@@ -6,19 +6,22 @@ To add a format, add a row, and a module of the same name in this folder with th
 
 from __future__ import annotations
 
+import gzip
 import importlib
 import os
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed, quoted
 from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
 from ...schema.features import Feature
 from ...schema.schema import Schema
 from ...tables import ColumnBatch, Metadata
+from ...writing.shards import Sink
 from ...writing.targets import METADATA_NAME
 from .file_names import is_image_name
 
@@ -33,12 +36,21 @@ class LocalSource(NamedTuple):
     path: str
     format: str
 
+    def open(self) -> IO[bytes]:
+        """The file's content, which may be stored with gzip."""
+        with open(self.path, "rb") as file:
+            open_content: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        return open_content(self.path, "rb")
+
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
         try:
             yield
         except TFRecordError as error:
             raise placed(error, path=self.name, record=error.record) from error.__cause__
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            problem = f"the file is damaged or cut short ({error})."
+            raise TFRecordError(problem, path=self.name) from error
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,14 @@ class OutputSpec:
     def can_concatenate(self) -> bool:
         """Whether two such files, end to end, are one. TensorFlow reads only one zlib stream."""
         return self.format.can_concatenate and self.compression != "zlib"
+
+    def write_bytes(self, path: str, pieces: Iterable[Any]) -> None:
+        """Write a file of a format that is a plain or compressed stream."""
+        with open(path, "xb") as file:
+            sink = Sink(file.write, self.compression)
+            for piece in pieces:
+                sink.write(piece)
+            sink.finish()
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,13 @@ type.
 from __future__ import annotations
 
 import csv
-import gzip
 import io
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +34,6 @@ from ...errors import (
 )
 from ...schema.dtypes import Array
 from ...tables import ColumnBatch
-from ...writing.shards import Sink
 from . import Batches, ColumnSelection, LocalSource, OutputSpec
 
 pa = import_extra("pyarrow", "csv", "CSV")
@@ -108,7 +105,7 @@ class _Dialect(NamedTuple):
 class _Layout(NamedTuple):
     """How to read a file. The `header` ends on the `line` of this number, below any `title`."""
 
-    path: str
+    source: LocalSource
     dialect: _Dialect
     header: list[str]
     line: int
@@ -145,35 +142,31 @@ def _check_file(source: LocalSource, selection: ColumnSelection) -> _Table | Non
     # Spark escapes quotes with a backslash, and many TSV files have quotes that are only text.
     for quotes in ('""', "", '\\"') if is_tsv else ('""', '\\"'):
         try:
-            layout = _find_layout(source.path, quotes, "\t,;|" if is_tsv else ",;\t|")
-            return layout and _to_table(layout, source, selection)
+            layout = _find_layout(source, quotes, "\t,;|" if is_tsv else ",;\t|")
+            return layout and _to_table(layout, selection)
         except csv.Error as error:
             errors.append(error)
     raise TFRecordError(str(errors[0]))
 
 
-def _lines(path: str) -> Iterator[list[str]]:
+def _lines(source: LocalSource) -> Iterator[list[str]]:
     """The lines of a file, a batch's worth at a time."""
-    with open(path, "rb") as file:
-        open_text: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
     try:
-        with open_text(path, "rt", encoding="utf-8-sig", newline="") as text:
+        with io.TextIOWrapper(source.open(), "utf-8-sig", newline="") as text:
             while lines := text.readlines(_BATCH_CHARACTERS):
                 yield lines
     except UnicodeDecodeError:
         problem = "this is not UTF-8 text. Save it as UTF-8, which spreadsheets call 'CSV UTF-8'."
         raise TFRecordError(problem) from None
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise TFRecordError(f"the file is damaged or cut short ({error}).") from error
 
 
 def _is_filled(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _find_layout(path: str, quotes: str, delimiters: str) -> _Layout | None:
+def _find_layout(source: LocalSource, quotes: str, delimiters: str) -> _Layout | None:
     """The delimiter is the one that gives the first rows one width, or else the widest header."""
-    lines, found = next(_lines(path), []), []
+    lines, found = next(_lines(source), []), []
     if not _is_filled(lines):
         return None
     for dialect in (_Dialect(delimiter, quotes) for delimiter in delimiters):
@@ -186,7 +179,7 @@ def _find_layout(path: str, quotes: str, delimiters: str) -> _Layout | None:
         header, *body = rows[titles:] or [[]]
         is_even = len(header) > 1 and all(len(row) == len(header) for row in body)
         line, title = ends[titles] if rows else 0, rows[0][0] if titles else None
-        layout = _Layout(path, dialect, header, line, title)
+        layout = _Layout(source, dialect, header, line, title)
         found.append(((is_even, len(header)), layout, body))
     _, layout, body = max(found, key=lambda each: each[0])
     numeric = _numeric_columns(body or [layout.header], len(layout.header))
@@ -230,7 +223,7 @@ def _cells(layout: _Layout) -> Iterator[Any]:
 
     def lines() -> Iterator[str]:
         nonlocal is_full
-        for some in _lines(layout.path):
+        for some in _lines(layout.source):
             yield from some
             is_full = True
 
@@ -281,9 +274,9 @@ def _classify(cells: Any) -> Array:
     return kinds
 
 
-def _to_table(layout: _Layout, source: LocalSource, selection: ColumnSelection) -> _Table:
+def _to_table(layout: _Layout, selection: ColumnSelection) -> _Table:
     """Read all the rows, and check the names and the types of the wanted columns."""
-    width = len(layout.header)
+    width, shown = len(layout.header), printable(layout.source.name)
     counts = np.zeros((width, len(_Cell)), np.int64)
     examples: list[dict[int, str]] = [{} for _ in range(width)]
     for cells in filter(len, _cells(layout)):
@@ -315,13 +308,13 @@ def _to_table(layout: _Layout, source: LocalSource, selection: ColumnSelection) 
             columns[name] = place, _column_type(name, dtype, seen, has_commas)
             if dtype is None and 0 < found[_Cell.TEXT] <= found[_NUMBERS].sum():
                 warn(
-                    f"{printable(source.name)}: {quoted(name)} is stored as text, because it "
+                    f"{shown}: {quoted(name)} is stored as text, because it "
                     f"holds {quoted(seen[_Cell.TEXT], 60)} among its numbers. Correct such cells, "
                     "or give it a dtype in a schema"
                 )
     if layout.title:
         warn(
-            f"{printable(source.name)}: line {layout.line} is taken for the header, and the text "
+            f"{shown}: line {layout.line} is taken for the header, and the text "
             f"above it, {quoted(layout.title, 60)}, is left out"
         )
     return _Table(layout, columns, has_commas)
@@ -390,17 +383,16 @@ def _to_numbers(cells: Any, type: int, has_decimal_commas: bool) -> tuple[Array,
 
 
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-    delimiter = "\t" if spec.format.name == "tsv" else ","
-    with open(path, "xb") as file:
-        sink = Sink(file.write, spec.compression)  # type: ignore[arg-type]
-        for number, batch in enumerate(batches):
-            writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
-            if number == 0 and batch.columns:
-                writer.writerow(_to_cells("the header", pa.array(list(batch.columns))))
-            columns = _flat_columns(batch).items()
-            writer.writerows(zip(*(_to_cells(*column) for column in columns), strict=True))
-            sink.write(text.getvalue().encode())
-        sink.finish()
+    def to_text(number: int, batch: ColumnBatch) -> bytes:
+        delimiter = "\t" if spec.format.name == "tsv" else ","
+        writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+        if number == 0 and batch.columns:
+            writer.writerow(_to_cells("the header", pa.array(list(batch.columns))))
+        columns = _flat_columns(batch).items()
+        writer.writerows(zip(*(_to_cells(*column) for column in columns), strict=True))
+        return text.getvalue().encode()
+
+    spec.write_bytes(path, starmap(to_text, enumerate(batches)))
 
 
 def _flat_columns(batch: ColumnBatch) -> dict[str, Any]:

@@ -9,7 +9,6 @@ metadata goes in a hidden file beside them (the sidecar), tied to their content 
 from __future__ import annotations
 
 import base64
-import gzip
 import io
 import json
 import os
@@ -20,7 +19,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,6 @@ from ...schema.features import BlobFeature
 from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.splits import splits_of
 from ...tables import ColumnBatch, Metadata, Presence
-from ...writing.shards import Sink
 from ...writing.targets import metadata_name
 from . import Batches, ColumnSelection, LocalSource, OutputSpec
 
@@ -82,11 +80,8 @@ def dumps(value: Any) -> str:
 
 
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
-    with open(path, "xb") as file:
-        stream = Sink(file.write, spec.compression)  # type: ignore[arg-type]
-        for batch in batches:
-            stream.write("".join(f"{dumps(record)}\n" for record in _to_records(batch)).encode())
-        stream.finish()
+    lines = ("".join(f"{dumps(record)}\n" for record in _to_records(batch)) for batch in batches)
+    spec.write_bytes(path, map(str.encode, lines))
 
 
 def _to_records(batch: ColumnBatch) -> list[dict[str, object]]:
@@ -159,16 +154,16 @@ def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator
     types: dict[str, _KeyType] = {}
     for source in dict.fromkeys(sources):
         with source.named_in_errors():
-            _add_types(types, source.path, selection)
+            _add_types(types, source, selection)
     with sources[0].named_in_errors():
         types = {key: types[key] for key in (selection.among(types) if types else [])}
         for key, known in types.items():
             known.dtype = _dtype_of(key, known, selection)
-    return (_read_file(source.path, types) for source in sources)
+    return (_read_file(source, types) for source in sources)
 
 
-def _add_types(types: dict[str, _KeyType], path: str, selection: ColumnSelection) -> None:
-    for record, line, _, row in _rows(path):
+def _add_types(types: dict[str, _KeyType], source: LocalSource, selection: ColumnSelection) -> None:
+    for record, line, _, row in _rows(source):
         for key, value in row.items():
             known = types.setdefault(key, _KeyType())
             if value is not None and selection.wants(key):
@@ -184,21 +179,23 @@ def _dtype_of(key: str, known: _KeyType, selection: ColumnSelection) -> Any:
         return object
     if float not in known.leaves:
         return bool if known.leaves == {bool} else np.int64
-    bits, number = known.longest_int
-    dtype = getattr(selection.feature(key), "dtype", None)
-    if dtype is None and bits > (53 if selection.keeps_doubles else 24):
+    (bits, number), feature = known.longest_int, selection.feature(key)
+    dtype = np.dtype(getattr(feature, "dtype", None) or np.float64)
+    if dtype == np.float64 and bits > (
+        53 if selection.keeps_doubles or isinstance(feature, BlobFeature) else 24
+    ):
         raise SchemaError(
             f"{quoted(key)} mixes floats with the integer {number}, which as a float would change. "
             f"If all are whole, put {quoted(key)}: tfr.RaggedFeature('int64') in the schema, and "
-            "otherwise tfr.RawFeature([], 'float64'). To let them round, give it the dtype "
-            "'float32' there.",
+            "otherwise tfr.RawFeature([], 'float64'), which is exact up to 2**53. To let them "
+            "round, give it the dtype 'float32' there.",
             key=key,
         )
-    return _WHOLE if getattr(dtype, "kind", "f") in "iu" else np.float64
+    return _WHOLE if dtype.kind in "iu" else np.float64
 
 
-def _read_file(path: str, types: dict[str, _KeyType]) -> Batches:
-    metadata = _read_sidecar(path)
+def _read_file(source: LocalSource, types: dict[str, _KeyType]) -> Batches:
+    metadata = _read_sidecar(source.path)
     # `{"a": []}` on one line and `{"a": [{"b": 1}]}` on another give the keys `a` and `a/b`. Such
     # an `a` never has values, and is dropped.
     keys = sorted(types)
@@ -216,7 +213,7 @@ def _read_file(path: str, types: dict[str, _KeyType]) -> Batches:
         if not types[key].leaves
     }
     rows, size = [], 0
-    for _, _, characters, row in _rows(path):
+    for _, _, characters, row in _rows(source):
         rows.append(row)
         size += characters
         if size >= _BATCH_CHARACTERS or len(rows) * len(types) >= _BATCH_CELLS:
@@ -231,37 +228,21 @@ def _has_members(key: str, sorted_keys: list[str]) -> bool:
     return place < len(sorted_keys) and sorted_keys[place].startswith(f"{key}/")
 
 
-def _open_text(file: IO[bytes]) -> io.TextIOWrapper:
-    if file.read(2) == b"\x1f\x8b":
-        file.seek(0)
-        file = gzip.GzipFile(fileobj=file)  # type: ignore[assignment]
-    file.seek(0)
-    start = file.read(4)
-    file.seek(0)
-    # Bad bytes are kept as surrogates, so that the line that has them can be named.
-    return io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
-
-
-def _rows(path: str) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
+def _rows(source: LocalSource) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
     """Each record's number, line number, length and flattened object."""
-    record = 0
-    try:
-        with open(path, "rb") as file, _open_text(file) as lines:
+    with source.open() as file:
+        encoding, record = json.detect_encoding(file.read(4)), 0
+    # Bad bytes are kept as surrogates, so that the line that has them can be named.
+    with io.TextIOWrapper(source.open(), encoding, "surrogateescape") as lines:
+        line = 0
+        try:
             for line, text in enumerate(lines, 1):
                 # Files that were joined have a byte-order mark in the middle too.
                 if text := text.lstrip("\ufeff").strip():
-                    try:
-                        row = _parse(text)
-                    except (ValueError, RecursionError) as error:
-                        raise TFRecordError(
-                            f"line {line} {_reason(error)}", record=record
-                        ) from None
-                    yield record, line, len(text), row
+                    yield record, line, len(text), _parse(text)
                     record += 1
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
-        raise TFRecordError(
-            f"the file is damaged or cut short ({error}).", record=record
-        ) from error
+        except (ValueError, RecursionError) as error:
+            raise TFRecordError(f"line {max(1, line)} {_reason(error)}", record=record) from None
 
 
 def _reason(error: Exception) -> str:
@@ -270,11 +251,8 @@ def _reason(error: Exception) -> str:
         return f"is not JSON ({reason}). JSON Lines has one whole object on each line."
     if isinstance(error, UnicodeError):
         return "is not UTF-8 text. Save the file as UTF-8."
-    return (
-        f"is nested past the limit of {MAX_DIMENSIONS} levels."
-        if isinstance(error, RecursionError)
-        else str(error)
-    )
+    is_deep = isinstance(error, RecursionError)
+    return f"is nested past the limit of {MAX_DIMENSIONS} levels." if is_deep else str(error)
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -375,16 +353,12 @@ def _to_batch(
 ) -> ColumnBatch:
     batch = ColumnBatch(len(rows), {}, metadata)
     for key, known in types.items():
-        null = (
-            Presence.NULL if Presence.NULL in metadata.column(key).when_empty else Presence.ABSENT
-        )
-        items = [row.get(key, _ABSENT) for row in rows]
+        has_nulls = Presence.NULL in metadata.column(key).when_empty
         # An empty list that no value ever gives a type has no kind.
-        empty = (
-            Presence.LIST
-            if known.leaves or key in metadata.schema or known.depth > 1
-            else Presence.NULL
-        )
+        has_kind = known.leaves or key in metadata.schema or known.depth > 1
+        null = Presence.NULL if has_nulls else Presence.ABSENT
+        empty = Presence.LIST if has_kind else Presence.NULL
+        items = [row.get(key, _ABSENT) for row in rows]
         presence = [
             Presence.ABSENT if item is _ABSENT else null if item is None else empty
             for item in items

@@ -9,7 +9,8 @@ joined again.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ...codec.encode.dataframes import is_arrow_list, struct_members, to_columns
@@ -30,6 +31,7 @@ _WORST_BYTES = 16 << 20
 _MOST_ROWS = 1 << 14
 # Reads of this few rows are taken as safe where the length of the values is costly to find out.
 _FEW_ROWS = 64
+_open = partial(pq.ParquetFile, buffer_size=1 << 16, pre_buffer=False)
 
 
 def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
@@ -80,7 +82,7 @@ def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator
 
 def _read_file(path: str, selection: ColumnSelection) -> Batches:
     try:
-        with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        with _open(path) as file:
             stored_json = (file.schema_arrow.metadata or {}).get(METADATA_NAME.encode())
             metadata = Metadata.from_json(stored_json, path)[0]
             # Pandas saves a row index that has no name under such a name.
@@ -126,9 +128,12 @@ def _read_tables(path: str, file: Any, names: list[str]) -> Iterator[Any]:
     fields = [field for field in file.schema_arrow if field.name in set(names)]
     with_dictionaries = [field.name for field in fields if _has_dictionary(field.type)]
     batches, rows, size = [], 0, 0
-    with closing(_ReadSizer(path, file, names)) as sizer:
+    with _open(
+        path, metadata=file.metadata, read_dictionary=[c.path for c in file.schema]
+    ) as coded:
         for group in range(file.num_row_groups):
-            for batch in file.iter_batches(sizer.rows(group), [group], names, use_threads=False):
+            count = _rows_per_read(coded, group, names)
+            for batch in file.iter_batches(count, [group], names, use_threads=False):
                 # A name with a dot in it may have brought other columns along.
                 batches.append(batch if batch.num_columns == len(names) else batch.select(names))
                 rows += len(batch)
@@ -141,61 +146,41 @@ def _read_tables(path: str, file: Any, names: list[str]) -> Iterator[Any]:
         yield pa.Table.from_batches(batches)
 
 
-class _ReadSizer:
-    """Chooses the number of rows to read at a time from each row group."""
+def _rows_per_read(file: Any, group: int, names: list[str]) -> int:
+    """How many rows of a row group to read at a time. `file` gives strings as dictionaries."""
+    metadata, prefixes = file.metadata.row_group(group), tuple(f"{name}." for name in names)
+    chunks = [
+        (metadata.column(number), column)
+        for number, column in enumerate(file.schema)
+        if f"{column.path}.".startswith(prefixes)
+    ]
+    stored = sum(
+        chunk.total_uncompressed_size + max(8, column.length) * chunk.num_values
+        for chunk, column in chunks
+    )
+    total_rows = max(1, metadata.num_rows)
+    rows = max(1, min(_MOST_ROWS, _USUAL_BYTES * total_rows // max(1, stored)))
+    repeating = [chunk for chunk, _ in chunks if _may_repeat_values(chunk)]
+    # No value is longer than its whole chunk, which settles small row groups without reading.
+    worst = sum(chunk.num_values * chunk.total_uncompressed_size for chunk in repeating)
+    values_per_read = sum(chunk.num_values for chunk in repeating) * rows // total_rows
+    if worst > _WORST_BYTES and values_per_read > _FEW_ROWS:
+        worst = sum(chunk.num_values * _longest(file, group, chunk, rows) for chunk in repeating)
+        rows = min(rows, _WORST_BYTES * total_rows // max(1, worst))
+    return max(1, rows)
 
-    def __init__(self, path: str, file: Any, names: list[str]) -> None:
-        self._metadata = file.metadata
-        prefixes = tuple(f"{name}." for name in names)
-        self._columns = {
-            number: column
-            for number, column in enumerate(file.schema)
-            if f"{column.path}.".startswith(prefixes)
-        }
-        self._as_dictionaries = pq.ParquetFile(
-            path,
-            metadata=file.metadata,
-            read_dictionary=[column.path for column in self._columns.values()],
-            buffer_size=1 << 16,
-            pre_buffer=False,
-        )
 
-    def close(self) -> None:
-        self._as_dictionaries.close()
-
-    def rows(self, group: int) -> int:
-        metadata = self._metadata.row_group(group)
-        chunks = [(metadata.column(number), column) for number, column in self._columns.items()]
-        stored = sum(
-            chunk.total_uncompressed_size + max(8, column.length) * chunk.num_values
-            for chunk, column in chunks
-        )
-        total_rows = max(1, metadata.num_rows)
-        rows = min(_MOST_ROWS, _USUAL_BYTES * total_rows // max(1, stored))
-        repeating = [chunk for chunk, _ in chunks if _may_repeat_values(chunk)]
-        # No value is longer than its whole chunk, which settles small row groups without reading.
-        worst = sum(chunk.num_values * chunk.total_uncompressed_size for chunk in repeating)
-        values_per_read = sum(chunk.num_values for chunk in repeating) * rows // total_rows
-        if worst > _WORST_BYTES and values_per_read > _FEW_ROWS:
-            worst = sum(chunk.num_values * self._longest(group, chunk, rows) for chunk in repeating)
-            rows = min(rows, _WORST_BYTES * total_rows // max(1, worst))
-        return max(1, rows)
-
-    def _longest(self, group: int, chunk: Any, rows: int) -> int:
-        """The length of the longest value that the chunk can repeat, or an estimate of it."""
-        if "DELTA_BYTE_ARRAY" not in chunk.encodings:
-            # The first value that is read brings the chunk's whole dictionary with it.
-            batches = self._as_dictionaries.iter_batches(
-                max(1, rows), [group], [chunk.path_in_schema], use_threads=False
-            )
-            with closing(batches):
-                for batch in batches:
-                    arrays = [each for column in batch.columns for each in _dictionaries(column)]
-                    if not arrays:  # Extension types, such as JSON, are always decoded.
-                        break
-                    if lengths := [_lengths(each).max() for each in arrays if len(each.dictionary)]:
-                        return int(max(lengths))
-        return min(chunk.total_uncompressed_size, _WORST_BYTES // _FEW_ROWS)
+def _longest(file: Any, group: int, chunk: Any, rows: int) -> int:
+    """The length of the longest value that the chunk can repeat, or an estimate of it."""
+    if "DELTA_BYTE_ARRAY" not in chunk.encodings:
+        # The first value that is read brings the chunk's whole dictionary with it.
+        for batch in file.iter_batches(rows, [group], [chunk.path_in_schema], use_threads=False):
+            arrays = [each for column in batch.columns for each in _dictionaries(column)]
+            if not arrays:  # Extension types, such as JSON, are always decoded.
+                break
+            if lengths := [_lengths(each).max() for each in arrays if len(each.dictionary)]:
+                return int(max(lengths))
+    return min(chunk.total_uncompressed_size, _WORST_BYTES // _FEW_ROWS)
 
 
 def _may_repeat_values(chunk: Any) -> bool:

@@ -14,7 +14,6 @@ from ...schema import features
 from ...schema.ragged import Ragged
 from ...schema.schema import Schema
 from ...tables import ColumnBatch, Metadata, Presence, only_features
-from ...writing.shards import Sink
 from . import OutputSpec
 
 
@@ -27,12 +26,8 @@ class Frames(NamedTuple):
 
 def write(path: str, batches: Iterable[Frames | ColumnBatch], spec: OutputSpec) -> None:
     encoder = TableEncoder()
-    with open(path, "xb") as file:
-        sink = Sink(file.write, spec.compression)
-        for batch in batches:
-            for data, _ in [batch] if isinstance(batch, Frames) else encoder.frames(batch):
-                sink.write(data.data)
-        sink.finish()
+    lists = ([batch] if isinstance(batch, Frames) else encoder.frames(batch) for batch in batches)
+    spec.write_bytes(path, (frames.data.data for each in lists for frames in each))
 
 
 class TableEncoder:
