@@ -12,7 +12,7 @@ from PIL import Image
 from support.wire import example, strings
 
 import tfrecord_lite as tfr
-from tfrecord_lite.codec import arrays
+from tfrecord_lite.codec.arrays import images
 
 
 @pytest.fixture(params=["pillow", "opencv"])
@@ -167,8 +167,7 @@ def test_broken_and_huge_images_are_errors(backend, monkeypatch):
 
 def test_a_missing_opencv_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    monkeypatch.delitem(sys.modules, f"{arrays.__name__}.opencv", raising=False)
-    monkeypatch.delattr(arrays, "opencv", raising=False)
+    images._opencv.cache_clear()
     with pytest.raises(ImportError, match="pip install opencv-python-headless"):
         decoded(encoded(noise(2, 2, 3)), backend="opencv")
 

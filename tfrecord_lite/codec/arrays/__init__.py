@@ -1,15 +1,14 @@
 """Blobs: bytes values that each hold an array, as raw bytes, as a tensor or as an image.
 
 Each `BlobFeature` has one module here, whose `BlobCodec` converts in both directions. The decoder
-and the encoder find it in `CODECS`, and handle everything else: `sequence=True`, feature lists,
+and the encoder find it by `codec_for`, and handle everything else: `sequence=True`, feature lists,
 missing keys and the size of blocks.
 """
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -19,13 +18,11 @@ from ...schema import features
 from ...schema.dtypes import Array
 from ..wire.spans import Bytes, Spans
 
-# Codecs are named, not imported, so that only a schema with images loads Pillow.
-CODECS: dict[type[features.BlobFeature], str] = {
+_CODECS: dict[type[features.BlobFeature], str] = {
     features.RawFeature: "raw.RawCodec",
     features.TensorFeature: "tensors.TensorCodec",
     features.ImageFeature: "images.ImageCodec",
 }
-
 # The ints that one record stores under each shape key.
 Sizes: TypeAlias = dict[str, list[int]]
 # The shape of each value, if the codec has shape keys, or else None.
@@ -41,6 +38,10 @@ class BlobCodec(Generic[_Feature]):
 
     # A shape that refers to other keys of the record, as ("height", "width", 3) or "shape" does.
     keyed_shape: tuple[int | str, ...] | str = ()
+    shape_keys: Sequence[str] = ()
+    # The shape and dtype, if every value is just the memory of such an array. The encoder then
+    # copies whole columns without calling `encode`.
+    verbatim_array: tuple[tuple[int, ...], np.dtype[Any]] | None = None
     # Fetches the key's first values in the source, where it can be read again. It is called only
     # to settle a doubt, so that the answer does not depend on which record was asked for first.
     first_values: Callable[[], list[bytes]] = list
@@ -75,27 +76,14 @@ class BlobCodec(Generic[_Feature]):
         """Whether a decoded value can be far larger than the stored one."""
         return True
 
-    def verbatim_array(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-        """The shape and dtype, if every value is just the memory of such an array.
-
-        The encoder then copies whole columns without calling `encode`.
-        """
-        return None
-
-    @cached_property
-    def shape_keys(self) -> list[str]:
-        """The keys that `keyed_shape` refers to."""
-        if isinstance(self.keyed_shape, str):
-            return [self.keyed_shape]
-        return [size for size in self.keyed_shape if isinstance(size, str)]
-
     def collect_sizes(self, value: Any, sizes: Sizes) -> None:
         """Check a value against the `sizes` of its shape keys, and add those that are missing."""
         raise NotImplementedError
 
 
 def codec_for(key: str, feature: features.BlobFeature) -> BlobCodec[Any]:
-    path = next(path for cls, path in CODECS.items() if isinstance(feature, cls))
+    # Codecs are named, not imported, so that only a schema with images loads Pillow.
+    path = next(path for cls, path in _CODECS.items() if isinstance(feature, cls))
     module, name = path.split(".")
     return getattr(importlib.import_module(f".{module}", __name__), name)(key, feature)
 
@@ -132,7 +120,7 @@ def decode_image(
     return codec.decode_one(bytes(data))
 
 
-def fits_shape(shape: tuple[int, ...], wanted: tuple[int, ...] | None) -> bool:
+def fits_shape(shape: Sequence[int], wanted: Sequence[int] | None) -> bool:
     """Whether a shape matches. In `wanted`, -1 matches any size and None any shape."""
     return wanted is None or (
         len(shape) == len(wanted)

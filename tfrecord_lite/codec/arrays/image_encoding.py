@@ -28,38 +28,32 @@ _PNG_COLOUR_TYPE_BY_CHANNELS = {1: 0, 2: 4, 3: 2, 4: 6}
 
 def encode_image(value: Any, feature: ImageFeature) -> bytes:
     """The file of an array or of a Pillow image, in the feature's format."""
-    if feature.format == "jpeg":
-        return _jpeg(value, feature)
-    if isinstance(value, Image.Image) and feature.mode != "F":
-        return _png_by_pillow(value)
-    pixels = _to_pixels(value)
-    if feature.mode == "F":
-        return _png_by_pillow(Image.fromarray(_floats_as_rgba(pixels)))
-    pixels = _to_integers(pixels, feature.dtype)
-    if pixels.dtype == np.uint16 and (pixels.shape[2] > 1 or feature.mode == "P"):
-        if feature.backend == "opencv" and feature.mode in SIXTEEN_BIT_MODES:
-            return _png_of_16_bits(pixels)
-        pixels = _to_writable_depth(pixels, feature)
-    return _png_by_pillow(_to_image(pixels, feature))
-
-
-def _jpeg(value: Any, feature: ImageFeature) -> bytes:
-    image = value
-    if not isinstance(value, Image.Image):
-        pixels = _to_integers(_to_pixels(value), feature.dtype)
-        if pixels.dtype == np.uint16:
-            if feature.dtype.kind != "f" and np.count_nonzero(pixels % EIGHT_TO_SIXTEEN_BITS):
-                raise SchemaError("has 16 bits, and a JPEG holds 8. Use format='png'.")
-            pixels = np.rint(pixels / EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
-        image = _to_image(pixels, feature)
-    if image.has_transparency_data:
+    image, is_jpeg = value, feature.format == "jpeg"
+    if not isinstance(value, Image.Image) or feature.mode == "F":
+        pixels = _to_pixels(value, feature)
+        if pixels.dtype == np.uint16 and (is_jpeg or pixels.shape[2] > 1 or feature.mode == "P"):
+            if feature.backend == "opencv" and feature.mode in SIXTEEN_BIT_MODES and not is_jpeg:
+                return _png_of_16_bits(pixels)
+            pixels = _to_writable_depth(pixels, feature)
+        channels = pixels.shape[2]
+        image = Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
+        if feature.mode in NAMED_MODES and channels == IMAGE_CHANNELS[feature.mode]:
+            image = Image.merge(feature.mode, image.split())
+    file, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    if is_jpeg and image.has_transparency_data:
         raise SchemaError("has alpha, which a JPEG cannot hold. Remove it, or use format='png'.")
+    if is_jpeg and image.mode in ("P", "HSV"):
+        image = image.convert("RGB")
+    elif not is_jpeg and image.mode in NAMED_MODES:
+        text.add_text(MODE_KEYWORD, image.mode)
+        image = Image.merge("RGBA" if image.mode == "CMYK" else "RGB", image.split())
     try:
-        image = image.convert("RGB") if image.mode in ("P", "HSV") else image
-        image.save(jpeg := io.BytesIO(), "JPEG", quality=feature.quality)
-    except (OSError, ValueError) as error:
-        raise SchemaError(f"cannot be written as a JPEG ({error}). Use format='png'.") from None
-    return jpeg.getvalue()
+        # Each format passes over the other's option.
+        image.save(file, feature.format, pnginfo=text, quality=feature.quality)
+    except (OSError, ValueError, SystemError) as error:
+        problem = f"cannot be written as a {feature.format.upper()} ({error})."
+        raise SchemaError(f"{problem} Encode it and pass the bytes.") from None
+    return file.getvalue()
 
 
 def _png_of_16_bits(pixels: Array) -> bytes:
@@ -76,60 +70,17 @@ def _png_of_16_bits(pixels: Array) -> bytes:
     )
 
 
-def _png_by_pillow(image: Image.Image) -> bytes:
-    png, text = io.BytesIO(), PngImagePlugin.PngInfo()
-    try:
-        if image.mode in NAMED_MODES:
-            text.add_text(MODE_KEYWORD, image.mode)
-            image = Image.merge("RGBA" if image.mode == "CMYK" else "RGB", image.split())
-        image.save(png, "PNG", pnginfo=text)
-    except (OSError, ValueError, SystemError) as error:
-        raise SchemaError(
-            f"cannot be written as a PNG ({error}). Encode it and pass the bytes."
-        ) from None
-    return png.getvalue()
-
-
-def _to_pixels(value: Any) -> Array:
+def _to_pixels(value: Any, feature: ImageFeature) -> Array:
+    """An array `[H, W, C]` of uint8 or uint16."""
     if isinstance(value, str | os.PathLike):
         raise SchemaError("is a path or text, not an image. Read the file and pass its bytes.")
-    pixels = to_array(value)
-    if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] > 4:
-        raise SchemaError(f"has the shape {list(pixels.shape)}, not [H, W] or [H, W, 1 to 4].")
-    return np.atleast_3d(pixels)
-
-
-def _floats_as_rgba(pixels: Array) -> Array:
-    if pixels.shape[2] != 1:
-        raise SchemaError(f"has {pixels.shape[2]} channels, but the mode 'F' has one.")
-    return np.ascontiguousarray(exact_cast(pixels, np.dtype("<f4"))).view(np.uint8)
-
-
-def _to_image(pixels: Array, feature: ImageFeature) -> Image.Image:
-    channels = pixels.shape[2]
-    image = Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
-    if feature.mode in NAMED_MODES and channels == IMAGE_CHANNELS[feature.mode]:
-        return Image.merge(feature.mode, image.split())
-    return image
-
-
-def _to_writable_depth(pixels: Array, feature: ImageFeature) -> Array:
-    """Pillow writes 16 bits only of plain grey. Most arrays that were read from a file fit."""
-    if not np.count_nonzero(pixels % EIGHT_TO_SIXTEEN_BITS):
-        return (pixels >> 8).astype(np.uint8)
-    grey, mode = pixels[:, :, :1], feature.mode or ("RGB" if feature.size else "")
-    if mode in ("LA", "RGB", "RGBA") and pixels.shape[2] == len(mode):
-        is_alpha = np.array([band == "A" for band in mode])
-        if np.array_equal(pixels, np.where(is_alpha, np.uint16(65535), grey)):
-            return grey
-    if feature.dtype.kind == "f":
-        return np.rint(pixels / EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
-    raise SchemaError(
-        "is 16-bit colour, which Pillow cannot write. Pass backend='opencv', or use a RawFeature."
-    )
-
-
-def _to_integers(pixels: Array, dtype: np.dtype[Any]) -> Array:
+    array, dtype = to_array(value), feature.dtype
+    if array.ndim not in (2, 3) or not array.size or (pixels := np.atleast_3d(array)).shape[2] > 4:
+        raise SchemaError(f"has the shape {list(array.shape)}, not [H, W] or [H, W, 1 to 4].")
+    if feature.mode == "F":
+        if pixels.shape[2] != 1:
+            raise SchemaError(f"has {pixels.shape[2]} channels, but the mode 'F' has one.")
+        return np.ascontiguousarray(exact_cast(pixels, np.dtype("<f4"))).view(np.uint8)
     if pixels.dtype.name in ("uint8", "uint16"):
         return pixels.astype(pixels.dtype.name, copy=False)
     if pixels.dtype.kind in "iu" and dtype.kind == "u" and out_of_range(pixels, dtype) is None:
@@ -139,4 +90,22 @@ def _to_integers(pixels: Array, dtype: np.dtype[Any]) -> Array:
     raise SchemaError(
         f"has {pixels.dtype} values that are not {dtype} pixels. Integers fill their dtype's "
         "range, and floats, under dtype='float32', run from 0 to 1."
+    )
+
+
+def _to_writable_depth(pixels: Array, feature: ImageFeature) -> Array:
+    """Pillow writes 16 bits only in a PNG of plain grey. Most arrays that were read fit that."""
+    if not np.count_nonzero(pixels % EIGHT_TO_SIXTEEN_BITS):
+        return (pixels >> 8).astype(np.uint8)
+    grey, mode = pixels[:, :, :1], feature.mode or ("RGB" if feature.size else "")
+    if feature.format == "png" and mode in ("LA", "RGB", "RGBA") and pixels.shape[2] == len(mode):
+        is_alpha = np.array([band == "A" for band in mode])
+        if np.array_equal(pixels, np.where(is_alpha, np.uint16(65535), grey)):
+            return grey
+    if feature.dtype.kind == "f":
+        return np.rint(pixels / EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
+    if feature.format == "jpeg":
+        raise SchemaError("has 16 bits, and a JPEG holds 8. Use format='png'.")
+    raise SchemaError(
+        "is 16-bit colour, which Pillow cannot write. Pass backend='opencv', or use a RawFeature."
     )

@@ -1,6 +1,7 @@
-"""The codec of an ImageFeature, and the decoding of images.
+"""The codec of an ImageFeature, and the decoding of images. This loads Pillow.
 
-This loads Pillow, so import it only where it is needed.
+With `backend="opencv"`, OpenCV resizes every image. It decodes only ordinary JPEGs, which it does
+faster than Pillow, and 16-bit colour, which Pillow cannot.
 """
 
 from __future__ import annotations
@@ -8,7 +9,8 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,15 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from ...errors import CorruptRecordError, Message, SchemaError, TFRecordError, option_hint, quoted
+from ...errors import (
+    CorruptRecordError,
+    Message,
+    SchemaError,
+    TFRecordError,
+    import_extra,
+    option_hint,
+    quoted,
+)
 from ...schema.dtypes import Array
 from ...schema.features import IMAGE_CHANNELS, ImageFeature, Shape
 from ..encode.values import given_bytes
@@ -36,7 +46,7 @@ from .image_encoding import (
     SIXTEEN_BIT_MODES,
     encode_image,
 )
-from .signatures import JpegFrame, image_format, jpeg_frame, pixel_count, without_png_metadata
+from .signatures import image_format, jpeg_frame, pixel_count, without_png_metadata
 
 _Resize = Callable[[Image.Image], Array]
 # Opened by class, so that bytes from a file never reach Pillow's more exotic plugins.
@@ -47,9 +57,8 @@ _READERS: dict[str, Any] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
 }
-_PNG_DEPTH_BYTE, _PNG_COLOUR_BYTE = 24, 25
-_PNG_GREY_WITH_ALPHA = 4
-_PNG_COLOUR_MODES = {2: "RGB", _PNG_GREY_WITH_ALPHA: "LA", 6: "RGBA"}
+_PNG_DEPTH_BYTE, _PNG_DEPTH_AND_COLOUR = 24, slice(24, 26)
+_16_BIT_COLOUR_MODES = {b"\x10\x02": "RGB", b"\x10\x04": "LA", b"\x10\x06": "RGBA"}
 _JPEG_END = b"\xff\xd9"
 # ITU-R 601, which Pillow and TensorFlow use.
 _LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114])
@@ -100,8 +109,7 @@ class ImageCodec(BlobCodec[ImageFeature]):
         if is_opencv and (pixels := _decode_by_opencv(data, feature, mode)) is not None:
             self._photographs += 1
         else:
-            draft_size = feature.size if feature.draft else None
-            image = _read_ignoring_bad_metadata(partial(_load, draft_size=draft_size), data)
+            image = _load(data, feature.size if feature.draft else None)
             if "P" in (mode, None if feature.resample else image.mode):
                 resample = "nearest"
             elif not feature.resample and feature.size not in (None, image.size[::-1]):
@@ -114,9 +122,7 @@ class ImageCodec(BlobCodec[ImageFeature]):
             )
             pixels = _pixels_by_pillow(image, data, mode, feature.dtype, resize)
         if is_opencv and feature.size:
-            from . import opencv
-
-            pixels = opencv.resize(pixels, feature.size, resample, feature.crop)
+            pixels = _resize_by_opencv(pixels, feature.size, resample, feature.crop)
         return pixels if mode == "F" else _scaled(pixels, feature.dtype)
 
     def _refuse_masks(self, image: Image.Image, block: list[bytes]) -> None:
@@ -157,9 +163,23 @@ class ImageCodec(BlobCodec[ImageFeature]):
         return self._channels() * self.feature.dtype.itemsize
 
 
-def open_image(data: bytes) -> Image.Image:
-    """The image with its header read, and none of its pixels."""
-    return _read_ignoring_bad_metadata(_open, data)
+def open_image(data: bytes, prepare: Callable[[Any], object] = lambda image: None) -> Image.Image:
+    """The image with its header read, and none of its pixels unless `prepare` reads them."""
+    if (name := image_format(data)) is None:
+        raise CorruptRecordError(
+            f"is not a JPEG, PNG, GIF, BMP or WebP image: it starts with {data[:12]!r}. For raw "
+            "pixels, use a RawFeature."
+        )
+    try:
+        prepare(image := _READERS[name](io.BytesIO(data)))
+    except TFRecordError:
+        raise
+    except Exception as error:  # Pillow's plugins raise whatever their parsing trips over.
+        # Pillow refuses a PNG whose metadata is large or damaged. TensorFlow reads its pixels.
+        if name == "PNG" and (plain := without_png_metadata(data, MODE_KEYWORD)) != data:
+            return open_image(plain, prepare)
+        raise CorruptRecordError(f"is a broken {name} image ({error}).") from error
+    return image
 
 
 def _count_pixels(data: memoryview) -> int:
@@ -172,67 +192,68 @@ def _count_pixels(data: memoryview) -> int:
         return 0
 
 
-def _read_ignoring_bad_metadata(read: Callable[[bytes], Image.Image], data: bytes) -> Image.Image:
-    """Pillow refuses a PNG whose metadata is large or damaged. TensorFlow reads its pixels."""
-    try:
-        return read(data)
-    except CorruptRecordError:
-        if image_format(data) != "PNG":
-            raise
-    return read(without_png_metadata(data, MODE_KEYWORD))
-
-
-def _open(data: bytes) -> Image.Image:
-    if (name := image_format(data)) is None:
-        raise CorruptRecordError(
-            f"is not a JPEG, PNG, GIF, BMP or WebP image: it starts with {data[:12]!r}. For raw "
-            "pixels, use a RawFeature."
-        )
-    try:
-        image = _READERS[name](io.BytesIO(data))
-    except Exception as error:  # Pillow's plugins raise whatever their parsing trips over.
-        raise CorruptRecordError(f"is a broken {name} image ({error}).") from error
-    return image
+@cache
+def _opencv() -> Any:
+    cv2 = import_extra("cv2", "opencv", "backend='opencv'", "opencv-python-headless")
+    if not hasattr(cv2, "IMREAD_COLOR_RGB"):
+        raise ImportError(f"backend='opencv' needs OpenCV 4.11 or later, not {cv2.__version__}.")
+    # A forked process inherits OpenCV's thread pool but none of its threads, and hangs if it waits
+    # for them. Our callers run images in parallel themselves. This must be 0, because 1 waits for
+    # the pool's threads to end, and this may first run in a forked worker.
+    cv2.setNumThreads(0)
+    return cv2
 
 
 def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None) -> Array | None:
     """None leaves the rarer kinds of image to Pillow, so that both backends read them alike."""
-    from . import opencv
+    cv2, frame = _opencv(), jpeg_frame(data)
 
-    pixels = None
-    frame = jpeg_frame(data)
+    def decode(data: bytes, flags: int) -> Array | None:
+        with suppress(cv2.error):
+            pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+            return None if pixels is None else np.atleast_3d(pixels)
+        return None
+
     # Some versions of OpenCV fill a truncated JPEG with grey, and report nothing. Pillow raises.
     if frame and frame.is_common and data.endswith(_JPEG_END):
         own_mode = "RGB" if frame.channels == 3 else "L"
-        if mode in (None, "RGB", own_mode):
-            _check_pixel_limit(frame.width, frame.height)
-            is_colour = (mode or own_mode) == "RGB"
-            pixels = opencv.decode_jpeg(data, is_colour, _draft_reduction(frame, feature))
-    elif _is_16_bit_colour(data) and feature.dtype != np.uint8 and mode in SIXTEEN_BIT_MODES:
-        _check_pixel_limit(*open_image(data).size)
-        pixels = opencv.decode_colour_png(without_png_metadata(data, MODE_KEYWORD))
-        if pixels is None:
-            raise CorruptRecordError("is a broken PNG image.")
-        pixels = _in_mode_16_bit(pixels, mode or _PNG_COLOUR_MODES[data[_PNG_COLOUR_BYTE]])
-    return pixels
+        if mode not in (None, "RGB", own_mode):
+            return None
+        _check_pixel_limit(frame.width, frame.height)
+        flags = cv2.IMREAD_COLOR_RGB if (mode or own_mode) == "RGB" else cv2.IMREAD_GRAYSCALE
+        if feature.draft and feature.size:  # Shrink by the factor that Pillow's `draft` would.
+            most = min(frame.height // feature.size[0], frame.width // feature.size[1])
+            if factor := next((each for each in (8, 4, 2) if each <= most), None):
+                flags |= getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{factor}")  # It sets no colour.
+        return decode(data, flags | cv2.IMREAD_IGNORE_ORIENTATION)
+    own_mode = _16_BIT_COLOUR_MODES.get(data[_PNG_DEPTH_AND_COLOUR], "")
+    is_deep = own_mode and image_format(data) == "PNG" and feature.dtype != np.uint8
+    if not is_deep or mode not in SIXTEEN_BIT_MODES:
+        return None
+    _check_pixel_limit(*open_image(data).size)
+    if (pixels := decode(without_png_metadata(data, MODE_KEYWORD), cv2.IMREAD_UNCHANGED)) is None:
+        raise CorruptRecordError("is a broken PNG image.")
+    swap = cv2.COLOR_BGRA2RGBA if pixels.shape[2] == 4 else cv2.COLOR_BGR2RGB
+    return _in_mode_16_bit(cv2.cvtColor(pixels, swap), mode or own_mode)
 
 
-def _draft_reduction(frame: JpegFrame, feature: ImageFeature) -> int:
-    """The factor by which Pillow's `draft` would shrink this JPEG."""
-    if not (feature.draft and feature.size):
-        return 1
-    most = min(frame.height // feature.size[0], frame.width // feature.size[1])
-    return next((reduction for reduction in (8, 4, 2) if reduction <= most), 1)
-
-
-def _is_16_bit_colour(data: bytes) -> bool:
-    """Whether it is a 16-bit PNG with more than one channel."""
-    return (
-        image_format(data) == "PNG"
-        and len(data) > _PNG_COLOUR_BYTE
-        and data[_PNG_DEPTH_BYTE] == 16
-        and data[_PNG_COLOUR_BYTE] in _PNG_COLOUR_MODES
-    )
+def _resize_by_opencv(pixels: Array, size: Shape, resample: str, crop: str | None) -> Array:
+    if crop:  # Keep the largest middle part of that aspect ratio, to the nearest whole pixel.
+        height, width = pixels.shape[:2]
+        scale = min(height / size[0], width / size[1])
+        kept_height, kept_width = (max(1, round(side * scale)) for side in size)
+        top, left = (height - kept_height) // 2, (width - kept_width) // 2
+        pixels = pixels[top : top + kept_height, left : left + kept_width]
+    if pixels.shape[:2] == size:
+        return pixels
+    if resample == "nearest":
+        # OpenCV's INTER_NEAREST shifts the image by half a pixel, and its INTER_NEAREST_EXACT
+        # differs between versions. So take the old pixel that each new one's center falls in.
+        for axis, new in enumerate(size):
+            pixels = pixels.take((2 * np.arange(new) + 1) * pixels.shape[axis] // (2 * new), axis)
+        return pixels
+    flag = _opencv().INTER_CUBIC if resample == "bicubic" else _opencv().INTER_LINEAR
+    return np.atleast_3d(_opencv().resize(pixels, size[::-1], interpolation=flag))
 
 
 def _pixels_by_pillow(
@@ -240,17 +261,34 @@ def _pixels_by_pillow(
 ) -> Array:
     """The pixels at their stored depth."""
     is_16_bit = image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16
+    is_grey_16_bit = is_16_bit and image.mode.startswith("I")
     if mode == "F":
-        return resize(_rgba_as_floats(image, is_16_bit))
-    if is_16_bit:
-        if dtype != np.uint8:
-            return _grey_16_bit(image, mode, resize)
-        if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif data[_PNG_COLOUR_BYTE] == _PNG_GREY_WITH_ALPHA:  # Pillow opens it as RGBA.
-            image = image.convert("LA")
+        if (image.format, image.mode) != ("PNG", "RGBA") or is_16_bit:
+            raise SchemaError(
+                "is not an 8-bit RGBA PNG, so its pixels do not hold the floats of the mode 'F'. "
+                "For grey levels from 0 to 1, use ImageFeature('L', dtype='float32')."
+            )
+        return resize(Image.frombytes("F", image.size, image.tobytes(), "raw", "F;32F"))
+    if is_16_bit and dtype != np.uint8:
+        if not is_grey_16_bit or mode not in SIXTEEN_BIT_MODES:
+            raise SchemaError(
+                "is a 16-bit PNG, which keeps its bits only if it is read as L, LA, RGB or RGBA, "
+                "and with backend='opencv' unless it is plain grey. For 8 bits, ask for "
+                "dtype='uint8'."
+            )
+        floats = resize(Image.fromarray(np.asarray(image, np.float32)))
+        # Bicubic resampling overshoots at edges.
+        return _in_mode_16_bit(np.rint(floats).clip(0, 65535).astype(np.uint16), mode or "L")
+    if is_grey_16_bit:  # Pillow's own conversion would clip at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif is_16_bit and _16_BIT_COLOUR_MODES.get(data[_PNG_DEPTH_AND_COLOUR]) == "LA":
+        image = image.convert("LA")  # Pillow opens it as RGBA.
+    elif image.mode == "P" and mode != "P":
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    elif image.mode == "1":
+        image = image.convert("L")
     try:
-        image = _in_mode(image, mode)
+        image = image if mode in (None, image.mode) else image.convert(mode)
     except ValueError as error:
         raise SchemaError(f"is an image of mode {image.mode} ({error}).") from error
     return resize(image)
@@ -265,15 +303,14 @@ def _check_pixel_limit(width: int, height: int) -> None:
         )
 
 
-def _load(data: bytes, draft_size: Shape | None) -> Image.Image:
-    image = _open(data)
-    _check_pixel_limit(*image.size)
-    try:
+def _load(data: bytes, draft_size: Shape | None = None) -> Image.Image:
+    def load(image: Any) -> None:
+        _check_pixel_limit(*image.size)
         if draft_size:  # This has no effect on formats other than JPEG.
-            image.draft(None, (draft_size[1], draft_size[0]))
+            image.draft(None, draft_size[::-1])
         image.load()
-    except Exception as error:
-        raise CorruptRecordError(f"is a broken {image.format} image ({error}).") from error
+
+    image = open_image(data, load)
     named = image.info.get(MODE_KEYWORD)
     if named in NAMED_MODES and len(image.getbands()) == IMAGE_CHANNELS[named]:
         return Image.merge(named, image.split())
@@ -285,7 +322,7 @@ def _mask_votes(images: list[bytes]) -> list[bool]:
     votes: list[bool] = []
     for data in images:
         try:
-            image = _read_ignoring_bad_metadata(partial(_load, draft_size=None), data)
+            image = _load(data)
         except CorruptRecordError:
             continue  # It is reported when its turn comes.
         if (is_mask := _is_mask(image)) is not None:
@@ -315,36 +352,6 @@ def _to_array(image: Image.Image, size: Shape | None, resample: str, crop: str |
         resize: Any = ImageOps.fit if crop else Image.Image.resize
         image = resize(image, (size[1], size[0]), Image.Resampling[resample.upper()])
     return np.atleast_3d(np.asarray(image))
-
-
-def _rgba_as_floats(image: Image.Image, is_16_bit: bool) -> Image.Image:
-    if (image.format, image.mode) != ("PNG", "RGBA") or is_16_bit:
-        raise SchemaError(
-            "is not an 8-bit RGBA PNG, so its pixels do not hold the floats of the mode 'F'. For "
-            "grey levels from 0 to 1, use ImageFeature('L', dtype='float32')."
-        )
-    return Image.frombytes("F", image.size, image.tobytes(), "raw", "F;32F")
-
-
-def _in_mode(image: Image.Image, mode: str | None) -> Image.Image:
-    if image.mode == "P" and mode != "P":
-        has_alpha = "transparency" in image.info or getattr(image.palette, "mode", "") == "RGBA"
-        image = image.convert("RGBA" if has_alpha else "RGB")
-    elif image.mode == "1":
-        image = image.convert("L")
-    return image if mode in (None, image.mode) else image.convert(mode)
-
-
-def _grey_16_bit(image: Image.Image, mode: str | None, resize: _Resize) -> Array:
-    """All 16 bits of a PNG."""
-    if not image.mode.startswith("I") or mode not in SIXTEEN_BIT_MODES:
-        raise SchemaError(
-            "is a 16-bit PNG, which keeps its bits only if it is read as L, LA, RGB or RGBA, and "
-            "with backend='opencv' unless it is plain grey. For 8 bits, ask for dtype='uint8'."
-        )
-    floats = resize(Image.fromarray(np.asarray(image, np.float32)))
-    # Bicubic resampling overshoots at edges.
-    return _in_mode_16_bit(np.rint(floats).clip(0, 65535).astype(np.uint16), mode or "L")
 
 
 def _in_mode_16_bit(pixels: Array, mode: str) -> Array:

@@ -14,12 +14,12 @@ from ...errors import CorruptRecordError, SchemaError, quoted
 from ...limits import EXPANSION_ALLOWANCE, MAX_EXPANSION, check_expansion
 from ...schema.dtypes import Array, object_array
 from ...schema.features import RawFeature
-from ..encode.values import exact_cast, given_bytes
+from ..encode.values import exact_cast, given_bytes, named
 from ..wire.spans import Bytes, Spans, join, pack
 from . import BlobCodec, Shapes, Sizes, fits_shape
 from .signatures import IMAGE_SUFFIXES, file_format
 
-_WAV_BITS_PER_SAMPLE = slice(34, 35)
+_WAV_BITS = slice(34, 35)
 _MIN_INFLATED_BYTES = 1 << 16
 # The size of a compressed value of open shape is unknown until it is inflated, so it is assumed to
 # grow by this factor. Deflate's largest is 1,032, so a block can be eight times too large but no
@@ -30,12 +30,17 @@ _ASSUMED_INFLATION = 128
 class RawCodec(BlobCodec[RawFeature]):
     def __init__(self, key: str, feature: RawFeature) -> None:
         super().__init__(key, feature)
-        self.keyed_shape = feature.shape
+        shape = self.keyed_shape = feature.shape
+        self.shape_keys = (
+            [shape] if isinstance(shape, str) else [n for n in shape if isinstance(n, str)]
+        )
         # The shape with -1 for each size that another key stores, or None if a key stores it all.
         self._open_shape = None
-        if not isinstance(feature.shape, str):
-            self._open_shape = tuple(-1 if isinstance(n, str) else n for n in feature.shape)
+        if not isinstance(shape, str):
+            self._open_shape = tuple(-1 if isinstance(n, str) else n for n in shape)
         self._fixed_shape = None if -1 in (self._open_shape or ()) else self._open_shape
+        if self._fixed_shape is not None and not feature.compression:
+            self.verbatim_array = self._fixed_shape, feature.dtype
 
     def encode(self, value: Any) -> bytes:
         # Sizes that other keys store are checked by `collect_sizes`.
@@ -51,19 +56,37 @@ class RawCodec(BlobCodec[RawFeature]):
         return zlib.compress(data) if feature.compression else data
 
     def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
-        feature, shape = self.feature, self._fixed_shape
-        if feature.compression:
+        if self.feature.compression:
             buffer, values = _inflate(buffer, values, self.key)
-        if shape is None:
-            own_shapes: list[Any] = [feature.shape] * len(values) if shapes is None else shapes
-            return _each_in_its_shape(buffer, values, feature, self.key, own_shapes)
-        if np.count_nonzero(is_wrong := values.lengths != self.fixed_bytes()):
-            place = int(is_wrong.argmax())
-            _refuse_file(
-                buffer.data[values.starts[place] :][: values.lengths[place]], self.key, place
-            )
-            raise _wrong_size(self.key, feature, shape, int(values.lengths[place]), place)
-        return _as_dtype(join(buffer, values), feature).reshape(len(values), *shape)
+        shape = self._fixed_shape
+        if shape is not None and not np.count_nonzero(values.lengths != self.fixed_bytes()):
+            return self._as_dtype(join(buffer, values)).reshape(len(values), *shape)
+        # Under a fixed shape, this finds the value at fault.
+        own_shapes: list[Any] = [self.feature.shape] * len(values) if shapes is None else shapes
+        arrays: list[Array] = []
+        for (start, end), shape in zip(values.bounds(), own_shapes, strict=True):
+            try:
+                arrays.append(self._to_array(buffer[start:end], shape))
+            except SchemaError as error:
+                raise named(error, self.key, len(arrays)) from None
+        return object_array(arrays)
+
+    def _to_array(self, data: Bytes, shape: Any) -> Array:
+        name = file_format(data.data)
+        # An array of bytes may be meant to hold a whole file, unless its samples are bytes too.
+        if name and (self.feature.dtype.itemsize > 1 or (name, *data[_WAV_BITS]) == ("WAV", 8)):
+            raise _whole_file(name)
+        try:
+            if min(shape, default=0) >= -1:  # NumPy would take any negative size for -1.
+                return self._as_dtype(data.copy()).reshape(shape)
+        except ValueError:
+            pass
+        raise _whole_file(name) if name else _wrong_size(len(data), shape, self.feature.dtype)
+
+    def _as_dtype(self, data: Bytes) -> Array:
+        if (dtype := self.feature.dtype).kind == "b":  # NumPy assumes that a bool is 0 or 1.
+            return data != 0
+        return data.view(dtype) if dtype.isnative else data.view(dtype).astype(dtype.name)
 
     def fixed_bytes(self) -> int | None:
         shape = self._fixed_shape
@@ -84,41 +107,25 @@ class RawCodec(BlobCodec[RawFeature]):
     def may_expand(self) -> bool:
         return self.feature.compression is not None
 
-    def verbatim_array(self) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-        if self._fixed_shape is None or self.feature.compression:
-            return None
-        return self._fixed_shape, self.feature.dtype
-
     def collect_sizes(self, value: Any, sizes: Sizes) -> None:
+        declared, dtype = self.feature.shape, self.feature.dtype
         if (data := given_bytes(value)) is not None:
-            _require_size(len(data), self._shape_from(sizes), self.feature.dtype)
-        else:
-            _collect_shape(self.feature, exact_cast(value, self.feature.dtype).shape, sizes)
-
-    def _shape_from(self, sizes: Sizes) -> list[int]:
-        shape = self.feature.shape
-        for key in self.shape_keys:
-            if key not in sizes or (key != shape and len(sizes[key]) != 1):
-                raise SchemaError(f"is given as bytes, so {quoted(key)} must tell its size.")
-        if isinstance(shape, str):
-            return sizes[shape]
-        return [sizes[size][0] if isinstance(size, str) else size for size in shape]
-
-
-def _collect_shape(feature: RawFeature, shape: tuple[int, ...], sizes: Sizes) -> None:
-    if isinstance(feature.shape, str):
-        found = [(feature.shape, list(shape))]
-    elif len(shape) == len(feature.shape):
-        pairs = zip(feature.shape, shape, strict=True)
-        found = [(key, [size]) for key, size in pairs if isinstance(key, str)]
-    else:
-        raise SchemaError(f"has the shape {list(shape)}, not {list(feature.shape)}.")
-    for key, own in found:
-        stored = sizes.setdefault(key, own)
-        if len(stored) != len(own) or any(
-            a not in (b, -1) for a, b in zip(stored, own, strict=True)
-        ):
-            raise SchemaError(f"has the shape {list(shape)}, but {quoted(key)} is {stored}.")
+            for key in self.shape_keys:
+                if key not in sizes or (key != declared and len(sizes[key]) != 1):
+                    raise SchemaError(f"is given as bytes, so {quoted(key)} must tell its size.")
+            dimensions: Any = [declared] if isinstance(declared, str) else declared
+            shape = [n for each in dimensions for n in sizes.get(each, [each])]
+            _require_size(len(data), shape, dtype)
+            return
+        shape = list(exact_cast(value, dtype).shape)
+        if isinstance(declared, str):
+            found = [(declared, shape)]
+        else:  # `encode` reports another number of dimensions.
+            pairs = zip(declared, shape, strict=False)
+            found = [(key, [size]) for key, size in pairs if isinstance(key, str)]
+        for key, own in found:
+            if not fits_shape(own, stored := sizes.setdefault(key, own)):
+                raise SchemaError(f"has the shape {shape}, but {quoted(key)} is {stored}.")
 
 
 def _require_size(size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
@@ -126,57 +133,24 @@ def _require_size(size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> None
     unit = math.prod(length for length in shape if length != -1) * dtype.itemsize
     fits = size % unit == 0 if -1 in shape and unit else size == unit
     if not fits or min(shape, default=0) < -1:
-        raise SchemaError(
-            f"has {size:,} bytes, which is not the size of an array {list(shape)} of {dtype.name}."
-        )
+        raise _wrong_size(size, shape, dtype)
 
 
-def _each_in_its_shape(
-    buffer: Bytes, values: Spans, feature: RawFeature, key: str, shapes: list[Any]
-) -> Array:
-    arrays, view = [], buffer.data
-    for place, ((start, end), shape) in enumerate(zip(values.bounds(), shapes, strict=True)):
-        # An array of bytes may be meant to hold a whole file, unless its samples are bytes too.
-        data = view[start:end]
-        if feature.dtype.itemsize > 1 or (
-            bytes(data[_WAV_BITS_PER_SAMPLE]) == b"\x08" and file_format(data) == "WAV"
-        ):
-            _refuse_file(data, key, place)
-        if min(shape, default=0) < -1:  # NumPy would take any negative size for -1.
-            raise _wrong_size(key, feature, shape, end - start, place)
-        try:
-            arrays.append(_as_dtype(buffer[start:end].copy(), feature).reshape(shape))
-        except ValueError:
-            raise _wrong_size(key, feature, shape, end - start, place) from None
-    return object_array(arrays)
-
-
-def _refuse_file(data: memoryview, key: str, place: int) -> None:
-    if name := file_format(data):
-        advice = "Read it as FixedLenFeature([], 'string'), and decode it in a transform."
-        raise SchemaError(
-            f"{quoted(key)} holds a whole {name} file, whose header is not part of an array. "
-            + ("Use an ImageFeature." if name in IMAGE_SUFFIXES else advice),
-            record=place,
-            key=key,
-        )
-
-
-def _as_dtype(data: Bytes, feature: RawFeature) -> Array:
-    if feature.dtype == bool:  # NumPy assumes that a bool is 0 or 1.
-        return data != 0
-    return data.view(feature.dtype).astype(feature.dtype.newbyteorder("="), copy=False)
-
-
-def _wrong_size(key: str, feature: RawFeature, shape: Any, size: int, place: int) -> SchemaError:
-    sizes = list(shape)[:64]
-    need = "" if min(sizes, default=0) < 0 else f" ({math.prod(sizes) * feature.dtype.itemsize:,})"
+def _whole_file(name: str) -> SchemaError:
+    advice = "Read it as FixedLenFeature([], 'string'), and decode it in a transform."
     return SchemaError(
-        f"{quoted(key)} has {size:,} bytes, which is not the size of an array {sizes} of "
-        f"{feature.dtype.name}{need}. Check the shape and the dtype; an encoded image needs an "
-        "ImageFeature, and a serialized tensor a TensorFeature.",
-        record=place,
-        key=key,
+        f"holds a whole {name} file, whose header is not part of an array. "
+        + ("Use an ImageFeature." if name in IMAGE_SUFFIXES else advice)
+    )
+
+
+def _wrong_size(size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> SchemaError:
+    sizes = list(shape)[:64]
+    need = "" if min(sizes, default=0) < 0 else f" ({math.prod(sizes) * dtype.itemsize:,})"
+    return SchemaError(
+        f"has {size:,} bytes, which is not the size of an array {sizes} of {dtype.name}{need}. "
+        "Check the shape and the dtype; an encoded image needs an ImageFeature, and a serialized "
+        "tensor a TensorFeature."
     )
 
 

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import re
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
 
 from ...errors import CorruptRecordError, SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS, MAX_RECORD_BYTES, check_expansion
+from ...proto.tensor_pb2 import TensorProto
 from ...schema.dtypes import Array, DType, array_dtype, dtype_name, object_array
 from ...schema.features import TensorFeature
-from ..encode.values import exact_cast, given_bytes, is_masked, to_flat
+from ..encode.values import exact_cast, given_bytes, is_masked, naming, to_even_array, to_flat
 from ..wire.fields import NonCanonicalError
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from ..wire.varints import decode_runs
 from . import BlobCodec, Shapes, fits_shape
 
 _STRING, _BFLOAT16 = 7, 14
-_DTYPE_TAG, _SHAPE_TAG, _CONTENT_TAG = 0x08, 0x12, 0x22
+_START, _CONTENT = re.compile(rb"\x08.\x12([\0-\x7f])", re.S), re.compile(rb"\x22[^\0]")
 # By TensorFlow's DataType number: the dtype of the stored values, and the list that may hold them.
 _TYPES = {
     1: ("float32", "float_val"),
@@ -54,22 +56,33 @@ _TYPES |= {
 
 class TensorCodec(BlobCodec[TensorFeature]):
     def encode(self, value: Any) -> bytes:
-        try:
-            return _encode(value, self.feature)
-        except TFRecordError as error:
-            raise SchemaError(f"cannot be written as this tensor: {error}") from None
+        dtype, shape = self.feature.dtype, self.feature.shape
+        if not isinstance(dtype, np.dtype):
+            array = value if is_masked(value) else to_even_array(value)
+            if dtype is not None and array.size and not isinstance(array.flat[0], bytes | str):
+                raise SchemaError(f"is a tensor of strings, not of {array.dtype}.")
+            if dtype is not None:
+                to_flat(array := array.astype(object), dtype)  # Raises for bad UTF-8 under `str`.
+        elif (serialized := given_bytes(value)) is None:
+            array = exact_cast(value, dtype)
+        else:
+            try:
+                _as_declared(parse_tensor(serialized), self.feature)
+            except TFRecordError as error:
+                raise SchemaError(f"is not such a serialized tensor: {error}") from None
+            return serialized
+        if not fits_shape(array.shape, shape):
+            raise SchemaError(f"has the shape {list(array.shape)}, not {list(shape or ())}.")
+        return _serialized(array)
 
     def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
         feature, key, tensors = self.feature, self.key, to_bytes(buffer, values).tolist()
         arrays, stored_bytes, total = [], sum(map(len, tensors)), 0
 
-        def check_size(size: int) -> None:
-            nonlocal total
-            _check_size(total := total + size, stored_bytes)
-
         for place, data in enumerate(tensors):
             try:
-                arrays.append(_as_declared(_parse(data, check_size), feature))
+                arrays.append(_as_declared(_parse(data, stored_bytes, total), feature))
+                total += arrays[-1].nbytes
             except TFRecordError as error:
                 message = f"{quoted(key)}: {error}"
                 raise type(error)(message, record=place, key=key) from error.__cause__
@@ -86,7 +99,7 @@ class TensorCodec(BlobCodec[TensorFeature]):
         return math.prod(shape) * (8 if dtype is None else array_dtype(dtype).itemsize)
 
     def decoded_bytes(self, buffer: Bytes, values: Spans, shapes: Shapes) -> ArrayLike:
-        return _decoded_sizes(buffer, values)
+        return list(map(_decoded_bytes, to_bytes(buffer, values).tolist()))
 
     def declared_bytes(self, is_list: bool) -> int:
         return 8 * abs(math.prod(self.feature.shape or ()))
@@ -113,7 +126,7 @@ def parse_tensor(data: bytes) -> Array:
                [0, 1]], dtype=int32)
     """
     data = memoryview(data).tobytes()
-    return _parse(data, lambda size: _check_size(size, len(data)))
+    return _parse(data, len(data), 0)
 
 
 def serialize_tensor(array: Any) -> bytes:
@@ -133,94 +146,43 @@ def serialize_tensor(array: Any) -> bytes:
         >>> tfr.parse_tensor(tfr.serialize_tensor(["a", "bc"]))
         array([b'a', b'bc'], dtype=object)
     """
-    from ...proto.tensor_pb2 import TensorProto
+    with naming("array"):
+        return _serialized(array if is_masked(array) else to_even_array(array))
 
-    values = to_tensor_array(array)
-    if values.dtype.name not in _NUMBERS:
-        raise SchemaError(f"a tensor cannot hold {values.dtype}.")
-    if values.nbytes > MAX_RECORD_BYTES:
-        raise SchemaError(f"a tensor takes less than 2 GiB, not {values.nbytes:,} bytes.")
-    tensor = TensorProto(dtype=_NUMBERS[values.dtype.name])
+
+def _serialized(array: Array) -> bytes:
+    if is_masked(array):
+        raise SchemaError("has masked values, which a tensor cannot store.")
+    if array.dtype.name not in _NUMBERS:
+        raise SchemaError(f"holds {array.dtype}, which a tensor cannot.")
+    if array.nbytes > MAX_RECORD_BYTES:
+        raise SchemaError(f"has {array.nbytes:,} bytes, and a tensor takes less than 2 GiB.")
+    tensor = TensorProto(dtype=_NUMBERS[array.dtype.name])
     tensor.tensor_shape.SetInParent()
-    for size in values.shape:
+    for size in array.shape:
         tensor.tensor_shape.dim.add(size=size)
-    if values.dtype != object:
-        tensor.tensor_content = values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+    if array.dtype != object:
+        tensor.tensor_content = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    elif all(isinstance(item, bytes | str) for item in array.flat):
+        tensor.string_val.extend(to_flat(array, bytes)[1])
     else:
-        tensor.string_val.extend(map(_string_value, values.flat))
+        raise SchemaError("is no tensor, which holds numbers of one NumPy dtype, or strings.")
     return tensor.SerializeToString()
 
 
-def _encode(value: Any, feature: TensorFeature) -> bytes:
-    if is_masked(value):
-        raise SchemaError("it has masked values.")
-    if not isinstance(feature.dtype, np.dtype):
-        array = to_tensor_array(value)
-        if feature.dtype is not None:
-            to_flat(array, feature.dtype)  # Raises for numbers, and for bad UTF-8 under `str`.
-            array = array.astype(object)
-    elif (serialized := given_bytes(value)) is not None:
-        _as_declared(parse_tensor(serialized), feature)
-        return serialized
-    else:
-        try:
-            array = exact_cast(value, feature.dtype)
-        except SchemaError as error:
-            raise SchemaError(f"it {error}") from None
-    if not fits_shape(array.shape, feature.shape):
-        raise SchemaError(f"its shape is {list(array.shape)}, not {list(feature.shape or ())}.")
-    return serialize_tensor(array)
-
-
-def _string_value(item: object) -> bytes:
-    if not isinstance(item, bytes | str):
-        raise SchemaError("a tensor holds numbers of one NumPy dtype, or strings.")
-    try:
-        return item.encode() if isinstance(item, str) else bytes(item)
-    except UnicodeEncodeError as error:
-        raise SchemaError(f"a tensor's text must be valid Unicode ({error.reason}).") from None
-
-
-def to_tensor_array(value: Any) -> Array:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise SchemaError(f"a tensor has rows of one length ({error}).") from None
-    # By way of dtype S, a string would lose its trailing zero bytes.
-    return np.array(value, object) if array.dtype.kind in "SUT" else array
-
-
-def _decoded_sizes(buffer: Bytes, values: Spans) -> Array:
-    """The bytes of each tensor's array, as floats. A short list of values can fill any shape.
+def _decoded_bytes(data: bytes) -> int:
+    """The size of a tensor's array. A short list of values can fill any shape.
 
     Most tensors read `08 dtype 12 length shape 22 length content`. Their content is the array, so
     they need no parsing.
     """
-    from google.protobuf.message import DecodeError
-
-    from ...proto.tensor_pb2 import TensorProto
-
-    def byte_at(offsets: Array | int) -> Array:
-        return buffer.take(values.starts + offsets, mode="clip").astype(np.int64)
-
-    shape_lengths = byte_at(3)
-    has_content = (byte_at(0) == _DTYPE_TAG) & (byte_at(2) == _SHAPE_TAG) & (shape_lengths < 128)
-    has_content &= (byte_at(4 + shape_lengths) == _CONTENT_TAG) & (byte_at(5 + shape_lengths) > 0)
-    has_content &= values.lengths > 5 + shape_lengths
-    sizes, listed = values.lengths.astype(np.float64), (~has_content).nonzero()[0]
-    for place, data in zip(listed.tolist(), to_bytes(buffer, values[listed]), strict=True):
-        # Decoding reports what is wrong with a tensor.
-        with suppress(DecodeError, RecursionError, KeyError):
-            tensor = TensorProto.FromString(data)
-            count = math.prod(each.size for each in tensor.tensor_shape.dim[:MAX_DIMENSIONS])
-            sizes[place] = min(abs(count), 2**62) * np.dtype(_TYPES[tensor.dtype][0]).itemsize
-    return sizes
-
-
-def _check_size(wanted: int, stored_bytes: int) -> None:
-    check_expansion(
-        wanted, stored_bytes, "the tensor's declared shape", "It is probably not a tensor."
-    )
+    if (start := _START.match(data)) and _CONTENT.match(data, start.end() + start[1][0]):
+        return len(data)
+    with suppress(DecodeError, RecursionError, KeyError):  # Decoding reports what is wrong.
+        tensor = TensorProto.FromString(data)
+        count = math.prod(each.size for each in tensor.tensor_shape.dim[:MAX_DIMENSIONS])
+        return min(abs(count), 2**62) * np.dtype(_TYPES[tensor.dtype][0]).itemsize
+    return len(data)
 
 
 def _as_declared(array: Array, feature: TensorFeature) -> Array:
@@ -244,12 +206,8 @@ def _as_declared(array: Array, feature: TensorFeature) -> Array:
     return array
 
 
-def _parse(data: bytes, check_size: Callable[[int], None]) -> Array:
-    """`check_size` is called with the size of the array before it is allocated."""
-    from google.protobuf.message import DecodeError
-
-    from ...proto.tensor_pb2 import TensorProto
-
+def _parse(data: bytes, stored_bytes: int, decoded_bytes: int) -> Array:
+    """The sizes are those of a whole block, and of what has been decoded of it."""
     try:
         tensor = TensorProto.FromString(data)
     except (DecodeError, RecursionError) as error:
@@ -267,12 +225,14 @@ def _parse(data: bytes, check_size: Callable[[int], None]) -> Array:
         raise CorruptRecordError(f"the tensor's shape, {shape}, is not fully known.")
     name, field = _TYPES[tensor.dtype]
     dtype, count = np.dtype(name), math.prod(shape)
-    if math.prod(max(1, size) for size in shape) * dtype.itemsize >= 2**62:
-        check_size(2**62)  # NumPy cannot index such a shape even if it is empty.
-    if content := tensor.tensor_content:
+    size = count * (4 if tensor.dtype == _BFLOAT16 else dtype.itemsize)
+    if math.prod(filter(None, shape)) * dtype.itemsize >= 2**62:
+        size = 2**62  # NumPy cannot index such a shape even if it is empty.
+    if (content := tensor.tensor_content) and size < 2**62:
         values = _from_content(content, dtype, count)
     else:
-        check_size(count * (4 if tensor.dtype == _BFLOAT16 else dtype.itemsize))
+        what, advice = "the tensor's declared shape", "It is probably not a tensor."
+        check_expansion(decoded_bytes + size, stored_bytes, what, advice)
         values = _from_list(getattr(tensor, field)[:], dtype, count)
     if tensor.dtype == _BFLOAT16:
         values = (values.astype(np.uint32) << 16).view(np.float32)

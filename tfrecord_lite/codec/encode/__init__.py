@@ -6,7 +6,7 @@ the stages, `floats` decides whether doubles may round.
 
                 input                    flattened by `features`    serialized by
     one record  a dict of values         `values.FlatList`          `record`
-    a batch     columns or `dataframes`  `columns.FlatColumn`       `batch`, with `assembly`
+    a batch     columns or `dataframes`  `columns.FlatColumn`       `batch`
 
 The two paths give the same bytes. Both exist because array operations have a fixed cost that a
 batch repays and one record does not.

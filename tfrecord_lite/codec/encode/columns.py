@@ -18,18 +18,18 @@ from ...errors import SchemaError
 from ...schema.dtypes import Array, DType, Kind
 from ...schema.ragged import Ragged, Sparse, unchecked_ragged
 from ...schema.splits import lengths_of, row_holding, splits_of
-from ..arrays.tensors import to_tensor_array
 from ..wire.spans import Offsets
 from .values import (
     FLOAT_TYPES,
     SCALAR_TYPES,
     FlatList,
-    has_null_type,
+    has_null,
     is_listed,
     is_masked,
     is_null,
     refuse_rounded_ints,
     refuse_typed_pair,
+    to_even_array,
     to_flat,
 )
 
@@ -82,6 +82,10 @@ class FlatColumn:
                 None if self.rows is None else self.rows[rows] - starts[0],
                 None if self.step_counts is None else self.step_counts[rows],
             )
+
+    def record_count(self) -> int:
+        """How many records have the key."""
+        return len(self.counts if self.step_counts is None else self.step_counts)
 
     def record_of(self, position: int) -> int:
         """The record that holds `values[position]`."""
@@ -146,14 +150,14 @@ def _values_and_counts(column: Any) -> tuple[Any, Offsets] | None:
             for row in column:
                 refuse_typed_pair(row)
         return items, np.fromiter(map(len, column), np.int64, len(column))
-    if types == {np.ndarray} and _share_a_plain_dtype(column):
+    if (
+        types == {np.ndarray}
+        and len({row.dtype for row in column}) == 1
+        and column[0].dtype != object
+    ):
         sizes = np.array([row.size for row in column], np.int64)
         return np.concatenate(list(column), axis=None), sizes
     return None
-
-
-def _share_a_plain_dtype(arrays: Any) -> bool:
-    return arrays[0].dtype != object and len({array.dtype for array in arrays}) == 1
 
 
 def _are_scalars(items: Any) -> bool:
@@ -178,7 +182,7 @@ def join_flats(flats: list[FlatList]) -> FlatColumn:
         values = np.concatenate(parts, dtype=dtype, casting="unsafe")
         if Kind.INT in kinds:
             items = np.concatenate(parts, dtype=object)
-            refuse_rounded_ints(items, values, splits_of(counts))
+            refuse_rounded_ints(items, values, FlatColumn(kind, values, counts).record_of)
     else:
         values = [item for part in parts for item in part]
     has_kind = np.array([kind != Kind.NONE for kind, _ in flats], bool)
@@ -191,7 +195,7 @@ def separate_nulls(column: Any, nan_is_null: bool = False) -> Any:
         return WithNulls(column.compressed(), ~np.ma.getmaskarray(column))
     if holds_objects(column):
         types = set(map(type, column))
-        if has_null_type(types) or (nan_is_null and not types.isdisjoint(FLOAT_TYPES)):
+        if has_null(types) or (nan_is_null and not types.isdisjoint(FLOAT_TYPES)):
             is_present = np.array([not is_null(item, nan_is_null) for item in column])
             if not is_present.all():
                 return WithNulls(list(compress(column, is_present)), is_present)
@@ -254,7 +258,7 @@ def all_steps(column: Any) -> tuple[Any, Offsets]:
 
 def unpadded(column: Any, lengths: Any) -> Ragged:
     """The first `lengths[i]` steps of each row `i` of a padded array `[N, T, ...]`."""
-    padded, lengths = to_tensor_array(column), np.asarray(lengths)
+    padded, lengths = to_even_array(column), np.asarray(lengths)
     fits = padded.ndim > 1 and lengths.shape == padded.shape[:1] and lengths.dtype.kind in "iu"
     if not fits or np.count_nonzero((lengths < 0) | (lengths > padded.shape[1])):
         raise SchemaError(f"has the shape {list(padded.shape)}, which its lengths do not fit.")
@@ -274,7 +278,7 @@ def gapless_values(record: Sparse) -> Array:
 
 def sparse_to_ragged(sparse: Sparse) -> Any:
     """The rows of a `Sparse` whose values are packed to the left, as a VarLenFeature's are."""
-    _require_inside(sparse)
+    require_inside(sparse.indices, sparse.dense_shape)
     indices, values = sparse.indices, sparse.values
     levels, parent_rows, count = [], indices[:, 0], len(sparse)
     for axis in range(1, indices.shape[1]):
@@ -289,20 +293,6 @@ def sparse_to_ragged(sparse: Sparse) -> Any:
     return values
 
 
-def _require_inside(sparse: Sparse) -> None:
-    if np.count_nonzero((sparse.indices < 0) | (sparse.indices >= sparse.dense_shape)):
-        raise SchemaError(f"has an index outside its shape, {sparse.dense_shape.tolist()}.")
-
-
-def sorted_by_row(sparse: Sparse) -> Sparse:
-    _require_inside(sparse)
-    order = sparse.indices[:, 0].argsort(kind="stable")
-    return Sparse(sparse.indices[order], sparse.values[order], sparse.dense_shape)
-
-
-def sparse_rows(sparse: Sparse) -> list[Sparse]:
-    splits = sparse.indices[:, 0].searchsorted(np.arange(len(sparse) + 1))
-    return [
-        Sparse(sparse.indices[start:end, 1:], sparse.values[start:end], sparse.dense_shape[1:])
-        for start, end in pairwise(splits.tolist())
-    ]
+def require_inside(indices: Array, shape: Any) -> None:
+    if np.count_nonzero((indices < 0) | (indices >= shape)):
+        raise SchemaError(f"has an index outside its shape, {np.asarray(shape).tolist()}.")

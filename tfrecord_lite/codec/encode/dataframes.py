@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ...errors import SchemaError, import_extra
+from ...errors import SchemaError, import_extra, quoted
 from ...limits import check_expansion
-from ...schema.dtypes import Array, object_array
+from ...schema.dtypes import object_array
 from ...schema.ragged import Sparse, unchecked_ragged
 from ...schema.splits import splits_of
 from .columns import WithNulls
-from .values import named, to_array
+from .values import naming, to_array
 
 _ARROW_VIEWS = {"string_view", "binary_view"}
-_ARROW_STRINGS = {"string", "large_string", "binary", "large_binary", *_ARROW_VIEWS}
+_ARROW_OBJECTS = {"null", "string", "large_string", "binary", "large_binary", *_ARROW_VIEWS}
 # A stream's record batches are joined until they have this size, since small ones encode slowly.
 _STREAM_PIECE_BYTES = 16 << 20
 
 
 def is_stream(table: Any) -> bool:
     """Whether the table is read through `__arrow_c_stream__`, for want of a more direct way."""
-    return _class_has(table, "__arrow_c_stream__") and not (
-        _is_arrow_table(table) or _has_items(table)
-    )
+    # The table itself is not asked, since pandas and DuckDB make each column an attribute.
+    return hasattr(type(table), "__arrow_c_stream__") and _pairs(table) is None
 
 
-def _is_arrow_table(table: Any) -> bool:
-    return _class_has(table, "column_names", "columns")
-
-
-def _has_items(table: Any) -> bool:
-    return isinstance(table, Mapping) or _class_has(table, "iloc", "columns")
-
-
-def _class_has(table: Any, *names: str) -> bool:
-    """The table itself is not asked, since pandas and DuckDB make each column an attribute."""
-    return all(hasattr(type(table), name) for name in names)
+def _pairs(table: Any) -> Iterable[tuple[str, Any]] | None:
+    """The names and columns of a dict, an Arrow table or a DataFrame."""
+    if isinstance(table, Mapping):
+        return table.items()
+    if not hasattr(cls := type(table), "columns"):
+        return None
+    if hasattr(cls, "column_names"):
+        return zip(table.column_names, table.columns, strict=True)
+    if not hasattr(cls, "iloc"):
+        return None
+    # An index with a name holds data, as after `set_index` or `groupby`. Row numbers have none.
+    names = [name for name in table.index.names if name is not None and name not in table.columns]
+    return chain(table.items(), ((name, table.index.get_level_values(name)) for name in names))
 
 
 def stream_pieces(stream: Any) -> Iterator[Any]:
@@ -72,32 +73,18 @@ def to_columns(table: Any) -> dict[str, Any]:
         table = _open_stream(table).read_all()
     elif isinstance(table, list | tuple):
         table = _transposed(table)
-    if _is_arrow_table(table):
-        pairs: Any = zip(table.column_names, table.columns, strict=True)
-    elif _has_items(table):
-        pairs = chain(table.items(), _named_index(table))
-    else:
+    if (pairs := _pairs(table)) is None:
         raise SchemaError(
             "a batch is a dict of columns, a list of dicts, a DataFrame or anything with "
             f"__arrow_c_stream__, not a {type(table).__name__}."
         )
     columns = {}
     for name, column in pairs:
-        try:
-            for key, plain in _plain_columns(name, column):
-                if key in columns:
-                    raise SchemaError("names two columns.")
-                columns[key] = plain
-        except SchemaError as error:
-            raise named(error, str(name)) from None
+        for key, plain in _plain_columns(name, column):
+            if key in columns:
+                raise SchemaError(f"{quoted(str(key))} names two columns.", key=str(key))
+            columns[key] = plain
     return columns
-
-
-def _named_index(table: Any) -> Iterator[tuple[str, Any]]:
-    """An index with a name holds data, as after `set_index` or `groupby`. Row numbers have none."""
-    for name in () if isinstance(table, Mapping) else getattr(table.index, "names", ()):
-        if name is not None and name not in table.columns:
-            yield name, table.index.get_level_values(name)
 
 
 def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:
@@ -129,7 +116,9 @@ def _plain_columns(name: str, column: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(column, Sparse):  # One from a loader holds torch tensors.
         yield name, Sparse(column.indices, column.values, column.dense_shape)
     elif hasattr(column, "__array__") and not isinstance(column, np.ndarray | np.generic):
-        yield name, to_array(column)
+        with naming(str(name)):
+            array = to_array(column)
+        yield name, array
     else:
         yield name, column
 
@@ -150,22 +139,15 @@ def _from_arrow(name: str, column: Any) -> Iterator[tuple[str, Any]]:
 
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     for key, member in struct_members(name, array):
-        try:
-            yield key, _from_arrow_member(member)
-        except SchemaError as error:
-            raise named(error, str(key)) from None
-
-
-def _from_arrow_member(array: Any) -> Any:
-    import pyarrow as pa
-
-    if pa.types.is_dictionary(array.type):
-        array = _decoded(array)
-    if not array.null_count:
-        return _arrow_values(array)
-    is_present = array.is_valid()
-    values = _arrow_values(array.cast(_without_views(array.type)).filter(is_present))
-    return WithNulls(values, is_present.to_numpy(zero_copy_only=False))
+        member = _decoded(member)
+        with naming(str(key)):
+            if member.null_count:
+                is_present = member.is_valid()
+                present = member.cast(_without_views(member.type)).filter(is_present)
+                plain = WithNulls(_arrow_values(present), is_present.to_numpy(zero_copy_only=False))
+            else:
+                plain = _arrow_values(member)
+        yield key, plain
 
 
 def _without_views(arrow_type: Any) -> Any:
@@ -179,7 +161,9 @@ def _without_views(arrow_type: Any) -> Any:
 
 
 def _decoded(array: Any) -> Any:
-    """The values of a dictionary-encoded array."""
+    """The values of an array that may be dictionary-encoded."""
+    if not hasattr(array, "dictionary"):
+        return array
     return array.dictionary.cast(_without_views(array.dictionary.type)).take(array.indices)
 
 
@@ -187,56 +171,32 @@ def _arrow_values(array: Any) -> Any:
     """An Arrow array with no nulls, as an array or a `Ragged`."""
     import pyarrow as pa
 
+    array = _decoded(array)
     arrow_type, types = array.type, pa.types
     if array.null_count:
         raise SchemaError("has a null inside a list, which cannot hold one.")
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        tensors = _arrow_values(array.storage).reshape(len(array), *arrow_type.shape)
+        axes = arrow_type.permutation or range(len(arrow_type.shape))
+        return tensors.transpose(0, *(axis + 1 for axis in axes))
     if isinstance(array, pa.ExtensionArray):
-        values = _arrow_values(array.storage)
-        return (
-            _as_tensors(values, arrow_type)
-            if isinstance(arrow_type, pa.FixedShapeTensorType)
-            else values
-        )
-    if types.is_dictionary(arrow_type):
-        return _arrow_values(_decoded(array))
+        return _arrow_values(array.storage)
     if is_arrow_list(arrow_type):
         values = _arrow_values(array.flatten())
         if types.is_fixed_size_list(arrow_type) and isinstance(values, np.ndarray):
             return values.reshape(len(array), arrow_type.list_size, *values.shape[1:])
         return unchecked_ragged(values, splits_of(array.value_lengths().to_numpy()))
-    if (
-        types.is_integer(arrow_type)
-        or types.is_floating(arrow_type)
-        or types.is_boolean(arrow_type)
-    ):
+    if any(test(arrow_type) for test in (types.is_integer, types.is_floating, types.is_boolean)):
         return array.to_numpy(zero_copy_only=False)
-    if (
-        types.is_null(arrow_type)
-        or types.is_fixed_size_binary(arrow_type)
-        or str(arrow_type) in _ARROW_STRINGS
-    ):
+    if types.is_fixed_size_binary(arrow_type) or str(arrow_type) in _ARROW_OBJECTS:
         return object_array(array.to_pylist())
     raise SchemaError(
         f"has the Arrow type {arrow_type}, which cannot be stored. Cast it to numbers or text."
     )
 
 
-def _as_tensors(rows: Array, arrow_type: Any) -> Array:
-    """The flat rows of a fixed-shape tensor column, in their own shape."""
-    tensors = rows.reshape(len(rows), *arrow_type.shape)
-    return tensors.transpose(
-        0, *(axis + 1 for axis in arrow_type.permutation or range(len(arrow_type.shape)))
-    )
-
-
 def is_arrow_list(arrow_type: Any) -> bool:
-    from pyarrow import types
-
-    return (
-        types.is_list(arrow_type)
-        or types.is_large_list(arrow_type)
-        or types.is_fixed_size_list(arrow_type)
-    )
+    return type(arrow_type).__name__ in ("ListType", "LargeListType", "FixedSizeListType")
 
 
 def struct_members(name: str, array: Any, is_in_list: bool = False) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +27,22 @@ from .dataframes import is_stream, stream_pieces, to_columns
 from .features import BlobRules, FlatColumns, Rules, rules_for
 from .floats import FloatRule
 from .record import Shortcuts, list_entry, record_parts, steps_entry
-from .values import is_listed, is_null, keeps_doubles, named, refuse_typed_pair, to_flat, to_floats
+from .values import (
+    is_listed,
+    is_null,
+    keeps_doubles,
+    named,
+    naming,
+    refuse_typed_pair,
+    to_flat,
+    to_floats,
+)
 
 Row = Mapping[str, Any]
 
 # Keys may come from the data, such as words, so the cache of their shortcuts needs a limit.
 _MAX_CACHED_KEYS = 1 << 14
+_INT64 = np.dtype(np.int64)
 _FLOAT = Kind.FLOAT  # An enum's attributes are slow to look up.
 
 
@@ -114,7 +123,8 @@ class Encoder:
         self._context = _Group(self._schema.features, False, is_lone_record)
         self._feature_lists = _Group(self._schema.sequences, True, is_lone_record)
         # The features whose shapes are stored in the context, as `RawFeature(["height", 3], ...)`.
-        self._shaped = self._context.shaped + self._feature_lists.shaped
+        rules = *self._context.declared.values(), *self._feature_lists.declared.values()
+        self._shaped = [it for it in rules if isinstance(it, BlobRules) and it.codec.shape_keys]
         self._shape_keys = sorted({key for each in self._shaped for key in each.codec.shape_keys})
         self._shortcuts: dict[str, Shortcuts] = {}
 
@@ -135,9 +145,8 @@ class Encoder:
 
     def finish(self) -> None:
         """Raise the error of any key whose rows were too few to be judged yet."""
-        for group in self._context, self._feature_lists:
-            if group.floats:
-                group.floats.finish()
+        self._context.floats.finish()
+        self._feature_lists.floats.finish()
 
     def _context_entries(
         self, row: Row, sequences: Collection[str]
@@ -163,40 +172,37 @@ class Encoder:
                 raise _padding_error(name)
             else:
                 self._add_entries(entries, name, value)
-        if self._context.required and not entries.keys() >= self._context.required:
-            raise _missing(self._context.rules(min(self._context.required - entries.keys())), row)
+        if (required := self._context.required) and not entries.keys() >= required:
+            raise _missing(self._context.rules(min(required - entries.keys())), row)
         return entries, list_names
 
     def _find_shortcuts(self, name: str) -> Shortcuts:
         _require_text(name)
         rules, floats = self._context.rules(name), self._context.floats
-        shortcuts = {} if name.endswith(LENGTH_SUFFIX) else rules.shortcuts
-        is_watched = floats and name not in floats.passed and float in shortcuts
+        shortcuts = plain = {} if name.endswith(LENGTH_SUFFIX) else rules.shortcuts
+
+        def watched_entry(value: float) -> bytes | None:
+            if name in floats.passed:
+                self._shortcuts[name] = plain
+            floats.check_row(name, value)
+            return plain[float](value)
+
+        is_watched = float in plain and floats.is_on and name not in floats.passed
         if is_watched and keeps_doubles(getattr(rules.feature, "dtype", None)):
-            watched = partial(self._watched_entry, name, floats, shortcuts)
-            shortcuts = shortcuts | {float: watched, np.float64: watched}
+            shortcuts = plain | {float: watched_entry, np.float64: watched_entry}
         if len(self._shortcuts) < _MAX_CACHED_KEYS:
             self._shortcuts[name] = shortcuts
         return shortcuts
 
-    def _watched_entry(
-        self, name: str, floats: Any, shortcuts: Shortcuts, value: float
-    ) -> bytes | None:
-        """The shortcut for a double, until its key has passed the rule for floats."""
-        if name in floats.passed:
-            self._shortcuts[name] = shortcuts
-        if (entry := shortcuts[float](value)) is not None:
-            floats.watch_scalar(name, value)
-        return entry
-
     def _add_entries(self, entries: dict[str, bytes], name: str, value: Any) -> None:
-        rules, floats = self._context.rules(name), self._context.floats
+        rules = self._context.rules(name)
         if type(value) is not np.ndarray and is_null(value, rules.nan_is_null):
             return
         try:
             for key, (kind, values) in rules.flatten_value(value).items():
                 if kind == _FLOAT and values.itemsize > 4:
-                    values = floats.round_list(name, values) if floats else to_floats(values)
+                    values = to_floats(doubles := values)
+                    self._context.floats.check_row(name, doubles, len(doubles) == 1)
                 entry = list_entry(key, kind, values)
                 if entries.setdefault(key, entry) != entry:
                     raise _conflict(key)
@@ -221,11 +227,9 @@ class Encoder:
         if sequences is None and is_stream(table):
             return self._encode_stream(table)
         columns, steps = to_columns(table), None if sequences is None else to_columns(sequences)
-        count = _row_count([*columns.items(), *(steps or {}).items()])
-        if count is None:
-            count = (
-                len(table) if hasattr(table, "columns") or isinstance(table, list | tuple) else 0
-            )
+        has_length = hasattr(table, "columns") or isinstance(table, list | tuple)
+        all_columns = [*columns.items(), *(steps or {}).items()]
+        count = _row_count(all_columns) if all_columns else len(table) if has_length else 0
         nested = [name for name, column in columns.items() if _holds_steps(column)]
         columns, steps = self._separate(columns, steps, {*self._schema.sequences, *nested})
         for name, feature in self._schema.features.items():
@@ -303,13 +307,17 @@ class Encoder:
 
     def _sizes_of_row(self, row: Row, sequences: Row) -> Sizes:
         """The values of the shape keys. Given ones are checked, and the rest come from arrays."""
-        keys = self._shape_keys
-        sizes = {key: _to_ints(key, row[key]) for key in keys if row.get(key) is not None}
-        for rules in self._shaped:
-            try:
-                rules.collect_sizes((sequences if rules.has_steps else row).get(rules.name), sizes)
-            except SchemaError as error:
-                raise named(error, rules.name) from None
+        sizes = {}
+        try:
+            for name in self._shape_keys:
+                if row.get(name) is not None:
+                    sizes[name] = to_flat(row[name], _INT64)[1].tolist()
+            for rules in self._shaped:
+                name = rules.name
+                for array in rules.arrays((sequences if rules.has_steps else row).get(name)):
+                    rules.codec.collect_sizes(array, sizes)
+        except SchemaError as error:
+            raise named(error, name) from None
         return sizes
 
     def _sizes_of_batch(self, columns: Row, sequences: Row, count: int) -> dict[str, Any]:
@@ -337,30 +345,21 @@ class _Group:
         self, features: Mapping[str, Feature], has_steps: bool, is_lone_record: bool
     ) -> None:
         self._has_steps = has_steps
-        self.floats = None if is_lone_record else FloatRule(has_steps)
-        self._declared: dict[str, Rules[Any]] = {}
-        self.required: set[str] = set()
-        self.shaped: list[BlobRules] = []
-        for name, feature in features.items():
-            self._declared[name] = rules = rules_for(name, feature, has_steps)
-            if rules.missing_advice:
-                self.required.add(name)
-            if isinstance(rules, BlobRules) and rules.codec.shape_keys:
-                self.shaped.append(rules)
+        self.floats = FloatRule(has_steps, is_on=not is_lone_record)
+        self.declared = {name: rules_for(name, each, has_steps) for name, each in features.items()}
+        self.required = {name for name, rules in self.declared.items() if rules.missing_advice}
 
-    def rules(self, name: str) -> Rules[Any]:
-        return self._declared.get(name) or rules_for(name, None, self._has_steps)
+    def rules(self, name: str) -> Rules:
+        return self.declared.get(name) or rules_for(name, None, self._has_steps)
 
     def flatten_column(self, name: str, column: Any, is_row: bool = False) -> FlatColumns:
         try:
             flattened = self.rules(name).flatten_column(column)
             for flat in flattened.values():
-                if flat.kind != _FLOAT or flat.values.itemsize == 4:
-                    continue
-                floats = self.floats
-                flat.values = (
-                    floats.round_column(name, flat, is_row) if floats else to_floats(flat.values)
-                )
+                if flat.kind == _FLOAT and flat.values.itemsize > 4:
+                    rounded = to_floats(flat.values, record_of=flat.record_of)
+                    self.floats.check_column(name, flat, is_row)
+                    flat.values = rounded
         except SchemaError as error:
             raise named(error, name) from None
         return flattened
@@ -437,42 +436,25 @@ def _unpad(name: str, feature: Feature | None, own: dict[str, Any], others: dict
         return
     lengths = holder.pop(name + LENGTH_SUFFIX)
     if not isinstance(own[name], Ragged):
-        try:
+        with naming(name):
             own[name] = unpadded(own[name], lengths)
-        except SchemaError as error:
-            raise named(error, name) from None
 
 
-def _row_count(columns: list[tuple[str, Any]]) -> int | None:
-    counts: dict[int, str] = {}
+def _row_count(columns: list[tuple[str, Any]]) -> int:
+    first_name, first = columns[0]
     for name, column in columns:
         _require_text(name)
         try:
             refuse_typed_pair(column)
+            if not (is_listed(column) or isinstance(column, Sparse | WithNulls)):
+                kind = type(column).__name__
+                raise SchemaError(f"is of type {kind}, not a column with a value for each record.")
+            if len(column) != len(first):
+                rows = plural(len(column), "row")
+                raise SchemaError(f"has {rows}, but {quoted(first_name)} has {len(first):,}.")
         except SchemaError as error:
             raise named(error, name) from None
-        if not (is_listed(column) or isinstance(column, Sparse | WithNulls)):
-            raise SchemaError(
-                f"{quoted(name)} is of type {type(column).__name__}, not a column with one value "
-                "for each record.",
-                key=name,
-            )
-        counts.setdefault(len(column), name)
-        if len(counts) > 1:
-            (first, first_name), (second, second_name) = counts.items()
-            raise SchemaError(
-                f"{quoted(second_name)} has {plural(second, 'row')}, but {quoted(first_name)} has "
-                f"{first:,}.",
-                key=second_name,
-            )
-    return next(iter(counts), None)
-
-
-def _to_ints(key: str, value: Any) -> list[int]:
-    try:
-        return to_flat(value, np.dtype(np.int64))[1].tolist()
-    except SchemaError as error:
-        raise named(error, key) from None
+    return len(first)
 
 
 def _require_text(name: object) -> None:
@@ -493,7 +475,7 @@ def _conflict(key: str) -> SchemaError:
     )
 
 
-def _missing(rules: Rules[Any], given: Row, row: int | None = None) -> SchemaError:
+def _missing(rules: Rules, given: Row, row: int | None = None) -> SchemaError:
     return SchemaError(
         f"{quoted(rules.name)} is missing, and the schema could not read the record without it."
         f"{did_you_mean(rules.name, given)} If it may be absent, {rules.missing_advice}.",

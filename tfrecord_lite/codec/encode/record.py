@@ -24,10 +24,9 @@ from ...schema.dtypes import Array, DType, Kind, kind_of
 from ...schema.splits import splits_of
 from ..wire.fields import CONTEXT_TAG, FEATURE_LISTS_TAG, ITEM_TAG, VALUE_TAG
 from ..wire.varints import encode_varint
-from .assembly import field_header
-from .batch import encode_steps, key_field, list_tag, require_record_size
+from .batch import encode_steps, field_header, key_field, list_tag, require_record_size
 from .columns import FlatColumn
-from .values import FLOAT_TYPES
+from .values import FLOAT_TYPES, KIND_BY_DTYPE
 
 # The shortcut for each exact type of value.
 Shortcuts: TypeAlias = dict[type, Callable[[Any], bytes | None]]
@@ -43,7 +42,6 @@ _ONE_BYTE_VARINTS = [bytes([number]) for number in range(128)]
 _pack_float = struct.Struct("<f").pack
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
-_KIND_BY_DTYPE: dict[Any, Kind] = {np.dtype(np.float32): _FLOAT, np.dtype(np.int64): _INT}
 
 
 def record_parts(
@@ -76,8 +74,7 @@ def list_entry(key: str, kind: Kind, values: Any) -> bytes:
 
 def steps_entry(key: str, column: FlatColumn) -> bytes:
     """The entry of a feature list, from a column that has one record."""
-    steps = _steps(column)
-    return _entry_header(key, len(steps)) + steps
+    return _entry_header(key, len(steps := _steps(column))) + steps
 
 
 @lru_cache(maxsize=4096)
@@ -192,7 +189,7 @@ def scalar_shortcuts(key: str, dtype: DType | None) -> Shortcuts:
 
 
 def _array_entry(key: str, array: Array) -> bytes | None:
-    kind = _KIND_BY_DTYPE.get(array.dtype)
+    kind = KIND_BY_DTYPE.get(array.dtype)
     return list_entry(key, kind, array.ravel()) if kind else None
 
 

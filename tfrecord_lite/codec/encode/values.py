@@ -5,7 +5,8 @@ Error messages here are sentences without a subject. The caller adds the key wit
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,15 +15,17 @@ from ...errors import SchemaError, quoted
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import KIND_NAMES, Array, DType, Kind, kind_of, out_of_range
 from ...schema.ragged import Ragged
-from ...schema.splits import row_holding
 
 # The kind of one list, and its values: a list of bytes, or a 1-D int64 or float32 array. Floats
 # stay doubles where the schema does not ask for float32, until `floats.FloatRule` rounds them.
 FlatList: TypeAlias = tuple[Kind, Any]
+# Gives the record that holds the value at some position, for an error.
+RecordOf: TypeAlias = Callable[[int], int] | None
 
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
 _INT64, _FLOAT32, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
+KIND_BY_DTYPE: dict[Any, Kind] = {_FLOAT32: _FLOAT, _INT64: _INT}
 # Float32 holds every integer up to this one.
 EXACT_IN_FLOAT32 = 2.0**24
 BYTES_TYPES = (bytes, bytearray, memoryview)
@@ -43,6 +46,14 @@ def named(error: SchemaError, key: str, record: int | None = None) -> SchemaErro
     return SchemaError(f"{quoted(key)} {error.args[0]}", key=key, record=record)
 
 
+@contextmanager
+def naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise named(error, key) from None
+
+
 def is_listed(value: Any) -> bool:
     """Whether the value has rows. Strings do not count."""
     if isinstance(value, list | tuple | range | Ragged):
@@ -56,12 +67,8 @@ def is_null(value: Any, nan_is_null: bool = False) -> bool:
     return is_nan or type(value).__name__ in _NULL_TYPES
 
 
-def has_null_type(types: Iterable[type]) -> bool:
+def has_null(types: Iterable[type]) -> bool:
     return any(cls.__name__ in _NULL_TYPES for cls in types)
-
-
-def any_null(items: Iterable[Any]) -> bool:
-    return has_null_type(set(map(type, items)))
 
 
 def is_masked(value: Any) -> bool:
@@ -116,15 +123,14 @@ def _flatten(value: Any, dtype: DType | None) -> FlatList:
     if types == {bytes}:
         return _BYTES, items
     if all(issubclass(cls, _STRING_TYPES) for cls in types):
-        return _BYTES, _to_bytes(items)
+        try:
+            return _BYTES, [it.encode() if isinstance(it, str) else bytes(it) for it in items]
+        except UnicodeEncodeError as error:
+            raise SchemaError(f"holds text that is not valid Unicode ({error.reason}).") from None
     # np.timedelta64 is a subclass of np.integer, but it is not a plain number.
-    unstorable = types & {np.timedelta64} | {
-        cls for cls in types if not issubclass(cls, _NUMBER_TYPES)
-    }
-    if unstorable:
-        first = next(item for item in items if type(item) in unstorable)
-        others = (item for item in items if not isinstance(item, SCALAR_TYPES))
-        raise _unstorable(next(others, first))
+    if np.timedelta64 in types or not all(issubclass(cls, _NUMBER_TYPES) for cls in types):
+        odd = (it for it in items if type(it) is np.timedelta64 or not isinstance(it, SCALAR_TYPES))
+        raise _unstorable(next(odd, ""))
     float_types = {cls for cls in types if issubclass(cls, float | np.floating)}
     wanted = None if dtype is None else kind_of(dtype)
     try:
@@ -142,8 +148,8 @@ def _flatten(value: Any, dtype: DType | None) -> FlatList:
         raise _too_large(next(n for n in integers if not -(2**63) <= n < 2**63)) from None
 
 
-def refuse_rounded_ints(items: Any, floats: Array, splits: Array | None = None) -> None:
-    """Raise if float32 would change an int. `floats` has the same values, and `splits` any rows."""
+def refuse_rounded_ints(items: Any, floats: Array, record_of: RecordOf = None) -> None:
+    """Raise if float32 would change an int. `floats` has the same values."""
     for place in np.flatnonzero(np.abs(floats) >= EXACT_IN_FLOAT32).tolist():
         if isinstance(items[place], float | np.floating):
             continue
@@ -156,15 +162,8 @@ def refuse_rounded_ints(items: Any, floats: Array, splits: Array | None = None) 
             raise SchemaError(
                 f"holds the int {number} among floats, and float32 would change it. To keep it, "
                 f"{remedy}. To let it round, give the key the dtype 'float32'.",
-                record=None if splits is None else int(row_holding(splits, place)),
+                record=record_of(place) if record_of else None,
             )
-
-
-def _to_bytes(strings: list[Any]) -> list[bytes]:
-    try:
-        return [item.encode() if isinstance(item, str) else bytes(item) for item in strings]
-    except UnicodeEncodeError as error:
-        raise SchemaError(f"holds text that is not valid Unicode ({error.reason}).") from None
 
 
 def leaves(value: Any, depth: int = 0) -> list[Any]:
@@ -181,7 +180,10 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
         refuse_typed_pair(value)
         items = list(value)
     elif hasattr(value, "__array__") and not hasattr(value, "getbands"):
-        if _hides_nulls(value):
+        # NumPy would turn the ints of an Arrow or pandas array with nulls into floats.
+        is_series = hasattr(value, "isna") and value.ndim == 1
+        is_arrow = hasattr(value, "is_valid") and hasattr(value, "null_count")
+        if (is_series and has_null(set(map(type, value)))) or (is_arrow and value.null_count):
             raise _unstorable(None)
         array = to_array(value)
         if array.dtype.kind in "mMV":
@@ -194,19 +196,21 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
     return [leaf for item in items for leaf in leaves(item, depth + 1)]
 
 
-def _hides_nulls(array: Any) -> bool:
-    """Whether an Arrow or pandas array has nulls, for which NumPy would turn its ints to floats."""
-    if hasattr(array, "is_valid"):
-        return bool(getattr(array, "null_count", 0))
-    return hasattr(array, "isna") and array.ndim == 1 and any_null(array)
-
-
 def to_array(value: Any) -> Array:
     """The array behind another library's tensor."""
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SchemaError(f"cannot be made a NumPy array ({error}).") from None
+
+
+def to_even_array(value: Any) -> Array:
+    """Nested lists as an array. Strings stay objects, as dtype S drops trailing zero bytes."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise SchemaError("has rows of several lengths, which make no array.") from None
+    return np.array(value, object) if array.dtype.kind in "SUT" else array
 
 
 def _from_numbers(array: Array, dtype: DType | None) -> FlatList:
@@ -225,15 +229,16 @@ def _from_numbers(array: Array, dtype: DType | None) -> FlatList:
     return _INT, array.astype(np.int64, copy=False)
 
 
-def to_floats(array: Array, dtype: np.dtype[Any] = _FLOAT32) -> Array:
+def to_floats(array: Array, dtype: np.dtype[Any] = _FLOAT32, record_of: RecordOf = None) -> Array:
     """Round to a narrower float. A value that would become infinite is an error."""
     try:
         with np.errstate(over="raise", under="ignore", invalid="ignore"):
             return array.astype(dtype, copy=False)
     except FloatingPointError:
-        largest = np.abs(array[np.isfinite(array)]).max()
+        place = int(np.where(np.isfinite(array), np.abs(array), 0).argmax())
         raise SchemaError(
-            f"holds {largest:g}, which is too large for {dtype}. Use a RawFeature of 'float64'."
+            f"holds {array[place]:g}, which is too large for {dtype}. Use a RawFeature of float64.",
+            record=record_of(place) if record_of else None,
         ) from None
 
 
@@ -285,35 +290,22 @@ def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """The value as an array of this dtype. Floats may round; nothing else may change."""
     if is_masked(value):
         raise SchemaError("has masked values, which an array cannot store.")
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise SchemaError("has rows of several lengths, which make no array.") from None
-    if array.dtype == dtype:
+    if (array := to_even_array(value)).dtype == dtype:
         return array
     if not isinstance(value, np.ndarray) and dtype.kind in "iu" and array.dtype.kind in "fO":
         # Python integers past int64 come out as floats or objects.
         exact = np.array(value, object)
         if all(type(item) is int for item in exact.flat) and out_of_range(exact, dtype) is None:
             return exact.astype(dtype)
-    if (converted := _converted(array, dtype)) is None:
-        raise SchemaError(f"holds {array.dtype} values that {dtype.name} cannot hold exactly.")
-    return converted
-
-
-def _converted(array: Array, dtype: np.dtype[Any]) -> Array | None:
-    if array.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf"):
-        return None
-    try:
-        with np.errstate(over="raise", invalid="ignore"):
-            converted = array.astype(dtype)
-    except FloatingPointError:
-        return None
-    if dtype.kind in "fc":
-        # Float64 is chosen to keep numbers as they are, so an int must not round in it.
-        may_round = array.dtype.kind not in "iu" or dtype != _FLOAT64
-        if may_round or np.abs(converted).max(initial=0) < 2**53:
-            return converted
-        return converted if converted.tolist() == array.tolist() else None
-    is_exact = np.array_equal(converted, array) and out_of_range(array, dtype) is None
-    return converted if is_exact else None
+    if array.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf"):
+        with suppress(FloatingPointError), np.errstate(over="raise", invalid="ignore"):
+            cast = array.astype(dtype)
+            if dtype.kind not in "fc":
+                is_exact = np.array_equal(cast, array) and out_of_range(array, dtype) is None
+            elif array.dtype.kind in "iu" and dtype == _FLOAT64:  # It is chosen to keep them whole.
+                is_exact = np.abs(cast).max(initial=0) < 2**53 or cast.tolist() == array.tolist()
+            else:
+                is_exact = True
+            if is_exact:
+                return cast
+    raise SchemaError(f"holds {array.dtype} values that {dtype.name} cannot hold exactly.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...schema.dtypes import Array, Kind
 from ...schema.splits import splits_of
-from ..encode.assembly import (
+from ..encode.batch import (
     Fragment,
     concatenated,
     constant,
