@@ -160,7 +160,9 @@ def read_batches(
         transform: Maps each record, before records are stacked. It runs on the `threads`.
         batch_transform: Maps each batch, after any `transform`. It runs on the `threads` too.
         ragged: Keys whose length varies after a `transform`. A key has the same type in every
-            batch, which is otherwise settled by trying the transform on a few records.
+            batch, which is otherwise settled by trying the transform on a few records: an array
+            if they have one shape, a `Ragged` if only their lengths differ, and else objects. A
+            value that is passed on unchanged, if only at times, keeps its column's type.
         **options: Those of `read`.
 
     Returns:

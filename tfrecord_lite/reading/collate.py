@@ -442,12 +442,10 @@ def stack(items: list[Any]) -> Any:
         return _like(first, items)
     if not _is_array_like(first):
         return object_array(items)
-    arrays = list(map(_to_array, items))
-    if len({array.shape for array in arrays}) == 1:
-        return np.stack(arrays)
-    if len({(array.ndim, array.shape[1:]) for array in arrays}) == 1:
-        return _as_ragged("", max(arrays, key=len), np.int64, arrays)
-    return object_array(arrays)
+    with suppress(ValueError):  # Their shapes differ.
+        return np.stack(list(map(_to_array, items)))
+    layout: Any = _layout("", [(None, item) for item in items], None, is_ragged=True)
+    return layout(items)
 
 
 def _is_array_like(value: Any) -> bool:

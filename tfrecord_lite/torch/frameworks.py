@@ -99,7 +99,8 @@ def dataloader_asking_length(dataset: object) -> DataLoader[Any] | None:
 class AccelerateGuard:
     """Follows one loader through `Accelerator.prepare`, which is to return it as it is.
 
-    Accelerate expects a loader that it divides and pads itself, and ours is neither.
+    Accelerate expects a loader that it divides and pads itself. For ours, `dispatch_batches` and
+    `split_batches` do not apply, and `accumulate` forces no update at an epoch's end.
     """
 
     def __init__(self) -> None:

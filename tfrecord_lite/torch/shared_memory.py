@@ -18,7 +18,7 @@ import os
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import reduction
 from typing import Any
@@ -87,46 +87,28 @@ class Packer:
         arrays = [np.asarray(content.raw()) for content in contents]
         buffer, used = self._buffer, self._used
         self._buffer, self._used = None, _HEADER_BYTES
-        starts = _starts_in(buffer.view()[:used], arrays) if buffer else [0] * len(arrays)
-        elsewhere = [array for array, start in zip(arrays, starts, strict=True) if not start]
-        self._expected = used + _total_size(elsewhere)
+        # Where each array starts in the buffer, or 0 if it lies elsewhere.
+        origin = buffer.view().ctypes.data if buffer else 0
+        starts = [array.ctypes.data - origin for array in arrays]
+        starts = [start if 0 < start < used else 0 for start in starts]
+        sizes = [_aligned(len(array)) for array in arrays]
+        self._expected = used + sum(size for size, at in zip(sizes, starts, strict=True) if not at)
         if buffer is None or self._expected > buffer.size:
-            size = _HEADER_BYTES + _total_size(arrays)
-            buffer = self._pool.get(size) if size >= _MIN_SHARED_BYTES else None
-            used, starts = _HEADER_BYTES, [0] * len(arrays)
-            if buffer is None:
-                piped = np.zeros(size, np.uint8)
-                return PackedBatches(pickled, piped, _copy_in(piped, used, arrays, starts))
-        buffer.mark_sent()
-        return PackedBatches(pickled, buffer, _copy_in(buffer.view(), used, arrays, starts))
-
-
-def _total_size(arrays: Iterable[np.ndarray]) -> int:
-    return sum(_aligned(len(array)) for array in arrays)
+            used, starts, total = _HEADER_BYTES, [0] * len(arrays), _HEADER_BYTES + sum(sizes)
+            buffer = self._pool.get(total) if total >= _MIN_SHARED_BYTES else None
+        memory, byte_ranges = buffer.view() if buffer else np.zeros(total, np.uint8), []
+        for array, start, size in zip(arrays, starts, sizes, strict=True):
+            if not start:
+                start, used = used, used + size
+                memory[start : start + len(array)] = array
+            byte_ranges.append((start, start + len(array)))
+        if buffer:
+            buffer.mark_sent()
+        return PackedBatches(pickled, buffer or memory, byte_ranges)
 
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _starts_in(memory: np.ndarray, arrays: list[np.ndarray]) -> list[int]:
-    """Where each array starts in the memory, or 0 if it lies elsewhere."""
-    origin = memory.ctypes.data
-    starts = [array.ctypes.data - origin for array in arrays]
-    return [start if 0 < start < len(memory) else 0 for start in starts]
-
-
-def _copy_in(
-    memory: np.ndarray, used: int, arrays: list[np.ndarray], starts: list[int]
-) -> list[tuple[int, int]]:
-    """Append the arrays whose start is 0 to the memory, and return the byte ranges of all."""
-    byte_ranges = []
-    for array, start in zip(arrays, starts, strict=True):
-        if not start:
-            start, used = used, used + _aligned(len(array))
-            memory[start : start + len(array)] = array
-        byte_ranges.append((start, start + len(array)))
-    return byte_ranges
 
 
 def _unpack(

@@ -80,6 +80,7 @@ class _Responder(Dataset[Any]):
         # So their batches are sent one by one, and are not decoded into shared memory.
         calls_user_code = not self._collator.keeps_columns or self._collate_fn is not None
         can_share = not calls_user_code and reader.settings.threads == 1
+        # What a `collate_fn` returns may be anything, so torch sends it, by way of /dev/shm.
         send = list if self._collate_fn else packer.pack if packer else to_tensors
         places = reader.places(*share)
         try:
