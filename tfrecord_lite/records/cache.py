@@ -48,6 +48,8 @@ _THREADED_FILE_BYTES = 1 << 18
 # Remote files that add up to less than this many times the largest are fetched in parts.
 _FEW_FILES = 12
 _READ_AHEAD_BYTES = 64 << 20
+# Whatever is deleting copies may also delete one that has just been made again.
+_MAX_REMAKES = 3
 
 # The path and the size of each copy, by its key.
 _Found: TypeAlias = dict[str, tuple[str, int]]
@@ -141,7 +143,7 @@ class LocalCopies:
         on_damage: OnDamage,
         max_bytes: float = math.inf,
         is_shown: bool = False,
-    ) -> list[tuple[File, FileMap]]:
+    ) -> list[tuple[LocalCopy, FileMap]]:
         """A copy of each file with its map, from those that exist where possible.
 
         Raises:
@@ -297,15 +299,14 @@ class LocalCopy(LocalFile):
     def open_descriptor(self) -> int:
         if (folder := self._copies.folder) and not folder.is_held:  # This object was unpickled.
             folder.hold()
-        try:
-            return super().open_descriptor()
-        except (FileNotFoundError, PermissionError):  # Another user's may have replaced it.
-            if self._original is None:
-                raise
-        # Any damage was reported when the first copy was made.
-        ((copy, _),) = self._copies.make([self._original], lambda error: None)
-        assert isinstance(copy, LocalCopy)
-        self.path = copy.path
+        for _ in range(_MAX_REMAKES):
+            try:
+                return super().open_descriptor()
+            except (FileNotFoundError, PermissionError):  # Another user's may have replaced it.
+                if self._original is None:
+                    raise
+            # Any damage was reported when the first copy was made.
+            self.path = self._copies.make([self._original], lambda error: None)[0][0].path
         return super().open_descriptor()
 
     @property
