@@ -203,7 +203,8 @@ class _Target:
         read = list_reader(feature.dtype) if is_sparse else reader_for(column)
         if read is None or column.has_steps:
             raise UnusualRecordError
-        self._read, self._rows = read, np.empty(0, np.uint8)
+        self._read = read
+        self._rows: Array = np.empty(0, np.uint8)
         self.cells: list[Any] = []
         is_raw, is_fixed = type(feature) is features.RawFeature, type(column) is FixedLenColumn
         self._is_string = is_fixed and feature.dtype is bytes and not feature.shape

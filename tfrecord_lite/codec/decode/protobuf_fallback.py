@@ -77,7 +77,7 @@ def decode_with_fallback(
                 message = parse(bytes(records[record]), wants_lists, reject_other_messages)
             except (CorruptRecordError, SchemaError) as error:
                 raise placed(error, record=record) from error.__cause__
-            records[record] = message.SerializeToString()
+            records[record] = message.SerializeToString(deterministic=True)
         is_rewritten |= chosen
         buffer, payloads = pack(records)
     raise AssertionError("protobuf wrote a record in a form that the scanner does not read")
@@ -276,6 +276,6 @@ def _has_no_value(message: Any) -> bool:
 
 
 def _discards_fields(message: Any) -> bool:
-    size = message.ByteSize()
+    whole = message.SerializePartialToString()
     message.DiscardUnknownFields()
-    return bool(message.ByteSize() < size)
+    return len(message.SerializePartialToString()) < len(whole)

@@ -21,7 +21,7 @@ import numpy as np
 
 from ...errors import SchemaError, TFRecordError
 from ...schema import features
-from ...schema.dtypes import Array, DType, Kind, array_dtype, kind_of, object_array
+from ...schema.dtypes import Array, DType, Kind, kind_of, object_array
 from ..wire.fields import (
     BYTES_LIST_TAG,
     CONTEXT_TAG,
@@ -95,7 +95,7 @@ class RecordDecoder:
             for name, has_steps, key, read, column in self._plan:
                 start, end = maps[has_steps].get(key, _ABSENT)
                 if read is None or (value := read(data, start, end)) is None:
-                    table = table or _RecordTable(self._requested, data, *maps)
+                    table = table or _RecordTable(self._requested, data, maps)
                     (value,) = column.to_records(column.decode(table))
                 record[name] = value
             return record
@@ -292,7 +292,7 @@ def _steps_reader(feature: features.FixedLenSequenceFeature | features.RaggedFea
     """A reader of short FeatureLists in which every step has values."""
     dtype, kind = feature.dtype, kind_of(feature.dtype)
     field, proto = _LIST_FIELDS[kind], load_protobuf()
-    stored = {Kind.INT: _INT64, Kind.FLOAT: _FLOAT32}.get(kind, array_dtype(dtype))
+    stored: Any = {Kind.INT: _INT64, Kind.FLOAT: _FLOAT32}.get(kind, object)
 
     def read(data: bytes, start: int, end: int) -> Any:
         if not (0 < end - start <= _SHORT_STEPS_BYTES and proto.is_upb):
@@ -377,15 +377,15 @@ class _RecordTable(FeatureTable):
 
     size = 1
 
-    def __init__(self, requested: RequestedKeys, data: bytes, cells: Cells, lists: Cells) -> None:
-        self._requested, self._data, self._cells, self._list_cells = requested, data, cells, lists
+    def __init__(self, requested: RequestedKeys, data: bytes, maps: list[Cells]) -> None:
+        self._requested, self._data, self._maps = requested, data, maps
 
     @cached_property
     def buffer(self) -> Bytes:  # type: ignore[override]
         return np.frombuffer(self._data + bytes(PADDING), np.uint8)
 
     def lists(self, request: KeyRequest) -> Lists:
-        cell = self._cells.get(encode_key(request.key))
+        cell = self._maps[False].get(encode_key(request.key))
         start, end = cell or _ABSENT
         kind = request.kind if start < end else Kind.NONE if cell else Kind.ABSENT
         values: Any
@@ -398,7 +398,7 @@ class _RecordTable(FeatureTable):
         return Lists(np.array([kind], np.uint8), np.array([len(values)], np.int64), values)
 
     def cells(self, request: KeyRequest) -> Spans:
-        cells = self._list_cells if request.has_steps else self._cells
+        cells = self._maps[request.has_steps]
         return _to_spans([cells.get(encode_key(request.key), (0, ABSENT_LENGTH))])
 
     def missing(self, request: KeyRequest, record: int, advice: str) -> SchemaError:
