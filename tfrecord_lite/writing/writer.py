@@ -36,6 +36,10 @@ class Writer:
     that target. File objects and pipes are written directly, and left open. Threads may share a
     writer; processes need a target each.
 
+    New files keep the permissions of those they replace. A URL is written to the temporary folder
+    first, and needs the rights to list, read, write and delete in its folder. A mounted bucket must
+    be able to rename files; where it cannot, as with Mountpoint for S3, give the bucket's URL.
+
     Records hold floats as float32. Unless the schema says "float32", a key's floats are refused
     where that would ruin them: if all are whole numbers and one would change, as with ids, or if
     they are beyond 2**24 and a tenth lie closer together than float32 can tell, as with Unix times.
