@@ -1,6 +1,6 @@
 """The steps of episodes as `Records`, each of which is read from its own bytes alone.
 
-That takes a *step index*, which says where each step's *cells* lie (see `codec/steps`). One pass
+That takes a *step index*, which says where each step's *cells* lie (see `codec/steps.py`). One pass
 over the episodes makes it, and `cache_dir` keeps it.
 """
 
@@ -19,9 +19,16 @@ from typing import Any
 import numpy as np
 
 from ..codec.decode.decoder import Decoder
-from ..codec.steps.assembling import assemble
-from ..codec.steps.layout import PAD_SUFFIX, StepDecoder
-from ..codec.steps.locating import CELL, CellLocator, EpisodeCells, cells_per_episode, checksums
+from ..codec.steps import (
+    CELL,
+    PAD_SUFFIX,
+    CellLocator,
+    EpisodeCells,
+    StepDecoder,
+    assemble,
+    cells_per_episode,
+    checksums,
+)
 from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, quoted
