@@ -143,14 +143,10 @@ def run_conversion(
     target = Target(location, settings.storage_options)
     with ExitStack() as stack:
         downloads = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfrecord_lite-"))
-        if any(
-            isinstance(each, Opened)
-            for each in (source if isinstance(source, list | tuple) else [source])
-        ):
-            format, stored = (
-                TFRECORD,
-                open_stored(source, options.declared, options.names, settings),
-            )
+        listed = source if isinstance(source, list | tuple) else [source]
+        if any(isinstance(each, Opened) for each in listed):
+            format = TFRECORD
+            stored = open_stored(source, options.declared, options.names, settings)
         else:
             format, files = find_files(source, settings, downloads)
             stored = StoredSource(files, options.declared, options.names, origin=settings.origin)

@@ -263,9 +263,8 @@ class _Table:
         sizes = []
         for rows in self.spool.read(range(self.spool.splits[-1])):
             plain = rows.only(rows.columns.keys() - {_PAYLOAD, _NUMBER})
-            payloads = rows.columns[_PAYLOAD] + _payloads(
-                TableEncoder(), narrowed(plain, plain.columns)
-            )
+            others = _payloads(TableEncoder(), narrowed(plain, plain.columns))
+            payloads = rows.columns[_PAYLOAD] + others
             sizes.append(np.fromiter(map(len, payloads), np.int64) + FRAMING_BYTES)
         return np.concatenate(sizes)
 

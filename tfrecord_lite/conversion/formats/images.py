@@ -212,7 +212,7 @@ def _classes_of_other_splits(folder: str) -> set[str]:
         for inner in (os.listdir(split) if os.path.isdir(split) else ())
         if os.path.isdir(path := os.path.join(split, inner))
         and not is_ignored_folder(inner)
-        and any(map(_may_be_image, walk(path)))
+        and any(is_image_name(file) or _is_image(file) for file in walk(path))
     }
 
 
@@ -265,10 +265,6 @@ def _numbered(classes: list[str]) -> dict[str, int]:
     if len(set(numbers.values())) == len(classes):
         return numbers
     return {name: number for number, name in enumerate(classes)}
-
-
-def _may_be_image(path: str) -> bool:
-    return is_image_name(path) or _is_image(path)
 
 
 def _is_image(path: str) -> bool:
