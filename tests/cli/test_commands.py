@@ -279,7 +279,7 @@ def test_an_unforeseen_error_is_one_line_too(run, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("the back end\nbroke")
 
-    monkeypatch.setattr("tfrecord_lite.cli.checking.count_records", fail)
+    monkeypatch.setattr("tfrecord_lite.cli.commands.count_records", fail)
     assert run("count", "f", status=1) == "tfrecord-lite: RuntimeError: the back end\\nbroke\n"
 
 

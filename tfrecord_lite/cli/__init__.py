@@ -17,19 +17,19 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import TFRecordError, for_command, message_of, printable
-from . import checking, convert, head, inspect, preview, publish
+from . import commands, convert, head, inspect
 
 PROGRAM = "tfrecord-lite"
 COMMANDS = (
     inspect.COMMAND,
     head.COMMAND,
-    checking.COUNT,
+    commands.COUNT,
     convert.COMMAND,
-    preview.COMMAND,
-    checking.INDEX,
-    checking.VERIFY,
-    checking.REPAIR,
-    publish.COMMAND,
+    commands.PREVIEW,
+    commands.INDEX,
+    commands.VERIFY,
+    commands.REPAIR,
+    commands.WRITE_TFDS_METADATA,
 )
 _DESCRIPTION = """Look at, check and convert TFRecord files.
 
@@ -116,15 +116,15 @@ def _exit_on_sigterm() -> Iterator[None]:
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = _new_parser(_Parser, PROGRAM, _DESCRIPTION, inspect.EXAMPLES)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    commands = {}
+    parsers = {}
     for name, text, examples, add_arguments, run in COMMANDS:
         summary = text.partition("\n")[0]
-        commands[name] = _new_parser(subparsers.add_parser, name, text, examples, help=summary)
-        add_arguments(commands[name])
-        commands[name].set_defaults(run=run)
-    if arguments and arguments[0] in commands:
+        parsers[name] = _new_parser(subparsers.add_parser, name, text, examples, help=summary)
+        add_arguments(parsers[name])
+        parsers[name].set_defaults(run=run)
+    if arguments and arguments[0] in parsers:
         # Intermixed parsing allows options between the sources, but it does not support subparsers.
-        return commands[arguments[0]].parse_intermixed_args(arguments[1:])
+        return parsers[arguments[0]].parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)
 
 

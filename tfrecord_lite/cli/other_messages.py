@@ -9,6 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from ..proto import Example
 
 # Protobuf's wire types.
 _VARINT, _FIXED64, _DELIMITED, _GROUP, _FIXED32 = 0, 1, 2, 3, 5
@@ -31,10 +36,6 @@ _RANKING_LIST = {
 
 def parse_fields(data: bytes) -> Any:
     """The fields, each with `field_number`, `wire_type` and `data`. Empty if they do not parse."""
-    from google.protobuf.empty_pb2 import Empty
-    from google.protobuf.message import DecodeError
-    from google.protobuf.unknown_fields import UnknownFieldSet
-
     try:
         return UnknownFieldSet(Empty.FromString(data))
     except (DecodeError, RecursionError, ValueError):
@@ -43,32 +44,20 @@ def parse_fields(data: bytes) -> Any:
 
 def recognize(payload: bytes) -> dict[str, str] | None:
     """The type of the first record of a file, if it is a well-known one."""
-    fields = parse_fields(payload)
-    if any(
-        _is_delimited(field, 3) and field.data.startswith(b"brain.Event:") for field in fields
-    ):  # Writers begin each event file with this `file_version`.
+    fields = [(each.field_number, each.data) for each in parse_fields(payload)]
+    values = [(number, data) for number, data in fields if isinstance(data, bytes)]
+    # Writers begin each event file with this `file_version`.
+    if any(number == 3 and data.startswith(b"brain.Event:") for number, data in values):
         return _EVENT
     # The examples are field 1, and the context is field 2.
-    if len(fields) and all(_is_delimited(field, 1, 2) for field in fields):
-        return _RANKING_LIST if _are_examples([field.data for field in fields]) else None
-    return None
-
-
-def _is_delimited(field: Any, *numbers: int) -> bool:
-    return field.wire_type == _DELIMITED and field.field_number in numbers
-
-
-def _are_examples(payloads: list[bytes]) -> bool:
-    from google.protobuf.message import DecodeError
-
-    from ..proto import Example
-
+    if len(values) < len(fields) or any(number > 2 for number, _ in values):
+        return None
     try:
-        examples = list(map(Example.FromString, payloads))
+        maps = [Example.FromString(data).features.feature for _, data in values]
     except (DecodeError, RecursionError, ValueError):
-        return False
-    features = [feature for example in examples for feature in example.features.feature.values()]
-    return any(feature.WhichOneof("kind") for feature in features)
+        return None
+    has_kinds = any(feature.WhichOneof("kind") for each in maps for feature in each.values())
+    return _RANKING_LIST if has_kinds else None
 
 
 def nested_fields(data: bytes) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -27,7 +27,7 @@ from ..records.block_size import BlockSizer
 from ..records.blocks import Block, BlockCursor, Event
 from ..records.compression import compression_of, compression_ratio
 from ..records.stream import stream
-from ..schema.dtypes import KIND_NAMES, Array, Kind
+from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.schema import Schema
 from ..storage.files import File
 from ..tfds.description import FEATURES_NAME, Leaf
@@ -53,10 +53,10 @@ class Sample:
         records: How many records to read; None to choose by the dataset's size, or 0 for all.
     """
 
-    def __init__(
-        self, files: Sequence[File], settings: Settings, records: int | None = None
-    ) -> None:
+    def __init__(self, files: Sequence[File], settings: Settings, records: int | None) -> None:
         self.files, self.settings, self._requested = files, settings, records
+        sizes = [file.size for file in files]
+        self.size = None if None in sizes else sum(filter(None, sizes))
         self.records_seen = self.files_seen = self._whole_files = 0
         self.compressions: set[str] = set()
         self._stored_bytes = 0.0  # For compressed files, this is an estimate.
@@ -72,11 +72,9 @@ class Sample:
             return self.records_seen, True
         if all(file.known_count is not None for file in self.files):
             return sum(file.known_count or 0 for file in self.files), True
-        if not self._stored_bytes or any(file.size is None for file in self.files):
+        if not self._stored_bytes or self.size is None:
             return None, False
-        estimate = (
-            self.records_seen / self._stored_bytes * sum(file.size or 0 for file in self.files)
-        )
+        estimate = self.records_seen / self._stored_bytes * self.size
         return max(self.records_seen, int(float(f"{estimate:.3g}"))), False
 
     def events(self) -> Generator[Event]:
@@ -109,11 +107,10 @@ class Sample:
 
     def _plan(self) -> tuple[range, int, int]:
         """The numbers of the files to read, and the most records and bytes to read in all."""
-        numbers, sizes = range(len(self.files)), [file.size for file in self.files]
+        numbers = range(len(self.files))
         if self._requested == 0:
             return numbers, _UNLIMITED, _UNLIMITED
-        is_small = None not in sizes and sum(filter(None, sizes)) <= _SMALL_BYTES
-        if self._requested is None and is_small:
+        if self._requested is None and self.size is not None and self.size <= _SMALL_BYTES:
             return numbers, _UNLIMITED, _SAMPLE_BYTES
         records = self._requested or _SAMPLE_RECORDS
         evenly_spaced = numbers[:: -(-len(numbers) // min(_SAMPLE_FILES, records))]
@@ -122,32 +119,29 @@ class Sample:
 
 def summarize(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
     """What the sample holds, as JSON values, and a schema if the records are Examples."""
-    if has_examples := holds_examples(sample.files, sample.settings.framing):
-        detail = Detail.SUMMARY
-        with Reporter(sample.settings.on_error) as report:
+    framing, detail = sample.settings.framing, Detail.SUMMARY
+    statistics, schema, payload_bytes, message = Statistics(), None, None, None
+    with Reporter(sample.settings.on_error) as report:
+        if holds_examples(sample.files, framing):
             statistics = collect_statistics(
-                sample.events(),
-                sample.settings.framing,
-                detail=detail,
-                allow_mixed=True,
-                on_damage=report,
+                sample.events(), framing, detail=detail, allow_mixed=True, on_damage=report
             )
-        schema, payload_bytes, message = _suggested_schema(statistics), None, None
-    else:
-        statistics, schema = Statistics(), None
-        payload_bytes, message = _describe_payloads(sample)
+            schema = _suggested_schema(statistics)
+            payload = "SequenceExample" if statistics.feature_lists else "Example"
+        else:
+            payload = "other"
+            payload_bytes, message = _describe_payloads(report.without_errors(sample.events()))
     total, is_exact = sample.estimate_total()
-    sizes = [file.size for file in sample.files]
     summary = {
         "files": [file.name for file in sample.files],
-        "bytes": None if None in sizes else sum(filter(None, sizes)),
+        "bytes": sample.size,
         "compression": ", ".join(sorted(sample.compressions)),
         "records": total,
         "records_exact": is_exact,
         "sampled": not sample.is_complete,
         "records_seen": sample.records_seen,
         "files_seen": sample.files_seen,
-        "payload": _message_type(statistics) if has_examples else "other",
+        "payload": payload if statistics.records or schema is None else None,
         "payload_bytes": payload_bytes,
         "message": message,
         "features": {
@@ -163,35 +157,24 @@ def summarize(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
     return _with_tfds(summary, folder, storage_options), schema
 
 
-def _message_type(statistics: Statistics) -> str | None:
-    if statistics.feature_lists:
-        return "SequenceExample"
-    return "Example" if statistics.records else None
-
-
-def _describe_payloads(sample: Sample) -> tuple[list[int], dict[str, str] | None]:
+def _describe_payloads(blocks: Iterable[Block]) -> tuple[list[int], dict[str, str] | None]:
     """The range of their sizes, and the type of the first."""
     sizes: list[int] = []
     message = None
-    with Reporter(sample.settings.on_error) as report:
-        for block in filter(len, report.without_errors(sample.events())):
-            if not sizes:
-                message = recognize(block[:1].records()[0])
-            sizes += int(block.payloads.lengths.min()), int(block.payloads.lengths.max())
-            sizes = [min(sizes), max(sizes)]
+    for block in filter(len, blocks):
+        message = message if sizes else recognize(block[:1].records()[0])
+        sizes += block.payloads.lengths.tolist()
+        sizes = [min(sizes), max(sizes)]
     return sizes, message
 
 
 def _suggested_schema(statistics: Statistics) -> Schema:
     """The inferred schema, without the keys of mixed kinds, which no feature can read."""
     schema, mixed = statistics.schema(), statistics.mixed_keys()
-    groups = schema.features, schema.sequences
-    return Schema(
-        *(
-            {name: feature for name, feature in group.items() if name not in mixed}
-            for group in groups
-        )
-    )
+    for name in mixed:
+        schema.features.pop(name, None)
+        schema.sequences.pop(name, None)
+    return schema
 
 
 def _describe_key(statistics: Statistics, key: Key) -> dict[str, Any]:
@@ -227,18 +210,14 @@ def _describe_moments(moments: Moments | None) -> dict[str, Any]:
     described: dict[str, Any] = dict.fromkeys(
         ["mean", "std", "mean_by_position", "std_by_position"]
     )
-    if moments is not None:
-        pooled = moments.pooled()
-        (described["mean"],), (described["std"],) = _to_list(pooled.mean), _to_list(pooled.std)
-        if len(moments.counts) > 1:
-            described["mean_by_position"] = _to_list(moments.mean)
-            described["std_by_position"] = _to_list(moments.std)
+    if moments is None:
+        return described
+    for name in "mean", "std":
+        numbers = [*getattr(moments.pooled(), name), *getattr(moments, name)]
+        # JSON has no NaN.
+        described[name], *by_position = (None if math.isnan(n) else float(n) for n in numbers)
+        described[f"{name}_by_position"] = by_position if len(by_position) > 1 else None
     return described
-
-
-def _to_list(numbers: Array) -> list[float | None]:
-    """JSON has no NaN."""
-    return [None if math.isnan(number) else number for number in numbers.tolist()]
 
 
 def _describe_counts(counts: Counter[Any] | None) -> dict[str, int] | None:
@@ -271,19 +250,12 @@ def _with_tfds(
     summary: dict[str, Any], folder: TfdsFolder, storage_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """The summary with the splits, the declared shapes, the class names and the folder's schema."""
-    keys = summary["features"]
-    schema = _folder_schema(folder, keys, storage_options)
-    leaves = folder.leaves if schema else {}
-    features = {
-        name: key
-        | {
-            "declared": _declared(leaves[name], key) if name in leaves else None,
-            "class_names": folder.class_names.get(name),
-        }
-        for name, key in keys.items()
-    }
+    schema = _folder_schema(folder, summary["features"], storage_options)
+    for name, key in summary["features"].items():
+        leaf = folder.leaves.get(name) if schema else None
+        key["declared"] = _declared(leaf, key) if leaf and leaf.kind != "unknown" else None
+        key["class_names"] = folder.class_names.get(name)
     return summary | {
-        "features": features,
         "schema": schema or summary["schema"],
         "splits": folder.splits or None,
         "tfds_folder": folder.path if schema else None,
@@ -311,10 +283,8 @@ def _folder_schema(
         return None
 
 
-def _declared(leaf: Leaf, key: Mapping[str, Any]) -> dict[str, Any] | None:
+def _declared(leaf: Leaf, key: Mapping[str, Any]) -> dict[str, Any]:
     """A size that varies is its range, if the stored lengths tell that, and otherwise None."""
-    if leaf.kind == "unknown":
-        return None
     shape: list[Any] = [*leaf.lengths, *leaf.shape]
     # The stored list has one value for each element, or for each whole image or encoded tensor.
     is_plain = leaf.kind != "image" and leaf.encoding == "none"

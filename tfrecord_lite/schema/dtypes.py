@@ -6,6 +6,7 @@ A cast of a default value raises `SchemaError` if a number does not fit or a typ
 
 from __future__ import annotations
 
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any, TypeAlias
 
@@ -109,39 +110,18 @@ def object_array(items: list[Any]) -> Array:
 
 def to_default(value: object, dtype: DType) -> Array:
     """A user's default or fill value as an array. Raises if it is not a value of the dtype."""
-    array = _as_numbers(value, dtype) if isinstance(dtype, np.dtype) else _as_texts(value, dtype)
-    if array is None:
-        raise SchemaError(f"{value!r} is not a value of dtype {dtype_name(dtype)}.")
-    return array
-
-
-def _as_numbers(value: object, dtype: np.dtype[Any]) -> Array | None:
-    try:
-        given = np.asarray(value)
-    except ValueError:
-        return None
-    if dtype.kind in "fc":
-        fits = given.dtype.kind in "biuf" + dtype.kind
-    else:
-        fits = given.dtype.kind in "biu" and out_of_range(given, dtype) is None
-    try:
-        with np.errstate(over="raise"):
-            return given.astype(dtype) if fits or not given.size else None
-    except FloatingPointError:
-        return None
-
-
-def _as_texts(value: object, dtype: type[bytes] | type[str]) -> Array | None:
-    given = np.array(value, object)
-    if not all(isinstance(item, bytes | str) for item in given.flat):
-        return None
-    return object_array([_as_text_type(item, dtype) for item in given.flat]).reshape(given.shape)
-
-
-def _as_text_type(item: bytes | str, dtype: type[bytes] | type[str]) -> bytes | str:
-    try:
-        if dtype is bytes:
-            return item.encode() if isinstance(item, str) else bytes(item)
-        return item.decode() if isinstance(item, bytes) else str(item)
-    except UnicodeError:
-        raise SchemaError(f"{item!r} is not UTF-8 text.") from None
+    # Ragged lists and bad UTF-8 raise a ValueError.
+    with suppress(ValueError, FloatingPointError), np.errstate(over="raise"):
+        given = np.array(value, None if isinstance(dtype, np.dtype) else object)
+        if not isinstance(dtype, np.dtype):
+            if all(isinstance(item, bytes | str) for item in given.flat):
+                encoded = [it.encode() if isinstance(it, str) else bytes(it) for it in given.flat]
+                items: list[Any] = encoded if dtype is bytes else [it.decode() for it in encoded]
+                return object_array(items).reshape(given.shape)
+        elif not given.size or (
+            given.dtype.kind in "biuf" + dtype.kind
+            if dtype.kind in "fc"
+            else given.dtype.kind in "biu" and out_of_range(given, dtype) is None
+        ):
+            return given.astype(dtype)
+    raise SchemaError(f"{value!r} is not a value of dtype {dtype_name(dtype)}.")

@@ -72,16 +72,16 @@ class RawCodec(BlobCodec[RawFeature]):
         return object_array(arrays)
 
     def _to_array(self, data: Bytes, shape: Any) -> Array:
-        name = file_format(data.data)
+        name, dtype = file_format(data), self.feature.dtype
         # An array of bytes may be meant to hold a whole file, unless its samples are bytes too.
-        if name and (self.feature.dtype.itemsize > 1 or (name, *data[_WAV_BITS]) == ("WAV", 8)):
+        if name and (dtype.itemsize > 1 or (name, *data[_WAV_BITS]) == ("WAV", 8)):
             raise _whole_file(name)
         try:
-            if min(shape, default=0) >= -1:  # NumPy would take any negative size for -1.
+            if not shape or min(shape) >= -1:  # NumPy would take any negative size for -1.
                 return self._as_dtype(data.copy()).reshape(shape)
         except ValueError:
             pass
-        raise _whole_file(name) if name else _wrong_size(len(data), shape, self.feature.dtype)
+        raise _whole_file(name) if name else _wrong_size(len(data), shape, dtype)
 
     def _as_dtype(self, data: Bytes) -> Array:
         if (dtype := self.feature.dtype).kind == "b":  # NumPy assumes that a bool is 0 or 1.

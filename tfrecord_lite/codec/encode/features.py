@@ -281,7 +281,7 @@ def rules_for(name: str, feature: features.Feature | None, has_steps: bool) -> R
 
 def _stored_partition(
     partition: features.KeyedPartition, lengths: Offsets, counts: Any = None
-) -> tuple[Array, Offsets]:
+) -> tuple[Array, Any]:
     """What records with `counts` of these rows store under the key, and how many ints each.
 
     Without `counts`, the rows are those of one record.

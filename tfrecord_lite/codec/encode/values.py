@@ -288,6 +288,8 @@ def _unstorable(item: Any) -> SchemaError:
 
 def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """The value as an array of this dtype. Floats may round; nothing else may change."""
+    if type(value) is np.ndarray and value.dtype == dtype:
+        return value
     if is_masked(value):
         raise SchemaError("has masked values, which an array cannot store.")
     if (array := to_even_array(value)).dtype == dtype:
