@@ -98,6 +98,9 @@ def test_the_last_two_steps_share_what_is_left(tmp_path, options):
     shares = [batches(loader_of(paths, rank=rank, **options)) for rank in range(8)]
     assert [list(map(len, share)) for share in shares] == [[9, 9], [9, 8]] + [[8, 8]] * 6
     assert sorted(flat(flat(shares))) == list(range(131))
+    resumed = loader_of(paths, rank=0, **options)
+    resumed.set_epoch(0, skip_batches=1)
+    assert resumed.state_dict()["position"] == 66 and batches(resumed) == shares[0][1:]
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(7, 1), (2, 4)])

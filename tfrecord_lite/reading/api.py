@@ -36,7 +36,6 @@ from .collate import (
     empty,
     require_callable,
     to_keys,
-    with_origin,
 )
 from .options import CheckOptions, ReadOptions, Reporter, Settings, to_settings
 from .reader import Reader, decoded_blocks, in_batches
@@ -93,7 +92,8 @@ def read(
             implies `shuffle`.
         seed: The same seed gives the same order.
         epochs: The number of passes, or None to repeat for ever. By default 1.
-        limit: The most records in an epoch, taken after the shuffle and before `shard`.
+        limit: The most records in an epoch, taken after the shuffle and before `shard`. Under a
+            shuffle they differ in each epoch, so to hold records out, use `Dataset.random_split`.
         shard: `(index, count)`, to read one of `count` shares of the records.
         threads: The number of threads that decode. It does not change the result.
         progress: Whether to count the records on standard error.
@@ -118,22 +118,11 @@ def read(
     settings, opened = _prepare(source, options)
     require_callable("transform", transform)
     checked: Any = schema if is_message_class(schema) else _checked_schema(schema)
-    is_stored = is_inferred(checked) and not opened.parts
-    collator = None if is_stored else opened.collator(checked, settings, None, stack=False)
-
-    def records() -> Generator[Any]:
-        reader = Reader(opened.data, settings)
-        if collator is None and checked:
-            find_keys(reader.source, settings.framing, checked)
-        decoder: Any = collator.decoder if collator else SchemalessDecoder(checked)
-        with closing(reader.decoded(decoder)) as parts:
-            for part in parts:
-                if collator:
-                    yield from collator.records(part)
-                else:
-                    yield from with_origin(decoder.to_records(part), part)
-
-    return records() if transform is None else _transformed(records(), transform, settings.threads)
+    if is_inferred(checked) and not opened.parts:
+        records = _records(opened, settings, SchemalessDecoder(checked), checked)
+    else:
+        records = _records(opened, settings, opened.collator(checked, settings, None, stack=False))
+    return records if transform is None else _transformed(records, transform, settings.threads)
 
 
 def read_batches(
@@ -167,7 +156,8 @@ def read_batches(
 
     Returns:
         An iterator of dicts of columns. A column is an array, a `Ragged` or a `Sparse`, with one
-        row for each record.
+        row for each record. Arrays are writable and contiguous. They may be views of a few
+        megabytes that were decoded together, so copy a small one that you keep for long.
 
     Raises:
         FileNotFoundError: If the source has no files.
@@ -260,7 +250,7 @@ def read_records(source: AnySource, **options: Unpack[ReadOptions]) -> Iterator[
     settings, opened = _prepare(source, options)
     if options.get("origin"):
         raise ValueError("origin=True adds keys, and payloads have none: use read")
-    return _records(opened, PayloadDecoder(), settings)
+    return _records(opened, replace(settings, origin=False), PayloadDecoder())
 
 
 def count_records(
@@ -360,7 +350,7 @@ def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) ->
     """
     settings, opened = _prepare(filename, {})
     decoder = SchemalessDecoder(name_filter(names), wants_lists=False)
-    records = _records(opened, decoder, settings)
+    records = _records(opened, replace(settings, origin=False), decoder)
     return ({key: value for key, value in record.items() if len(value)} for record in records)
 
 
@@ -387,11 +377,19 @@ def _left_in_place(opened: OpenSource) -> Any:
     return peeking([file for file in files if file.access != "once"])
 
 
-def _records(opened: OpenSource, decoder: Any, settings: Settings) -> Generator[Any]:
-    """The records as this decoder alone gives them, whatever a Dataset would make of them."""
-    with closing(Reader(opened.data, replace(settings, origin=False)).decoded(decoder)) as parts:
+def _records(
+    opened: OpenSource, settings: Settings, maker: Any, keys: Any = None
+) -> Generator[Any]:
+    """The records that a collator or a decoder makes. The `keys` must occur in the source."""
+    reader, collator = (
+        Reader(opened.data, settings),
+        maker if isinstance(maker, Collator) else Collator(maker),
+    )
+    if keys:
+        find_keys(reader.source, settings.framing, keys)
+    with closing(reader.decoded(collator.decoder)) as parts:
         for part in parts:
-            yield from decoder.to_records(part)
+            yield from collator.records(part)
 
 
 def _transformed(records: Generator[Any], transform: Transform, threads: int) -> Iterator[Any]:

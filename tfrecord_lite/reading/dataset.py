@@ -41,9 +41,9 @@ _FEW_RECORDS = 4
 class Dataset(Opened):
     """Random access to the records of any number of files.
 
-    `d[i]` is a record; `d[slice]`, `d[indices]` and `d[mask]` are batches. It holds no open file,
-    and serves as a map-style dataset: `DataLoader(d, collate_fn=d.collate)`. It can be pickled for
-    worker processes, but not for storage.
+    `d[i]` is a record; `d[slice]`, `d[indices]` and `d[mask]` are batches. It keeps 12 bytes for
+    each record and no open file, and serves as a map-style dataset: `DataLoader(d,
+    collate_fn=d.collate)`. It can be pickled for worker processes, but not for storage.
 
     Args:
         source: As for `read`. Datasets in a list need the same schema and transform.
@@ -57,7 +57,8 @@ class Dataset(Opened):
         sample: As for `read_batches`.
         ragged: As for `read_batches`.
         **options: Those of `read` from `compression` to `origin`. With `on_error`, all checksums
-            are checked at the start, and damaged records get no number.
+            are checked at the start, and damaged records get no number. A payload that has valid
+            checksums but does not parse still raises when it is read.
 
     Raises:
         FileNotFoundError: If the source has no files.

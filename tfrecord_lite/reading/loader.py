@@ -56,7 +56,8 @@ class Loader:
 
     Compressed and remote files are copied to plain local files first, if they fit in
     `max_cache_bytes`. Larger ones are streamed: they are then shuffled within windows, and resume
-    in mid-epoch only with the same ranks, workers and batch size.
+    in mid-epoch only with the same ranks, workers and batch size, by reading the epoch's earlier
+    records again. Unless `steps_per_epoch` is given, they may first be read through to count them.
 
     Args:
         source: As for `read`. A `Dataset`, such as a subset, brings its schema and transform.
@@ -82,7 +83,8 @@ class Loader:
             where the last one stopped, and no record comes again before all have come. Streamed
             files need no counting then, and the promise holds within each stream.
         group_by_length: A key: a list, a string, or a whole number that states the length. Records
-            of like length share a batch. The key is read once, when the loader is made.
+            are sorted by it in windows of 50 batches, which are then shuffled. The key is read
+            once, when the loader is made. In a mixture, each batch is then of one source.
         stack: With False, a batch is a list of records.
         ragged: As for `read_batches`.
         sample: As for `read_batches`.
@@ -203,6 +205,7 @@ class Loader:
         if skip_batches is None:
             return place.set_epoch(epoch)
         start = plan.start_of(epoch, place.present.start)
+        self._reader.prepare(start, self._workers)  # The last steps depend on the count.
         position = plan.schedule(start).position_after(whole_number("skip_batches", skip_batches))
         place.move_to(start._replace(position=position))
 

@@ -51,7 +51,8 @@ class TFRecordDataset(IterableDataset[Any]):
 
     Each record goes to one worker of one rank, and uneven records need no `collate_fn`. Loops over
     the DataLoader move from epoch to epoch as those over a `Loader` do. It cannot resume in
-    mid-epoch, and `on_error` runs in the workers.
+    mid-epoch. If the DataLoader does the batching, each worker ends on a short batch of its own.
+    `on_error` runs in the workers, and an error from one keeps only its class and its message.
 
     Args:
         source: As for `TFRecordLoader`, and so are the arguments that are not listed here.
@@ -358,13 +359,11 @@ def _datasets_in(dataset: object, depth: int = 4) -> list[TFRecordDataset]:
     """The dataset itself, or those that it wraps, as a `ChainDataset` does."""
     if isinstance(dataset, TFRecordDataset):
         return [dataset]
-    if isinstance(dataset, IterableDataset):
-        dataset = vars(dataset)
-    inner = dataset.values() if isinstance(dataset, dict) else dataset
-    if not (depth and isinstance(dataset, dict | list | tuple)):
+    inner = vars(dataset) if isinstance(dataset, IterableDataset) else dataset
+    if not (depth and isinstance(inner, dict | list | tuple)):
         return []
-    found = [each for item in inner for each in _datasets_in(item, depth - 1)]  # type: ignore[attr-defined]
-    return list(dict.fromkeys(found))
+    items = inner.values() if isinstance(inner, dict) else inner
+    return list(dict.fromkeys(each for item in items for each in _datasets_in(item, depth - 1)))
 
 
 class _Reporting(_BaseDataLoaderIter):
