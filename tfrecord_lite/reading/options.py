@@ -215,6 +215,6 @@ class Reporter:
             warnings.warn(
                 f"{printable(str(path))}: skipped {plural(len(errors), 'damaged record')}"
                 f"{'' if is_exact else ' or more'} ({plural(size, 'byte')}). The first is record "
-                f"{first.record}, at byte {first.offset}: {first.args[0]}",
+                f"{first.record}, at byte {first.offset}: " + first.args[0],  # `+` keeps its hints.
                 stacklevel=2,
             )
