@@ -14,8 +14,7 @@ from .codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from .errors import CorruptRecordError
 from .progress import Progress
 from .reading.options import ScanOptions, Settings, to_settings
-from .records.block_size import SCAN_BLOCK_BYTES, BlockSizer
-from .records.blocks import Block
+from .records.blocks import SCAN_BLOCK_BYTES, Block, BlockSizer
 from .records.frame_reader import raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
 from .records.sources import Source

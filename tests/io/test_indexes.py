@@ -9,7 +9,7 @@ from support import wire
 from support.record_files import PACKERS, write_parts
 
 import tfrecord_lite as tfr
-from tfrecord_lite.records import file_map, index
+from tfrecord_lite.records import frame_reader, index
 
 PAYLOADS = [b"x" * (number % 7) for number in range(200)]
 
@@ -27,13 +27,13 @@ def path(tmp_path):
 @pytest.fixture
 def scanned(monkeypatch):
     """The files that are mapped by reading them through."""
-    names, walk_frames = [], file_map.walk_frames
+    names, walk_frames = [], frame_reader.walk_frames
 
     def spy(file, *arguments):
         names.append(file.name)
         return walk_frames(file, *arguments)
 
-    monkeypatch.setattr(file_map, "walk_frames", spy)
+    monkeypatch.setattr(frame_reader, "walk_frames", spy)
     return names
 
 

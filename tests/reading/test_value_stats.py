@@ -10,7 +10,7 @@ from tfrecord_lite.inference.statistics import Statistics, collect_statistics
 from tfrecord_lite.inference.values import Detail
 from tfrecord_lite.reading.options import Settings
 from tfrecord_lite.reading.reader import Reader
-from tfrecord_lite.records.block_size import BlockSizer
+from tfrecord_lite.records.blocks import BlockSizer
 
 
 def measure(payloads, per_block=7, key=("x", False)):

@@ -23,8 +23,7 @@ from ..inference.statistics import Key, Statistics, collect_statistics
 from ..inference.values import Content, Detail, Moments, ValueStats, content_of
 from ..progress import Progress
 from ..reading.options import Reporter, Settings
-from ..records.block_size import BlockSizer
-from ..records.blocks import Block, BlockCursor, Event
+from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.compression import compression_of, compression_ratio
 from ..records.stream import stream
 from ..schema.dtypes import KIND_NAMES, Kind

@@ -32,12 +32,10 @@ from ..inference.statistics import Statistics, collect_statistics
 from ..inference.values import Detail
 from ..reading.options import Reporter, Settings
 from ..reading.reader import Reader, decoded_blocks
-from ..records.block_size import BlockSizer
-from ..records.blocks import Block, BlockCursor, Event
+from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.compression import compression_of
 from ..records.decoding import with_partitions
-from ..records.file_map import map_file
-from ..records.frame_reader import WHOLE_FILE, ByteRange, Framing
+from ..records.frame_reader import WHOLE_FILE, ByteRange, Framing, map_file
 from ..records.numbered import Records
 from ..records.stream import stream
 from ..schema.dtypes import Array

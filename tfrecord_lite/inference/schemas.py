@@ -21,8 +21,7 @@ from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.encode.values import leaves
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
-from ..records.block_size import BlockSizer
-from ..records.blocks import Block, BlockCursor, Event
+from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.decoding import decode_valid
 from ..records.frame_reader import Framing
 from ..records.numbered import Records

@@ -23,8 +23,7 @@ from ..inference.schemas import (
 )
 from ..inference.statistics import collect_statistics
 from ..progress import Progress
-from ..records.block_size import SCAN_BLOCK_BYTES, BlockSizer
-from ..records.blocks import BlockCursor
+from ..records.blocks import SCAN_BLOCK_BYTES, BlockCursor, BlockSizer
 from ..records.numbered import Records
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import peeking

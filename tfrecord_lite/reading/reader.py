@@ -24,8 +24,7 @@ from ..order.division import UNCOUNTED, RecordRange, Schedule, Share, bundles
 from ..order.epochs import EpochPlan, Start, StreamPlan
 from ..order.shuffling import Purpose, file_order, generator
 from ..progress import Progress
-from ..records.block_size import BLOCK_RECORDS, BlockSizer
-from ..records.blocks import Block, BlockCursor, Event
+from ..records.blocks import BLOCK_RECORDS, Block, BlockCursor, BlockSizer, Event
 from ..records.decoding import decode_events, sizer_for
 from ..records.numbered import Records
 from ..records.opening import count_files, open_records, records_if_they_fit, stored_count

@@ -31,9 +31,16 @@ from ..storage.read_ahead import read_ahead
 from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
 from ..storage.work_folder import WorkFolder, random_key, sweep
 from .blocks import Block
-from .file_map import FileMap, for_mapping, map_by_reading, map_file
-from .frame_reader import Framing, OnDamage, frames_of, raise_damage
-from .index import index_ends
+from .frame_reader import (
+    Framing,
+    OnDamage,
+    for_mapping,
+    frames_of,
+    map_by_reading,
+    map_file,
+    raise_damage,
+)
+from .index import FileMap, index_ends
 
 MAX_CACHE_BYTES = 2**31
 

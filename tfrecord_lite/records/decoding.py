@@ -29,8 +29,7 @@ from ..errors import CorruptRecordError, SchemaError, TFRecordError
 from ..schema.dtypes import Array, object_array
 from ..schema.splits import splits_of
 from ..storage.parallel import ordered_map
-from .block_size import BLOCK_BYTES, BlockSizer
-from .blocks import Block, Event, join_small_blocks
+from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, join_small_blocks
 from .frame_reader import Framing
 
 ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP = "origin:path", "origin:record", "origin:step"

@@ -8,28 +8,31 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..codec.wire import frames
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Spans
 from ..errors import CorruptRecordError, Message, message_of, option_hint, plural
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
+from ..schema.dtypes import Array
 from ..storage.files import File, Readable
 from .bad_headers import HEAD_BYTES, describe_other_format, skip_to_next_frame
-from .block_size import SCAN_BLOCK_BYTES, BlockSizer
-from .blocks import Block
+from .blocks import SCAN_BLOCK_BYTES, Block, BlockSizer
 from .compression import open_buffer
-from .index import records_promised_past
+from .index import FileMap, map_without_reading, records_promised_past
 from .read_buffer import ReadBuffer
 
 # After damage, frames are taken a few at a time at first, in case more follows.
 _SMALL_READ_BYTES = 1 << 11
 # Searching inside bad payloads checks their bytes again, but never more often than this on average.
 _MAX_RECHECKS = 4
+# A map keeps each frame's size in 32 bits.
+_LONGEST_PAYLOAD = 2**32 - 1 - FRAMING_BYTES
 _SALVAGE_ADVICE = Message(
     "Save the valid records with ",
     option_hint("on_error", "skip", "{} or "),
@@ -85,6 +88,62 @@ def frames_of(block: Block) -> memoryview:
     """The bytes of a block from `read_frames`, whose frames lie end to end."""
     start, end = block.payloads.starts[0] - HEADER_BYTES, block.payloads[-1:].ends[0]
     return block.buffer.data[start : end + frames.CHECKSUM_BYTES]
+
+
+def for_mapping(framing: Framing) -> Framing:
+    """Payloads are checked ahead of reading only where the damaged ones are to be left out."""
+    return replace(framing, checks_payloads=framing.recovers and framing.checks_payloads)
+
+
+def map_file(file: File, framing: Framing, on_damage: OnDamage) -> FileMap:
+    """A plain file's map. Payloads are read only if `framing` asks for them to be checked."""
+    found = None if framing.checks_payloads else map_without_reading(file, framing.max_record_bytes)
+    return found or map_by_reading(file, replace(framing, compression=""), on_damage)
+
+
+def map_by_reading(
+    file: File,
+    framing: Framing,
+    on_damage: OnDamage,
+    on_block: Callable[[Block], object] = lambda block: None,
+) -> FileMap:
+    """Map a file by reading it through. `on_block` is given its valid frames on the way."""
+    offsets, sizes, gaps = GrowingArray(np.int64), GrowingArray(np.uint32), []
+
+    def note(error: CorruptRecordError) -> None:
+        gaps.append(error.record or 0)
+        on_damage(error)
+
+    framing = replace(framing, max_record_bytes=min(framing.max_record_bytes, _LONGEST_PAYLOAD))
+    for block in walk_frames(file, framing, note):
+        offsets.extend(block.offsets)
+        sizes.extend(block.frame_sizes)
+        if not framing.compression:
+            file.remember(int(block.offsets[0]), frames_of(block))
+        on_block(block)
+    count = len(sizes.array()) + len(gaps)
+    numbers = np.delete(np.arange(count, dtype=np.uint32), gaps) if gaps else None
+    return FileMap(offsets.array(), sizes.array(), numbers)
+
+
+class GrowingArray:
+    """An array that grows in place. Joining a list of parts would hold everything twice."""
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        # The first part is copied only once there is a second.
+        self._first, self._bytes = np.empty(0, dtype), bytearray()
+
+    def extend(self, values: Array) -> None:
+        values = np.ascontiguousarray(values, self._first.dtype)
+        if not (len(self._first) or self._bytes):
+            self._first = values
+        else:
+            self._bytes += self._first.data
+            self._bytes += values.data
+            self._first = np.empty(0, values.dtype)
+
+    def array(self) -> Array:
+        return np.frombuffer(self._bytes, self._first.dtype) if self._bytes else self._first
 
 
 def read_frames(

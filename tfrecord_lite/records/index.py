@@ -1,20 +1,28 @@
-"""Index files: one `offset size` line per frame, as DALI and the `tfrecord` package have them."""
+"""Where a file's frames lie, found without reading it through: from an index, or from headers.
+
+An index file has one `offset size` line per frame, as DALI and the `tfrecord` package have them.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, valid_length
+from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES, valid_length
 from ..codec.wire.spans import Offsets
 from ..errors import printable
+from ..schema.dtypes import Array
 from ..storage.files import File, read_fully
+from ..storage.local import LocalFile, read_at
 from .compression import compression_of, gzip_trailer_size
 
 INDEX_SUFFIX = ".idx"
+# Past this frame size, reading only the headers beats reading the file through.
+_LARGE_FRAME = 1 << 15
 _CHUNK_BYTES = 1 << 20
 _LONGEST_LINE = 64
 _SPOT_CHECKS = 64
@@ -22,6 +30,53 @@ _SPOT_CHECKS = 64
 _REMOTE_CHECK_BYTES = 1 << 10
 
 _last_offsets = WeakKeyDictionary[File, int]()
+
+
+class FileMap(NamedTuple):
+    """One file's frames. `numbers` is None unless damage has left gaps in their numbering."""
+
+    offsets: Array
+    sizes: Array
+    numbers: Array | None = None
+
+
+def map_without_reading(
+    file: File, max_record_bytes: int, index: File | None = None
+) -> FileMap | None:
+    """A plain file's map from an index or its headers. If anything is wrong, reading tells what."""
+    indexes = [index] if index else indexes_beside(file)
+    bounds = next((b for each in indexes if (b := valid_bounds(file, each, "")) is not None), None)
+    if bounds is None and isinstance(file, LocalFile):
+        bounds = _hop_large_frames(file)
+    if bounds is None or len(bounds) - 1 < (file.records or 0):
+        return None
+    sizes = np.empty(len(bounds) - 1, np.uint32)
+    np.subtract(bounds[1:], bounds[:-1], out=sizes, casting="unsafe")
+    if int(sizes.max(initial=0)) > max_record_bytes + FRAMING_BYTES:
+        return None
+    if file.access == "local":  # It was not read through, so a few stored checksums stand for it.
+        starts = bounds[_spot_checks(len(sizes)) + 1] - CHECKSUM_BYTES
+        data = read_pieces(file, starts, CHECKSUM_BYTES)
+        for number, start in enumerate(starts.tolist()):
+            file.remember(start, data[number * CHECKSUM_BYTES : (number + 1) * CHECKSUM_BYTES])
+    return FileMap(bounds[:-1], sizes)
+
+
+def _hop_large_frames(file: LocalFile) -> Array | None:
+    """The frames' bounds by reading headers alone; None if they are small or anything is wrong."""
+    bounds, size = [0], file.size or 0
+    with file.open() as stream:
+        descriptor = stream.file.fileno()
+        while bounds[-1] < size:
+            length = valid_length(read_at(descriptor, HEADER_BYTES, bounds[-1]))
+            if length is None or bounds[-1] < _LARGE_FRAME * (len(bounds) - 2):
+                return None
+            bounds.append(bounds[-1] + length + FRAMING_BYTES)
+        file.require_unchanged(descriptor)
+    count = len(bounds) - 1
+    if not count or bounds[-1] != size or records_promised_past(file, count, bounds[-2], size):
+        return None
+    return np.array(bounds, np.int64)
 
 
 def index_names(base_name: str) -> list[str]:
@@ -84,14 +139,14 @@ def valid_bounds(file: File, index: File, compression: str) -> Offsets | None:
     return bounds if is_gzip and gzip_trailer_size(file) == bounds[-1] % 2**32 else None
 
 
-def spot_checks(count: int) -> Offsets:
+def _spot_checks(count: int) -> Offsets:
     """The numbers of a few records, spread evenly over a file of `count`."""
     return np.linspace(0, count - 1, min(count, _SPOT_CHECKS), dtype=np.int64)
 
 
 def _headers_agree(file: File, bounds: Offsets) -> bool:
     """Look at a few headers. Reading checks every other, so a wrong line gives no wrong record."""
-    spots = spot_checks(len(bounds) - 1)
+    spots = _spot_checks(len(bounds) - 1)
     if file.access == "remote" and len(spots):
         # In the middle, where a frame's offset depends on the most others being right.
         spots = np.arange((len(bounds) - 1) // 2, len(bounds) - 1)[:_SPOT_CHECKS]

@@ -30,8 +30,7 @@ from ..schema.splits import lengths_of
 from ..storage.files import File
 from ..storage.local import LocalFile, LocalStream
 from ..storage.ranges import any_uncached
-from .block_size import BlockSizer
-from .blocks import Block, Origins
+from .blocks import Block, BlockSizer, Origins
 from .frame_reader import WHOLE_FILE, ByteRange, Framing
 
 # A file that starts with a smaller record is not tried.

@@ -26,10 +26,10 @@ from ..schema.splits import row_holding, splits_of
 from ..storage.files import File, RecordSlice
 from ..storage.parallel import ordered_map
 from ..storage.ranges import read_spans
-from .block_size import BlockSizer
-from .blocks import Block, Event, Origins, in_order, merge
+from .blocks import Block, BlockSizer, Event, Origins, in_order, merge
 from .cache import LocalCopy
-from .file_map import FileMap, GrowingArray
+from .frame_reader import GrowingArray
+from .index import FileMap
 from .large import read_large_at
 
 # Each record of a remote file may take a request, so a larger block would delay the first batch.

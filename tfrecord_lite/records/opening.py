@@ -15,9 +15,8 @@ from ..storage.read_ahead import look_then_read
 from .blocks import Block
 from .cache import Cache, LocalCopies, TooLargeError
 from .compression import compression_of, compression_ratio, gzip_trailer_size
-from .file_map import FileMap, for_mapping, map_by_reading, map_without_reading
-from .frame_reader import Framing, OnDamage, walk_frames
-from .index import index_ends, indexes_beside, valid_bounds
+from .frame_reader import Framing, OnDamage, for_mapping, map_by_reading, walk_frames
+from .index import FileMap, index_ends, indexes_beside, map_without_reading, valid_bounds
 from .numbered import FileRecords, Records
 
 _MAPPING_ADVICE = (
@@ -60,9 +59,10 @@ def records_if_they_fit(
     for error in damage:
         on_damage(error)
     plain = [file for file, copied in zip(files, is_copied, strict=True) if not copied]
+    limit = framing.max_record_bytes
     headers_only = replace(framing, compression="", checks_payloads=False)
     looks = look_then_read(
-        plain, lambda n: map_without_reading(plain[n], headers_only), lambda found: found is None
+        plain, lambda n: map_without_reading(plain[n], limit), lambda found: found is None
     )
     with closing(looks):
         maps = ((f, found or map_by_reading(f, headers_only, on_damage)) for f, found in looks)
@@ -120,7 +120,8 @@ def open_records(
         if not file.is_picklable or (copies_remote and file.access != "local"):
             return False
         # An index that fits shows the file to be plain, which saves a request to sniff it.
-        found = framing.compression in ("auto", "") and map_without_reading(file, in_place, index)
+        may_be_spared = framing.compression in ("auto", "") and not in_place.checks_payloads
+        found = may_be_spared and map_without_reading(file, framing.max_record_bytes, index)
         is_plain = found or not compression_of(file, framing.compression)
         return bool(is_plain) and file.serves_ranges() and (found or True)
 

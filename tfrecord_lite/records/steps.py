@@ -37,12 +37,10 @@ from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
 from ..storage.parallel import ordered_map
 from ..storage.ranges import read_spans
-from .block_size import BlockSizer
-from .blocks import Block, Event, Origins, in_order
+from .blocks import Block, BlockSizer, Event, Origins, in_order
 from .cache import Cache
 from .decoding import decode_events
-from .file_map import GrowingArray
-from .frame_reader import Framing
+from .frame_reader import Framing, GrowingArray
 from .index import read_pieces
 from .numbered import Records
 

@@ -18,8 +18,7 @@ from ..order.shuffling import permutation
 from ..order.streams import RecordRange
 from ..storage.files import File
 from ..storage.read_ahead import read_ahead
-from .block_size import BlockSizer
-from .blocks import Block, BlockCursor, BlockJoiner, Event
+from .blocks import Block, BlockCursor, BlockJoiner, BlockSizer, Event
 from .frame_reader import WHOLE_FILE, ByteRange, Framing, read_frames
 from .index import index_ends
 from .large import can_read_large, read_large_in_order

@@ -17,7 +17,7 @@ from ..codec.encode.values import BYTES_TYPES
 from ..codec.wire.frames import frame
 from ..codec.wire.spans import Bytes, Offsets
 from ..errors import SchemaError
-from ..records.block_size import keep_freed_memory
+from ..records.blocks import keep_freed_memory
 from ..records.compression import to_compression
 from ..records.names import compression_by_name
 from ..schema.features import Feature

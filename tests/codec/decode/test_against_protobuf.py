@@ -18,7 +18,7 @@ import tfrecord_lite as tfr
 from tfrecord_lite.codec.decode import protobuf_fallback
 from tfrecord_lite.proto import SequenceExample
 from tfrecord_lite.records import blocks
-from tfrecord_lite.records.block_size import BlockSizer
+from tfrecord_lite.records.blocks import BlockSizer
 
 # The bytes of a block, the bytes of a read, and whether the file is compressed.
 CUTS = st.tuples(
