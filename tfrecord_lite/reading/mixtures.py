@@ -6,64 +6,28 @@ source says, and batches are stacked from single records.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..codec.decode.decoder import Decoded, Decoder, concatenate
+from ..codec.decode.decoder import Decoded, Decoder
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import SchemaError, TFRecordError, listing, quoted
-from ..inference.schemas import FilesOrRecords
-from ..records.frame_reader import Framing
 from ..schema.dtypes import Array, object_array
 from ..schema.ragged import Ragged, Sparse
-from .collate import Collator, EmptyColumn, Transform, Trial, leaves, sample_of, with_origin
-
-# A source's records, their decoder, and its own transform.
-Part = tuple[FilesOrRecords, Decoder, Transform | None]
+from .collate import Collator, EmptyColumn, Trial, leaves, with_origin
 
 
-def mix(
-    parts: Sequence[Part],
-    part_of_file: Array | None,
-    transform: Transform | None,
-    framing: Framing,
-    *,
-    numbers: Sequence[int] | None = None,
-    origin: bool = False,
-    **options: Any,
+def mixed(
+    sources: list[Collator], places: Sequence[int], source_of_file: Array, **options: Any
 ) -> Collator:
-    """The collator for the records of all the parts. Decode them with its `decoder`.
-
-    Args:
-        parts: One source, or several.
-        part_of_file: The part that each file of their concatenation belongs to.
-        transform: Applies after each part's own.
-        framing: How to read a sample of each part.
-        numbers: The place of each part in the user's list, for errors.
-        origin: Whether the records will have their origins.
-        **options: Those of `Collator`.
-
-    Raises:
-        SchemaError: If the parts give different columns, after all transforms.
-    """
-    _, decoder, own = parts[0]
-    if all(decoder.is_like(other) and own == others for _, other, others in parts[1:]):
-        is_tried = (own is not None or transform is not None) and options.get("stack", True)
-        found = [sample_of(part[0], decoder, framing, origin) for part in parts[:8] if is_tried]
-        sample = concatenate(samples) if (samples := list(filter(None, found))) else None
-        return Collator(decoder, own, transform, sample=sample, **options)
-    collators = [
-        Collator(decoder, own, transform, sample=sample_of(source, decoder, framing, origin))
-        for source, decoder, own in parts
-    ]
-    _require_same_columns(dict(zip(numbers or range(len(parts)), collators, strict=True)))
-    assert part_of_file is not None
-    decoder = _MixtureDecoder([part[1] for part in parts], part_of_file)
-    return _MixtureCollator(decoder, collators, **options)
+    """One collator for sources that have their own. Errors name them by their `places`."""
+    _require_same_columns(sources, places)
+    decoder = _MixtureDecoder([each.decoder for each in sources], source_of_file)
+    return _MixtureCollator(decoder, sources, **options)
 
 
 class _MixtureDecoder(Decoder):
@@ -136,9 +100,10 @@ class _MixtureCollator(Collator):
         return columns
 
 
-def _require_same_columns(sources: Mapping[int, Collator]) -> None:
-    """Compare a record of each source, by its place in the user's list."""
-    found = [(n, _describe(each, *t)) for n, each in sources.items() for t in each.trials()[:1]]
+def _require_same_columns(sources: list[Collator], places: Sequence[int]) -> None:
+    """Compare a record of each source."""
+    numbered = zip(places, sources, strict=True)
+    found = [(n, _describe(each, *t)) for n, each in numbered for t in each.trials()[:1]]
     remedy = "Give them one schema, or make each a Dataset whose transform gives the same columns."
     for number, columns in found[1:]:
         first, expected = found[0]

@@ -157,10 +157,8 @@ class Reader:
         return self.plan.schedule()
 
     def count(self, files: Sequence[File]) -> list[int]:
-        settings, remedy = (
-            self.settings,
-            ", give steps_per_epoch, or keep the counts in a cache_dir",
-        )
+        remedy = ", give steps_per_epoch, or keep the counts in a cache_dir"
+        settings = self.settings
         return list(count_files(files, settings.cache, settings.framing, settings.progress, remedy))
 
     def require_shareable(self) -> None:
@@ -185,7 +183,8 @@ class Reader:
         substitutes = cache(partial(self._first_valid, decoder))
         is_filled = settings.skips and division.equal_steps
         batcher = Batcher(decoder, division.batch_size, share, substitutes if is_filled else None)
-        with closing(events), closing(_decode(events, decoder, settings, sizer)) as results:
+        results = decode_events(events, decoder, sizer=sizer, **_decoding(settings))
+        with closing(events), closing(results):
             for result in results:
                 if isinstance(result, CorruptRecordError):
                     yield result
@@ -256,10 +255,8 @@ class Reader:
         """A worker's own records of its group's stream."""
         skips = self.settings.skips
         with closing(events):
-            is_silent = skips and plan.end is None
-            cursor = BlockCursor(
-                (e for e in events if isinstance(e, Block)) if is_silent else events
-            )
+            blocks = (event for event in events if isinstance(event, Block))
+            cursor = BlockCursor(blocks if skips and plan.end is None else events)
             cursor.position = plan.first
             if len(share.group.members) == 1 and plan.size is None and share.steps.start == 0:
                 yield from cursor.take(plan.end or 0)  # All of them, which is the common case.
@@ -342,9 +339,9 @@ class Reader:
     def _first_valid(self, decoder: Decoder) -> Decoded:
         source = self.files if self.records is None else self.records
         with first_records(source, self.settings.framing) as events:
-            cursor = BlockCursor(events)
+            cursor, options = BlockCursor(events), _decoding(self.settings)
             while not cursor.is_spent:
-                results = _decode(cursor.take(_SUBSTITUTE_RECORDS), decoder, self.settings)
+                results = decode_events(cursor.take(_SUBSTITUTE_RECORDS), decoder, **options)
                 if parts := [result[1] for result in results if isinstance(result, tuple)]:
                     return concatenate(parts)
         raise CorruptRecordError(
@@ -360,11 +357,9 @@ def decoded_blocks(
     finish: Callable[[Any], Any] | None = None,
 ) -> Generator[Any]:
     """The result for each block, with progress. Skipped records go to `on_error`."""
-    with (
-        closing(_decode(events, decoder, settings, sizer, finish)) as results,
-        Reporter(settings.on_error) as report,
-        Progress(settings.progress) as progress,
-    ):
+    results = decode_events(events, decoder, sizer=sizer, finish=finish, **_decoding(settings))
+    progress = Progress(settings.progress)
+    with closing(results), Reporter(settings.on_error) as report, progress:
         for block, decoded in report.without_errors(results):
             if not settings.shuffle:  # Earlier files are finished, so their warnings are complete.
                 report.flush(except_path=block.sources[block.files[0]].name)
@@ -372,23 +367,10 @@ def decoded_blocks(
             yield decoded
 
 
-def _decode(
-    events: Iterable[Event],
-    decoder: BlockDecoder[Any],
-    settings: Settings,
-    sizer: BlockSizer | None = None,
-    finish: Callable[[Any], Any] | None = None,
-) -> Generator[tuple[Block, Any] | CorruptRecordError]:
-    return decode_events(
-        events,
-        decoder,
-        settings.framing,
-        sizer,
-        finish=finish,
-        threads=settings.threads,
-        origin=settings.origin,
-        starts_small=settings.epochs != 1,
-    )
+def _decoding(settings: Settings) -> dict[str, Any]:
+    """The options of `decode_events`."""
+    options = {"framing": settings.framing, "threads": settings.threads, "origin": settings.origin}
+    return options | {"starts_small": settings.epochs != 1}
 
 
 class Batcher:

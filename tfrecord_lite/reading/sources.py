@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from ..codec.decode.decoder import Decoder, is_message_class
+from ..codec.decode.decoder import Decoder, concatenate, is_message_class
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..inference.schemas import decoder_for, is_declared, to_names
 from ..records.frame_reader import OnDamage
@@ -15,8 +15,8 @@ from ..records.numbered import Concatenation, Records
 from ..records.opening import open_records
 from ..records.sources import Source
 from ..storage.files import File
-from .collate import Collator, Transform, apply_transform, require_keys, to_keys
-from .mixtures import mix
+from .collate import Collator, Transform, apply_transform, require_keys, sample_of, to_keys
+from .mixtures import mixed
 from .options import Settings
 
 # They say how to open files, which a Dataset has done already.
@@ -144,23 +144,25 @@ class OpenSource:
 
         The `options` are those of `Collator`.
         """
-        parts = [part.with_schema(schema) for part in self.parts]
-        sources: list[Any] = [part[:3] for part in parts] or [
-            (self.data, decoder_for(self.data, schema, settings.framing, sample), None)
-        ]
+        parts, framing = [part.with_schema(schema) for part in self.parts], settings.framing
+        sources: list[Any] = [part[:3] for part in parts]
+        sources = sources or [(self.data, decoder_for(self.data, schema, framing, sample), None)]
         for _, decoder, _ in sources if settings.origin else ():
             require_keys(decoder)
         # A further transform may rename what a Dataset's own has made.
         inherited = [key for part in parts for key in part.ragged if transform is None]
-        return mix(
-            sources,
-            self.data.part_of_file if isinstance(self.data, Concatenation) else None,
-            transform,
-            settings.framing,
-            numbers=self.numbers,
-            origin=settings.origin,
-            ragged=to_keys(ragged) + inherited,
-            **options,
+        options["ragged"] = to_keys(ragged) + inherited
+        first_of = partial(sample_of, framing=framing, origin=settings.origin)
+        _, decoder, own = sources[0]
+        if all(decoder.is_like(other) and own == others for _, other, others in sources[1:]):
+            is_tried = (own is not None or transform is not None) and options.get("stack", True)
+            found = list(filter(None, (first_of(s[0], decoder) for s in sources[:8] if is_tried)))
+            tried = concatenate(found) if found else None
+            return Collator(decoder, own, transform, sample=tried, **options)
+        assert isinstance(self.data, Concatenation)
+        collators = [Collator(d, t, transform, sample=first_of(data, d)) for data, d, t in sources]
+        return mixed(
+            collators, self.numbers or range(len(parts)), self.data.part_of_file, **options
         )
 
 

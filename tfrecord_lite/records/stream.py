@@ -14,8 +14,8 @@ from itertools import islice
 
 import numpy as np
 
+from ..order.division import RecordRange
 from ..order.shuffling import permutation
-from ..order.streams import RecordRange
 from ..storage.files import File
 from ..storage.read_ahead import read_ahead
 from .blocks import Block, BlockCursor, BlockJoiner, BlockSizer, Event

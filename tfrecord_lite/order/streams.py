@@ -1,5 +1,0 @@
-"""Moved to `division`."""
-
-from .division import RecordRange
-
-__all__ = ["RecordRange"]

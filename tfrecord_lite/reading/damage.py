@@ -1,5 +1,0 @@
-"""Moved to `options`."""
-
-from .options import Reporter
-
-__all__ = ["Reporter"]
