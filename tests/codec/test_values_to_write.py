@@ -234,3 +234,12 @@ def test_a_missing_key_gets_advice_that_its_feature_can_take(feature, remedy):
         by_rows([{"other": 1}], {"k": feature})
     with pytest.raises(tfr.SchemaError, match=f"absent, {remedy}"):
         by_batch({"other": [1]}, {"k": feature})
+
+
+def test_an_error_in_a_sparse_or_ragged_column_names_its_row():
+    sparse = tfr.Sparse([[2, 0], [0, 1]], [300, 1], [3, 2])
+    with pytest.raises(tfr.SchemaError, match="record 2: 'k' holds 300"):
+        by_batch({"k": sparse}, {"k": tfr.SparseFeature("i", "v", "int8", 2)})
+    pairs = R("int64", partitions=[R.UniformRowLength(2), R.RowLengths("n")])
+    with pytest.raises(tfr.SchemaError, match="record 1: 'k' has rows of other lengths"):
+        by_batch({"k": [[[[1], [2]]], [[[3]]]]}, {"k": pairs})

@@ -199,3 +199,9 @@ def test_a_batch_of_many_pieces():
     }
     steps = {"steps": [rng.random((n % 40, 30), np.float32) for n in range(700)]}
     assert by_batch(columns, None, steps) == by_rows(rows_of(columns), None, rows_of(steps))
+
+
+@given(st.lists(st.integers(0, 2**18), min_size=17, max_size=40))
+def test_token_ids_are_encoded_as_by_protobuf(ids):
+    message = proto.Example(features=proto.Features(feature={"k": as_feature(ids)}))
+    assert tfr.encode_example({"k": np.array(ids)}) == message.SerializeToString()
