@@ -4,6 +4,7 @@ import errno
 import gc
 import gzip
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -377,6 +378,15 @@ def test_a_copy_of_a_source_with_no_version_is_not_used_again(server, tmp_path):
     del first, second
     gc.collect()
     assert os.listdir(tmp_path / "cache") == []
+
+
+def test_a_lost_copy_of_a_source_with_no_version_is_not_replaced_by_other_data(server, tmp_path):
+    server.version_header, (url,) = None, serve(server, 1, 10)
+    dataset = tfr.Dataset(url, bytes, cache_dir=tmp_path / "cache")
+    server.files["/0"] = wire.numbered(10, 50)
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(tfr.CorruptRecordError, match="has changed"):
+        dataset[0]
 
 
 @posix_only

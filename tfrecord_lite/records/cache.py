@@ -302,6 +302,8 @@ class LocalCopy(LocalFile):
         self.records, self.split = original.records, original.split
         vars(self)["version"] = original.version
         self._original, self._copies = original if original.is_picklable else None, copies
+        if original.version is None:  # Only its own bytes can show that a new copy differs.
+            self.pin_version()
 
     def open_descriptor(self) -> int:
         if (folder := self._copies.folder) and not folder.is_held:  # This object was unpickled.
