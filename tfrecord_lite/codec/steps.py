@@ -391,11 +391,6 @@ class CellLocator(BlockDecoder[EpisodeCells]):
             f"{plural(count, 'step')} in {', '.join(map(quoted, keys))}" for count, keys in groups
         )
         advice = "Give each key the shape of one step, or leave it out of the schema."
-        if self._episodes.is_inferred:
-            advice = (
-                "The schema was inferred, and so takes each stored value for a step. Pass one that "
-                "has the shapes, such as schema_from_tfds(folder)."
-            )
         raise SchemaError(
             f"the keys of this episode disagree on its length: {found}. {advice}",
             record=row,
