@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -12,13 +13,12 @@ import tfrecord_lite
 
 PACKAGE = Path(tfrecord_lite.__file__).parent
 MODULES = sorted(PACKAGE.rglob("*.py"))
-# Each may import only itself and those after it. Parts joined by `+` may import each other.
+# Each may import only itself and those after it.
 LAYERS = """
-    __main__ cli torch __init__ previews conversion tables tfds integrity writing
-    reading+inference+records+storage order codec schema proto
-    progress arguments limits errors
+    __main__ cli torch __init__ previews conversion tables tfds integrity reading inference writing
+    records storage order codec schema proto progress arguments limits errors
 """
-RANKS = {part: rank for rank, layer in enumerate(LAYERS.split()) for part in layer.split("+")}
+RANKS = {layer: rank for rank, layer in enumerate(LAYERS.split())}
 EXTRAS = {
     "PIL",
     "torch",
@@ -58,6 +58,19 @@ def test_imports_run_downwards(path):
     ranks = {".".join(name): RANKS.get("".join(name[1:2]), RANKS["__init__"]) for name in own}
     assert [name for name, rank in ranks.items() if rank < RANKS[layer]] == []
     assert layer == "torch" or all(name[0] != "torch" for name in imports)
+
+
+def test_no_modules_import_each_other():
+    def name_of(path):
+        return ".".join([PACKAGE.name, *parts_of(path)]).removesuffix(".__init__")
+
+    names, graph = set(map(name_of, MODULES)), {}
+    for path in MODULES:
+        # `from a import b` imports the module `a.b` if there is one, and otherwise `a`.
+        choices = [[".".join(name), ".".join(name[:-1])] for name in imports_of(path)]
+        graph[name_of(path)] = {next((n for n in each if n in names), "") for each in choices}
+    assert graph["tfrecord_lite.reading.api"] > {"tfrecord_lite.reading.reader"}
+    TopologicalSorter(graph).prepare()  # Its error lists the circle.
 
 
 def test_the_codec_touches_no_file():

@@ -59,7 +59,7 @@ class _Checker:
         for leaf in self._leaves:
             if leaf.stores_shape:
                 continue
-            column = columns[leaf.key]
+            column: Any = columns[leaf.key]
             values, rows = _flatten(column)
             if leaf.is_step:
                 is_ragged = isinstance(column, Ragged)

@@ -137,7 +137,7 @@ def _raw(leaf: Leaf, feature: RawFeature, schema: Schema) -> Leaf:
         return replace(leaf, shape=sizes)
     outer = replace(leaf, path=leaf.path[:-1] if leaf.path[-1] == "value" else leaf.path)
     shape_key, value_key = outer.child("shape").key, outer.child("value").key
-    rank = getattr(schema.get(shape_key), "shape", ())
+    rank: tuple[Any, ...] = getattr(schema.get(shape_key), "shape", ())
     is_theirs = (leaf.key, feature.shape) == (value_key, shape_key) and not leaf.lengths
     if not is_theirs or len(rank) != 1 or rank[0] < 2:
         remedy = (
