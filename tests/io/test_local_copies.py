@@ -406,3 +406,12 @@ except OSError as error:
 def test_copying_shows_progress(tmp_path, capsys):
     shuffled(write_numbered(tmp_path / "data", [5, 6], "gzip"), progress=True)
     assert "copied 11 records" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("source", "cache"), [("", ""), ("*", ""), ("**", "cache")])
+def test_a_cache_among_the_data_is_not_read_as_data(tmp_path, source, cache):
+    write_numbered(folder := tmp_path / "data", [5, 7], "gzip")
+    for _ in range(2):
+        found = shuffled(folder / source, split="[:100%]", cache_dir=folder / cache)
+        assert sorted(found) == [*range(12)]
+    assert len(list((folder / cache).glob("*cache*.tfrecord"))) == 2

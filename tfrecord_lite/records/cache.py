@@ -41,11 +41,12 @@ from .frame_reader import (
     raise_damage,
 )
 from .index import FileMap, index_ends
+from .names import CACHE_PREFIX
 
 MAX_CACHE_BYTES = 2**31
 
 # Starts every name in the cache, so that a release never misreads another's files.
-_FORMAT = "v2"
+_FORMAT = f"{CACHE_PREFIX}2"
 # A copy's name has its size, since a copy that is cut between two records looks whole.
 _COPY_NAME = re.compile(rf"{_FORMAT}-([0-9a-f]{{32}})-(\d+)\.tfrecord")
 _READ_ONLY_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS)

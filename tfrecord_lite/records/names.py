@@ -24,6 +24,8 @@ SHARD = re.compile(
     r"(?P<stem>.*)-(?P<index>\d{3,})-of-(?P<count>\d{3,})(?P<suffix>\D[^/\\]*)?", re.S
 )
 SHARD_PLACE = "-{shard}"
+# Starts the names in a `cache_dir`, which may lie among the data. Searches pass over them.
+CACHE_PREFIX = "tfrecord_lite-cache"
 # `name@8`, or `name@8.gz`
 _SHARDED_NAME = re.compile(r"(?P<stem>.*)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/\\]*)?", re.S)
 # Hadoop's suffix for zlib. Unlike the others, it does not move to the end of a shard's name.

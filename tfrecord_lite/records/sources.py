@@ -25,6 +25,7 @@ from ..storage.parallel import REQUESTS, ordered_map
 from .compression import holds_records
 from .index import INDEX_SUFFIX
 from .names import (
+    CACHE_PREFIX,
     SHARD,
     MissingShardError,
     around_numbers,
@@ -286,8 +287,9 @@ def _base_name(name: str) -> str:
 
 
 def _record_files(system: _System, names: Iterable[str], wants_tables: bool = False) -> list[File]:
-    """The files of these names, sorted, without hidden ones, indexes and metadata."""
-    kept = {name: base for name in sorted(names) if (base := _base_name(name))[:1] != "."}
+    """The files of these names, sorted, without hidden ones, caches, indexes and metadata."""
+    kept = {name: _base_name(name) for name in sorted(names)}
+    kept = {name: base for name, base in kept.items() if not base.startswith((".", CACHE_PREFIX))}
     if unfinished := [public_name(name) for name in kept if _UNFINISHED.fullmatch(kept[name])]:
         raise TFRecordError(
             f"found {plural(len(unfinished), 'file')} named like an unfinished download, so data "
