@@ -77,6 +77,7 @@ def test_feature_lists_are_refused():
     [
         (Fixed([], "int8"), 1, 300, "int8"),
         (Fixed([], "int64", 5), 1, None, "ignores defaults"),
+        (Fixed([], "int64"), 1, None, "leave it out of the schema"),
         (Image(size=(4, 4)), pixels(4, 4, 3), pixels(4, 5, 3), "does not resize"),
         (Image(), pixels(4, 4, 3), pixels(4, 4, 1), "a mode"),
         (Image(), pixels(4, 4, 3), b"GIF89a", "PNG or a JPEG"),
@@ -172,3 +173,38 @@ def test_the_command_takes_features_and_names_from_another_folder(capsys):
     assert "dataset_info.json" in capsys.readouterr().out
     assert tfr.class_names("part") == tfr.class_names("whole")
     assert tfr.schema_from_tfds("part") == tfr.schema_from_tfds("whole")
+
+
+def test_class_names_need_a_key_and_an_order():
+    write_ids("d/train.tfrecord", 2)
+    assert '{"label": [' in str(refusal(TypeError, IDS, class_names=["cat", "dog"]))
+    assert refusal(tfr.SchemaError, IDS, class_names={"id": {"cat", "dog"}}).key == "id"
+
+
+def test_a_split_needs_a_record_but_a_shard_does_not():
+    write_ids("d/train.tfrecord", 1, shards=2)
+    tfr.write_tfds_metadata("d", IDS)
+    write_ids("d/test.tfrecord", 0)
+    assert refusal(tfr.TFRecordError, IDS).path.endswith("test.tfrecord")
+
+
+def test_a_listed_split_without_files_and_the_folder_above_a_version():
+    write_ids("d/1.0.0/train.tfrecord", 1)
+    write_ids("d/1.0.0/test.tfrecord", 1)
+    tfr.write_tfds_metadata("d/1.0.0", IDS)
+    Path("d/1.0.0/test.tfrecord").unlink()
+    with pytest.raises(tfr.TFRecordError, match="no file here has the split 'test'"):
+        tfr.count_records("d/1.0.0", split="test")
+    with pytest.raises(FileNotFoundError, match="name a folder like"):
+        tfr.schema_from_tfds("d")
+
+
+def test_pixels_in_place_of_an_encoded_image_need_its_feature():
+    write("photos.tfrecord", [{"x": pixels(8, 8, 3)}], {"x": Image()})
+    small = tfr.Dataset(
+        "photos.tfrecord", transform=lambda row: {"x": tfr.decode_image(row["x"], size=(4, 4))}
+    )
+    with pytest.raises(tfr.SchemaError, match="need an ImageFeature"):
+        tfr.convert(small, "d/train.tfrecord")
+    tfr.convert(small, "d/train.tfrecord", {"x": Image()})
+    assert tfr.load("d", {"x": Image()})["x"][0].shape == (4, 4, 3)

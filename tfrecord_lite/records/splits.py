@@ -110,8 +110,8 @@ def choose_split(files: list[File], split: str, folder: str | None = None) -> li
         # As in TFDS, the splits follow each other in the order of dataset_info.json.
         order = dict.fromkeys([*read_info(files[0].beside(INFO_NAME)).lengths, *splits])
         return [file for name in order for file in files if file.split == name]
-    known = f"The splits are {listing(splits)}" if splits else "No file is named like a TFDS shard"
-    message = f"there is no split {quoted(split)}. {known}.{did_you_mean(split, splits)}"
+    known = f"Only {listing(splits)} can be read" if splits else "None is named like a TFDS shard"
+    message = f"no file here has the split {quoted(split)}. {known}.{did_you_mean(split, splits)}"
     raise TFRecordError(message, path=folder)
 
 

@@ -152,7 +152,7 @@ def features_file(folder: Location, storage_options: Mapping[str, Any] | None) -
     try:
         return system_for(name, storage_options).file(name)
     except FileNotFoundError as error:
-        advice = "No features.json; for a folder from before TFDS 4, use infer_schema"
+        advice = "No features.json; name a folder like mnist/3.0.1. Before TFDS 4, use infer_schema"
         raise FileNotFoundError(error.errno or 2, advice, name) from None
 
 

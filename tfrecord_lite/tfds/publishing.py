@@ -8,11 +8,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..codec.decode.columns import DEFAULT_ADVICE
 from ..errors import Message, SchemaError, TFRecordError, did_you_mean, option_hint, quoted
 from ..records.compression import compression_of
 from ..records.names import require_all_shards
@@ -79,6 +80,8 @@ def write_tfds_metadata(
         10
     """
     folder = os.fsdecode(folder).rstrip("/")
+    if not isinstance(class_names, Mapping | None):
+        raise TypeError('class_names is a dict of lists, such as {"label": ["cat", "dog"]}')
     leaves, names = _labelled_leaves(schema, class_names or {})
     Target(f"{folder}/{INFO_NAME}", storage_options)  # Refuses HTTP before anything is read.
     files = resolve(f"{glob.escape(folder)}/*", storage_options=storage_options)
@@ -86,8 +89,8 @@ def write_tfds_metadata(
     try:
         counts, leaves = check_records(files, leaves)
     except SchemaError as error:
-        if getattr(schema.get(error.key or ""), "default_value", None) is not None:
-            error.args = (error.args[0] + " But TFDS ignores defaults: write it in every record.",)
+        advice = "TFDS ignores defaults: write it in every record, or leave it out of the schema."
+        error.args = (error.args[0].replace(DEFAULT_ADVICE, advice),)
         raise
 
     texts, info = {}, _earlier_info(files[0])
@@ -121,7 +124,7 @@ def _labelled_leaves(
         if key not in leaves:
             remedy = f"Leave it out of class_names.{did_you_mean(key, leaves)}"
             refuse(key, "has class names, but is not in the schema", remedy)
-        if isinstance(given, str | Mapping) or not all(isinstance(name, str) for name in given):
+        if isinstance(given, str | Mapping | Set) or not all(isinstance(n, str) for n in given):
             refuse(key, "needs a list of class names", "Give one str for each class number.")
         # TFDS strips each line and skips the empty ones, which would shift the later numbers.
         names[key] = [str(name or number) for number, name in enumerate(given)]
@@ -192,6 +195,9 @@ def _template(file: File) -> str:
 
 
 def _split_info(shards: list[File], counts: Mapping[File, int], dataset: str) -> dict[str, Any]:
+    if not any(map(counts.get, shards)):
+        problem = "this split has no records, so TFDS cannot read it. Fill it, or remove its files."
+        raise TFRecordError(problem, path=shards[0].name)
     template = _template(shards[0])
     if template == f"{dataset}-{{SPLIT}}.tfrecord-{{SHARD_X_OF_Y}}":
         template = DEFAULT_TEMPLATE

@@ -31,7 +31,7 @@ _Feature = TypeVar("_Feature", bound=features.Feature)
 LENGTH_SUFFIX = ":length"
 # Set in the three kinds of list, and clear in Kind.NONE and Kind.ABSENT.
 _LIST_BITS = 3
-_DEFAULT_ADVICE = "If it may be absent, give it a default_value."
+DEFAULT_ADVICE = "If it may be absent, give it a default_value."
 
 
 @dataclass
@@ -108,7 +108,7 @@ class FixedLenColumn(Column[features.FixedLenFeature]):
         has_kind = lists.kinds & _LIST_BITS != 0
         all_present = np.count_nonzero(has_kind) == table.size
         if not all_present and default is None:
-            raise table.missing(request, int(has_kind.argmin()), _DEFAULT_ADVICE)
+            raise table.missing(request, int(has_kind.argmin()), DEFAULT_ADVICE)
         require_size(self.name, lists, shape, None if all_present else has_kind)
         values = cast(table.buffer, lists, self.feature.dtype, self.name)
         if all_present:

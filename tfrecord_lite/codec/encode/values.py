@@ -248,8 +248,9 @@ def _as_declared(flat: FlatList, dtype: DType) -> FlatList:
     if not len(values):
         return wanted, [] if wanted == _BYTES else np.empty(0, KIND_NAMES[wanted])
     if kind != wanted:
+        advice = " Arrays need an ImageFeature or a RawFeature." if wanted == _BYTES else ""
         raise SchemaError(
-            f"holds {KIND_NAMES[kind]} values, but the schema stores {KIND_NAMES[wanted]}."
+            f"holds {KIND_NAMES[kind]} values, but the schema stores {KIND_NAMES[wanted]}.{advice}"
         )
     if dtype is str:
         try:
