@@ -19,8 +19,8 @@ from .records.frame_reader import raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
 from .records.sources import Source
 from .records.stream import stream
+from .storage.fetching import read_ahead
 from .storage.files import File, Location, Pipe, SeekableObject
-from .storage.read_ahead import read_ahead
 from .writing.targets import Target
 from .writing.writer import Writer
 

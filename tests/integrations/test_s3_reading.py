@@ -94,7 +94,7 @@ def test_ranges_are_checked_for_their_version_at_no_cost(s3, gate, new):
 
 
 def test_a_stream_does_not_go_on_in_another_version(s3, monkeypatch):
-    monkeypatch.setattr("tfrecord_lite.storage.read_ahead._MAX_ALLOWANCE_BYTES", 1 << 20)
+    monkeypatch.setattr("tfrecord_lite.storage.fetching._MAX_ALLOWANCE_BYTES", 1 << 20)
     s3.put("d/a", content(200, 150, 100_000))
     assert ids(s3, "d/a") == list(range(200, 350))
     records = tfr.read(s3.url("d/a"), SCHEMA, storage_options=s3.storage_options)

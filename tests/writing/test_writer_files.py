@@ -263,7 +263,7 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
 
 
 def test_an_http_target_is_refused_at_once_and_without_its_query(tmp_path, monkeypatch):
-    monkeypatch.setattr("tfrecord_lite.storage.remote.filesystem", None)  # Nothing may connect.
+    monkeypatch.setattr("tfrecord_lite.storage.stores.filesystem", None)  # Nothing may connect.
     write(source := tmp_path / "a", 1)
     for start in tfr.Writer, lambda url: tfr.convert(source, url), lambda u: tfr.repair(source, u):
         with pytest.raises(OSError, match="HTTP is for reading only") as caught:

@@ -25,9 +25,9 @@ from ..records.names import (
     shard_templates,
 )
 from ..records.splits import parse_split
+from ..storage.fetching import read_ahead
 from ..storage.files import File, is_url, public_name, read_fully
 from ..storage.local import LocalFile
-from ..storage.read_ahead import read_ahead
 from ..writing.targets import METADATA_NAME, metadata_name
 from .formats import FORMATS, IMAGES, TFRECORD, Format, format_by_suffix
 from .formats.file_names import escaped, is_image_name, is_split_name, walk
@@ -127,8 +127,8 @@ def _shard_folders(name: str) -> list[str]:
 
 def _downloaded_folder(url: str, settings: Settings, scratch: str) -> list[LocalFile]:
     """A local copy of the folder at the URL, if it is one of a folder format."""
-    from ..storage.remote import Remote, filesystem
-    from ..storage.remote.retries import retried
+    from ..storage.remote import Remote
+    from ..storage.stores import filesystem, retried
 
     if not Remote(url, settings.storage_options).is_folder(url):
         return []

@@ -24,10 +24,10 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 from ..errors import CorruptRecordError, printable
 from ..progress import SILENT_SECONDS, Progress
+from ..storage.fetching import read_ahead
 from ..storage.files import File, Location
 from ..storage.local import LocalFile
 from ..storage.parallel import ordered_map
-from ..storage.read_ahead import read_ahead
 from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
 from ..storage.work_folder import WorkFolder, random_key, sweep
 from .blocks import Block

@@ -27,9 +27,9 @@ from ..codec.wire.spans import Offsets, Spans, new_buffer
 from ..errors import SchemaError
 from ..limits import MAX_RECORD_BYTES
 from ..schema.splits import lengths_of
+from ..storage.fetching import any_uncached
 from ..storage.files import File
 from ..storage.local import LocalFile, LocalStream
-from ..storage.ranges import any_uncached
 from .blocks import Block, BlockSizer, Origins
 from .frame_reader import WHOLE_FILE, ByteRange, Framing
 

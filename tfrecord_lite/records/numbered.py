@@ -23,9 +23,9 @@ from ..errors import CorruptRecordError, printable
 from ..order.shuffling import number_dtype
 from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
+from ..storage.fetching import read_spans
 from ..storage.files import File, RecordSlice
 from ..storage.parallel import ordered_map
-from ..storage.ranges import read_spans
 from .blocks import Block, BlockSizer, Event, Origins, in_order, merge
 from .cache import LocalCopy
 from .frame_reader import GrowingArray

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from ..errors import CorruptRecordError
 from ..progress import SILENT_SECONDS, Progress
+from ..storage.fetching import look_then_read
 from ..storage.files import File
 from ..storage.parallel import REQUESTS, ordered_map
-from ..storage.read_ahead import look_then_read
 from .blocks import Block
 from .cache import Cache, LocalCopies, TooLargeError
 from .compression import compression_of, compression_ratio, gzip_trailer_size

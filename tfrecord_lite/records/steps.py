@@ -35,8 +35,8 @@ from ..errors import CorruptRecordError, SchemaError, quoted
 from ..progress import SILENT_SECONDS, Progress
 from ..schema.dtypes import Array
 from ..schema.splits import row_holding, splits_of
+from ..storage.fetching import read_spans
 from ..storage.parallel import ordered_map
-from ..storage.ranges import read_spans
 from .blocks import Block, BlockSizer, Event, Origins, in_order
 from .cache import Cache
 from .decoding import decode_events

@@ -16,8 +16,8 @@ import numpy as np
 
 from ..order.division import RecordRange
 from ..order.shuffling import permutation
+from ..storage.fetching import read_ahead
 from ..storage.files import File
-from ..storage.read_ahead import read_ahead
 from .blocks import Block, BlockCursor, BlockJoiner, BlockSizer, Event
 from .frame_reader import WHOLE_FILE, ByteRange, Framing, read_frames
 from .index import index_ends

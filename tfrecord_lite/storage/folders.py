@@ -27,7 +27,7 @@ def without_local_scheme(location: str) -> str:
     """The path that a `file://` URL stands for, or else the location as it is."""
     if not location.startswith(LOCAL_SCHEMES):
         return location
-    from .remote import filesystem
+    from .stores import filesystem
 
     return filesystem(location, None)[1]
 
@@ -190,7 +190,7 @@ class RemoteFolder:
     """The folder that holds `url`, with the methods of `LocalFolder`."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        from .remote import filesystem, is_http
+        from .stores import filesystem, is_http
 
         if is_http(url):
             message = "HTTP is for reading only; write to a path or another kind of URL"

@@ -20,14 +20,23 @@ from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
-from ...errors import CorruptRecordError
-from ..files import File, Readable, changed_error, public_name, read_fully
-from ..local import local_file
-from ..parallel import REQUESTS, ordered_map, waiting
-from .retries import not_found, pause_or_raise, response_of, retried
-from .stores import VERSION_KEYS, Info, Options, Store, store_class
-from .stores import filesystem as filesystem
-from .stores import is_http as is_http
+from ..errors import CorruptRecordError
+from .files import File, Readable, changed_error, public_name, read_fully
+from .local import local_file
+from .parallel import REQUESTS, ordered_map, waiting
+from .stores import (
+    VERSION_KEYS,
+    Info,
+    Options,
+    Store,
+    filesystem,
+    is_http,
+    not_found,
+    pause_or_raise,
+    response_of,
+    retried,
+    store_class,
+)
 
 # Where a response cannot be streamed, it is held whole, so longer ranges are cut to this size.
 _LONGEST_RANGE_BYTES = 1 << 23
