@@ -41,6 +41,8 @@ def repository(tmp_path):
 def test_an_installed_copy_reads_a_file(repository, tmp_path, way):
     package, site = f"git+{repository.as_uri()}", tmp_path / "site"
     if way == "wheel":
+        (repository / "build/lib/tfrecord_lite").mkdir(parents=True)  # An earlier install's.
+        (repository / "build/lib/tfrecord_lite/deleted.py").touch()
         run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
         (package,) = tmp_path.glob("*-py3-none-any.whl")
     run(*PIP, "install", "--no-deps", "--target", site, package)
@@ -55,3 +57,4 @@ def test_an_installed_copy_reads_a_file(repository, tmp_path, way):
         run(shutil.which("tfrecord-lite", path=site / "bin"), "count", "data", **outside) == "3\n"
     )
     assert (site / "tfrecord_lite" / "py.typed").exists()
+    assert not (site / "tfrecord_lite" / "deleted.py").exists()
