@@ -23,8 +23,7 @@ from ..codec.wire.frames import (
 )
 from ..codec.wire.varints import encode_varint
 from ..errors import Message, option_hint
-from .compression import sniff
-from .read_buffer import ReadBuffer
+from .compression import ReadBuffer, sniff
 
 # How far past a candidate the evidence is sought, in bytes and in runs of frames.
 _LOOKAHEAD_BYTES = 64 << 20

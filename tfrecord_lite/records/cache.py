@@ -79,7 +79,7 @@ class Cache:
         return None
 
     def store(self, file: File, suffix: str, data: bytes | memoryview) -> None:
-        if (path := self._path(file, suffix)) and (work := self.lasting_folder(random_key())):
+        if (path := self._path(file, suffix)) and (work := self._lasting_folder(random_key())):
             try:
                 with _naming_options(work.parent):
                     partial, output = _create(work, file)
@@ -96,9 +96,9 @@ class Cache:
 
     def work_folder(self, key: str) -> WorkFolder:
         """A held folder in `cache_dir` if that can be written, or else in the temporary folder."""
-        return self.lasting_folder(key) or self._held(tempfile.gettempdir(), key)
+        return self._lasting_folder(key) or self._held(tempfile.gettempdir(), key)
 
-    def lasting_folder(self, key: str) -> WorkFolder | None:
+    def _lasting_folder(self, key: str) -> WorkFolder | None:
         """Try it, since permission bits do not tell on a network file system. Warn once if not."""
         if self.folder is None or self._is_read_only:
             return None

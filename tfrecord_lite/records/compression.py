@@ -1,7 +1,7 @@
-"""The table of compressions, and opening a file whichever of them it has.
+"""`open_buffer`: a file's bytes as a `ReadBuffer`, inflated whichever compression it has.
 
 To add a compression, write a function that gives its `Pieces`, and a line in `COMPRESSIONS`.
-Elsewhere a compression is its name in that table, and "" stands for none.
+Elsewhere a compression is its name there, and "" stands for none.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, is_valid_header
+from ..codec.wire.spans import PADDING, new_buffer
 from ..errors import Message, import_extra, option_hint
 from ..limits import MAX_INFLATED_BYTES
 from ..storage.files import File, Readable, read_fully
@@ -24,11 +25,12 @@ from .deflate import (
     CHUNK_BYTES,
     MAX_OUTPUT_BYTES,
     WINDOW_BITS,
+    DecompressionError,
+    Pieces,
     inflate_past_damage,
     is_gzip,
     is_zlib,
 )
-from .read_buffer import DecompressionError, Decompressor, Pieces, ReadBuffer
 
 # Opens the compressed file again at its start. The caller does not have to close the result.
 Reopen: TypeAlias = Callable[[], Readable]
@@ -44,6 +46,12 @@ _MAX_WINDOW_BYTES = MAX_INFLATED_BYTES
 # The first bytes of a member, which hold the flags of both gzip and zlib.
 _FLAGS_END = 4
 
+# Of a `ReadBuffer`.
+_FIRST_GROWTH_BYTES = 1 << 23
+_MIN_BUFFER_BYTES = 1 << 12
+_DISCARD_BYTES = 1 << 20
+_EMPTY = new_buffer(0)
+
 # Of Snappy.
 _SIZE_BYTES = 4
 _EMPTY_GROUP = bytes(_SIZE_BYTES)
@@ -53,6 +61,108 @@ _MAX_RATIO = 22
 # TensorFlow gives a large record a block of its own, so a block may be as large as a record may.
 # Other blocks hold many records, and 256 KiB by default, so this size is always allowed.
 _ALLOWED_BLOCK_BYTES = 1 << 24
+
+
+class _Decompressor:
+    """Pieces as a stream. Each error is raised once all the bytes before it have been read."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces, self._output = pieces, memoryview(b"")
+
+    def readinto(self, target: memoryview, /) -> int:
+        while not self._output:
+            if (piece := next(self._pieces, None)) is None:
+                return 0
+            if isinstance(piece, DecompressionError):
+                raise piece
+            self._output = memoryview(piece)
+        count = min(len(target), len(self._output))
+        target[:count], self._output = self._output[:count], self._output[count:]
+        return count
+
+    def recover(self) -> bool:
+        """Go on after an error, if possible. Errors that follow each other count as one."""
+        for piece in self._pieces:
+            if not isinstance(piece, DecompressionError):
+                self._output = memoryview(piece)
+                return True
+        return False
+
+
+class ReadBuffer:
+    """`array[start:end]` holds the stream from `offset` on.
+
+    Bytes that have been read are never overwritten, so blocks may keep using an earlier buffer.
+    """
+
+    def __init__(self, stream: Readable, offset: int = 0, size: int | None = None) -> None:
+        self._stream, self._size = stream, size
+        self.array, self.start, self.end, self.offset = _EMPTY, 0, 0, offset
+        self.is_drained = False
+        # The damage that ended the stream, if any.
+        self.failure: DecompressionError | None = None
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def view(self) -> memoryview:
+        return self.array.data[self.start : self.end]
+
+    def advance(self, count: int) -> None:
+        self.start += count
+        self.offset += count
+
+    def fill(self, wanted: int) -> bool:
+        """Read until `wanted` bytes are at hand, and say whether the stream had that many."""
+        while len(self) < wanted and not self.is_drained:
+            room = len(self.array) - PADDING
+            if self.end == room or (self.start and self.start + wanted > room):
+                self._move(wanted)
+                room = len(self.array) - PADDING
+            try:
+                count = self._stream.readinto(self.array.data[self.end : room])
+            except DecompressionError as error:
+                count, self.failure = 0, error
+            self.end += count
+            self.is_drained = not count
+        return len(self) >= wanted
+
+    def discard(self, count: int) -> None:
+        """Pass over so many bytes, or all that are left, without keeping them."""
+        while count > len(self) and not self.is_drained:
+            count -= len(self)
+            self.advance(len(self))
+            self.fill(min(count, _DISCARD_BYTES))
+        self.advance(min(count, len(self)))
+
+    def readinto(self, target: memoryview) -> int:
+        """Hand on the buffered bytes and then the rest, as to a decompressor after sniffing."""
+        if not len(self):
+            self.array, self.start, self.end = _EMPTY, 0, 0
+            return 0 if self.is_drained else self._stream.readinto(target)
+        count = min(len(self), len(target))
+        target[:count] = self.view[:count]
+        self.advance(count)
+        return count
+
+    def recover(self) -> bool:
+        """Read on after a `failure`, if there is one and the stream can get past it."""
+        if not (
+            self.failure and isinstance(self._stream, _Decompressor) and self._stream.recover()
+        ):
+            return False
+        self.is_drained, self.failure = False, None
+        return True
+
+    def _move(self, wanted: int) -> None:
+        """Start a new array, sized by the bytes that exist, since a header may claim any length."""
+        left = -1 if self._size is None else self._size - self.offset
+        # One byte more than the file has lets the next read find its end.
+        likely = left + 1 if left >= len(self) else max(_FIRST_GROWTH_BYTES, 4 * len(self))
+        buffer = new_buffer(min(max(wanted, _MIN_BUFFER_BYTES), likely))
+        buffer[: len(self)] = self.array[self.start : self.end]
+        self.array, self.start, self.end = buffer, 0, len(self)
 
 
 def _deflate(name: str, raw: Readable, reopen: Reopen | None, _: int) -> Pieces:
@@ -349,7 +459,7 @@ def open_buffer(
         with ExitStack() as stack:
             reopen = (lambda: stack.enter_context(file.open())) if file.access != "once" else None
             pieces = COMPRESSIONS[compression].pieces(stored, reopen, max_inflated_bytes)
-            yield ReadBuffer(Decompressor(pieces)), compression
+            yield ReadBuffer(_Decompressor(pieces)), compression
 
 
 def holds_records(file: File) -> bool:
@@ -378,7 +488,7 @@ def compression_ratio(file: File, compression: str) -> float:
     for size in _SAMPLE_BYTES:
         sample = file.read(0, size)
         pieces = COMPRESSIONS[compression].pieces(io.BytesIO(sample), None, MAX_INFLATED_BYTES)
-        output = ReadBuffer(Decompressor(pieces))
+        output = ReadBuffer(_Decompressor(pieces))
         output.discard(_MAX_SAMPLE_OUTPUT_BYTES)
         if output.offset < _MAX_SAMPLE_OUTPUT_BYTES:
             break

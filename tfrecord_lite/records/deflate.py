@@ -11,13 +11,13 @@ from __future__ import annotations
 import re
 import zlib
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..codec.wire.frames import HEADER_BYTES, is_valid_header
 from ..errors import Message, option_hint
 from ..storage.files import Readable, read_fully
-from .read_buffer import DecompressionError, Pieces
 
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 CHUNK_BYTES, MAX_OUTPUT_BYTES = 1 << 17, 1 << 20
@@ -25,6 +25,15 @@ _GZIP_MAGIC = b"\x1f\x8b\x08"
 _EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"
 # After damage, the next member is sought from this far back: junk can inflate for a while.
 _HISTORY_CHUNKS = 16
+
+
+class DecompressionError(Exception):
+    """The compressed stream is damaged here. All before it has been delivered."""
+
+
+# What a decompression yields: bytes-like objects of bounded size, and an error for each damaged
+# place. Whatever follows an error is from where reading could go on.
+Pieces: TypeAlias = Iterator[Any]
 
 
 def is_gzip(head: bytes) -> bool:

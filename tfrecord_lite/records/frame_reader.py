@@ -23,9 +23,8 @@ from ..schema.dtypes import Array
 from ..storage.files import File, Readable
 from .bad_headers import HEAD_BYTES, describe_other_format, skip_to_next_frame
 from .blocks import SCAN_BLOCK_BYTES, Block, BlockSizer
-from .compression import open_buffer
+from .compression import ReadBuffer, open_buffer
 from .index import FileMap, map_without_reading, records_promised_past
-from .read_buffer import ReadBuffer
 
 # After damage, frames are taken a few at a time at first, in case more follows.
 _SMALL_READ_BYTES = 1 << 11
