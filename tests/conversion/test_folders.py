@@ -113,3 +113,13 @@ def test_a_folder_is_replaced_only_if_we_wrote_all_of_it(format, name):
     with pytest.raises(FileExistsError, match=name):
         tfr.convert("photos", "out", format=format, overwrite=True)
     assert files_in("out") == before
+
+
+@pytest.mark.parametrize("source", ["out", "out/*"])
+def test_two_sets_of_npy_shards_are_refused(source):
+    np.savez("rows.npz", id=[1, 2])
+    tfr.convert("rows.npz", "out/rows.npy", shards=2)
+    os.rename(*tfr.convert("rows.npz", "rows.npy", shards=1), "out/rows-00000-of-00001.npy")
+    with pytest.raises(tfr.TFRecordError, match=r"rows@2\.npy' are sets of shards"):
+        tfr.convert(source, "a.tfrecord")
+    assert tfr.count_records(tfr.convert("out/rows@2.npy", "a.tfrecord")) == 2

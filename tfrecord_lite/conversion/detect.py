@@ -21,6 +21,7 @@ from ..records.names import (
     is_ignored_folder,
     is_in_ignored_folder,
     label_partitions,
+    require_one_set_per_name,
     shard_name,
     shard_templates,
 )
@@ -96,6 +97,7 @@ def _folders(source: Any, settings: Settings, scratch: str) -> list[LocalFile]:
         if not paths:
             paths = sorted(path for path in glob.glob(name) if not is_in_ignored_folder(path, name))
             pattern = f"{name}/"
+            require_one_set_per_name(filter(os.path.isdir, paths))
         folders = [LocalFile(path, 0) for path in paths] if all(map(os.path.isdir, paths)) else []
     for folder in folders:  # Its own name may be a `key=value` too.
         folder.name += "/"
@@ -109,6 +111,8 @@ def _shard_folders(name: str) -> list[str]:
     """The npy shards that `name@N` or their parent folder stands for. All must be there."""
     if os.path.isdir(name):
         inner = [SHARD.fullmatch(each) for each in os.listdir(name) if not each.startswith(".")]
+        if all(inner):
+            require_one_set_per_name(os.path.join(name, shard[0]) for shard in inner if shard)
         sets = {
             f"{shard['stem']}@{int(shard['count'])}{shard['suffix'] or ''}" if shard else ""
             for shard in inner
