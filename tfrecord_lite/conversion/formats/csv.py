@@ -93,13 +93,15 @@ class _Dialect(NamedTuple):
     """`quotes` is how a quote is written inside quotes, or empty if they are only text."""
 
     delimiter: str
-    quotes: str = '""'
+    quotes: str
+    skips_spaces: bool
 
     def reader(self, lines: Iterable[str]) -> Any:
         if self.quotes == '\\"':  # The parser's own `escapechar` would drop all backslashes.
             lines = (line.replace(self.quotes, '""') for line in lines)
         quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)
+        options: Any = {"delimiter": self.delimiter, "skipinitialspace": self.skips_spaces}
+        return csv.reader(lines, quoting=quoting, strict=True, **options)
 
 
 class _Layout(NamedTuple):
@@ -169,7 +171,10 @@ def _find_layout(source: LocalSource, quotes: str, delimiters: str) -> _Layout |
     lines, found = next(_lines(source), []), []
     if not _is_filled(lines):
         return None
-    for dialect in (_Dialect(delimiter, quotes) for delimiter in delimiters):
+    for delimiter in delimiters:
+        # As in `1, "a, b"`. No file whose quotes are right by RFC 4180 has this.
+        is_spaced = quotes and re.search(rf'[{delimiter}] "[^"{delimiter}\r\n]', "".join(lines))
+        dialect = _Dialect(delimiter, quotes, bool(is_spaced))
         reader, rows, ends = dialect.reader(lines), [], []
         with suppress(csv.Error):  # Reading all the rows will raise it, with its line.
             for row in islice(filter(_is_filled, reader), _SAMPLE_ROWS):
@@ -177,6 +182,8 @@ def _find_layout(source: LocalSource, quotes: str, delimiters: str) -> _Layout |
                 ends.append(reader.line_num)
         titles = _count_titles(rows)
         header, *body = rows[titles:] or [[]]
+        if len(header) > 1 and body and all(row[len(header) :] == [""] for row in body):
+            header = [*header, ""]  # Only the rows below it end in a delimiter.
         is_even = len(header) > 1 and all(len(row) == len(header) for row in body)
         line, title = ends[titles] if rows else 0, rows[0][0] if titles else None
         layout = _Layout(source, dialect, header, line, title)
@@ -233,8 +240,8 @@ def _cells(layout: _Layout) -> Iterator[Any]:
         while reader.line_num < layout.line:
             next(reader)
         for row in reader:
-            # Spreadsheets write an empty row as a line of delimiters.
-            if row and (row[0].strip() or _is_filled(row)):
+            # Spreadsheets write an empty row as a line of delimiters. A lone "" is a missing value.
+            if row and (row[0].strip() or _is_filled(row) or (width, row) == (1, [""])):
                 if len(row) != width:
                     break
                 cells += row
