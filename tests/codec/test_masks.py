@@ -92,3 +92,11 @@ def test_a_palette_image_takes_the_nearest_pixel(mode, backend):
 
 def test_rgb_images_of_few_colours_are_blended():
     assert len(np.unique(tfr.decode_image(png(np.dstack([MASK] * 3)), size=(6, 6)))) > 2
+
+
+def test_the_remedy_for_a_mask_of_16_bits_keeps_its_classes(written):
+    path = written([MASK.astype(np.uint16)])
+    with pytest.raises(tfr.SchemaError, match=r"resample='nearest'.*dtype='uint16'"):
+        tfr.load(path, SCHEMA)
+    feature = tfr.ImageFeature("L", (6, 6), resample="nearest", dtype="uint16")
+    assert np.unique(tfr.load(path, {"x": feature})["x"]).tolist() == [0, 20]

@@ -196,3 +196,9 @@ def test_a_whole_file_can_be_read_as_its_bytes_and_as_nothing_wider():
     assert found[0].tobytes() == file.getvalue()
     with pytest.raises(tfr.SchemaError, match="whole NPY file"):
         tfr.parse_example(records, {"x": tfr.RawFeature([-1], "float64")})
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (300, 2)])
+def test_the_header_of_a_tensor_is_not_taken_for_values(shape):
+    with pytest.raises(tfr.SchemaError, match="Use a TensorFeature"):
+        column(tfr.RawFeature([-1], "int16"), tfr.serialize_tensor(np.ones(shape, np.int16)))

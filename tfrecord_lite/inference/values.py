@@ -273,8 +273,6 @@ def content_of(value: bytes) -> Content:
     if name := image_format(value):
         shape = _image_shape(value)
         return Content(name, f"{shape[1]} x {shape[0]}" if shape else "(broken)")
-    if name := file_format(value):
-        return Content(name)
     if _TENSOR_START.match(value):
         from ..codec.arrays.tensors import parse_tensor
 
@@ -282,6 +280,8 @@ def content_of(value: bytes) -> Content:
             tensor = parse_tensor(value)
             dtype = "string" if tensor.dtype == object else tensor.dtype
             return Content("tensor", f"{dtype} {list(tensor.shape)}")
+    if name := file_format(value):
+        return Content(name)
     try:
         value.decode()
     except UnicodeDecodeError:

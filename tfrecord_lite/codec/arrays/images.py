@@ -134,12 +134,14 @@ class ImageCodec(BlobCodec[ImageFeature]):
             return
         votes = _mask_votes(self.first_values()) or _mask_votes(block)
         if votes.count(True) > votes.count(False) + self._photographs:
+            is_cut = image.mode.startswith("I") and self.feature.dtype == np.uint8
             raise SchemaError(
                 Message(
                     "has one channel and few levels, like a mask, and resizing would blend its "
                     "class numbers into others. Choose ",
                     option_hint("resample", "nearest", "{} for masks, or "),
                     option_hint("resample", "bilinear", "{} for pictures."),
+                    " Its 16 bits also need dtype='uint16'." if is_cut else "",
                 )
             )
         if len(votes) == _JUDGED_IMAGES:

@@ -137,6 +137,8 @@ def _require_size(size: int, shape: Sequence[int], dtype: np.dtype[Any]) -> None
 
 
 def _whole_file(name: str) -> SchemaError:
+    if name == "TensorProto":
+        return SchemaError("holds a serialized tensor, header and all. Use a TensorFeature.")
     advice = "Read it as FixedLenFeature([], 'string'), and decode it in a transform."
     return SchemaError(
         f"holds a whole {name} file, whose header is not part of an array. "

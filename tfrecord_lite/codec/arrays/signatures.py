@@ -20,10 +20,11 @@ IMAGE_SUFFIXES = {"JPEG": ".jpg", "PNG": ".png", "GIF": ".gif", "BMP": ".bmp", "
 CHANNEL_COUNTS = (1, 3, 4)
 # These are long enough that raw samples and pixels do not start so by chance.
 _FILE = re.compile(
-    rb"(?=[RFfOI\0\x93\x89\xff])(?:"  # Most values are ruled out by their first byte.
+    rb"(?=[RFfOI\0\x08\x93\x89\xff])(?:"  # Most values are ruled out by their first byte.
     rb"(?P<WAV>(?:RIFF|RIFX|RF64)....WAVE)|(?P<AIFF>FORM....AIF[FC])|(?P<FLAC>fLaC[\0\x80]\0\0\x22)"
     rb"|(?P<Ogg>OggS\0\x02\0{8})|(?P<MP3>ID3[\x02-\x04]\0.\0)|(?P<MP4>\0\0\0.ftyp)"
     rb"|(?P<NPY>\x93NUMPY[\x01-\x03]\0)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)"
+    rb"|(?P<TensorProto>\x08[\x01-\x17]\x12[\x04-\x40]\x12[\x02-\x06]\x08)"
     rb"|(?P<JPEG>\xff\xd8\xff[\xe0\xe1]..(?:JFIF|Exif)\0))",
     re.S,
 )
