@@ -154,6 +154,8 @@ def option_hint(option: str, value: str | bool | None = None, text: str = "{}") 
 
 # It follows advice to name some keys. In Python, they are named in place of a schema.
 WITH_KEYS = Hint("", " with --keys", "keys")
+# It follows advice that names a feature. A command takes its schema from a file.
+WITH_SCHEMA = Message(Hint("", " --schema takes a file of tfr.Schema({...}).to_json().", "schema"))
 
 
 def for_command(text: str | Hint, options: Container[str]) -> str:

@@ -8,6 +8,7 @@ import pytest
 from support.written import by_batch, by_rows, load
 
 import tfrecord_lite as tfr
+from tfrecord_lite.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:the writer did not get to close")
 
@@ -87,11 +88,15 @@ def test_many_prices_round():
         assert np.array_equal(load(by_batch({"x": prices}))["x"], np.float32(prices))
 
 
-def test_rows_are_refused_within_the_first_hundred_or_never():
+def test_rows_are_refused_within_the_first_hundred_or_never(tmp_path):
+    writer = tfr.Writer(tmp_path / "a")
+    with pytest.raises(tfr.SchemaError, match="'time'"):
+        for number in range(100):
+            writer.write({"time": 1.7e9 + number / 1000})
+    with pytest.raises(tfr.SchemaError, match="'time'"):
+        writer.close()  # Passing over the error must not publish the 99 rounded rows.
+    assert not (tmp_path / "a").exists()
     with tfr.Writer(io.BytesIO()) as writer:
-        with pytest.raises(tfr.SchemaError, match="'time'"):
-            for number in range(100):
-                writer.write({"time": 1.7e9 + number / 1000})
         for number in [*range(100), 123456789]:
             writer.write({"count": float(number)})
 
@@ -145,3 +150,20 @@ def test_encode_example_refuses_only_such_an_int():
         tfr.encode_example({"x": [123456789, 0.5]})
     data = tfr.encode_example({"x": [2**53 + 1, 1.0]}, {"x": tfr.RaggedFeature("int64")})
     assert tfr.decode_example(data)["x"].tolist() == [2**53 + 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("other", "place", "kept"), [("NaN", 0, []), ("0.5", 1, [0.5]), ("null", 1, [])]
+)
+def test_the_remedies_for_json_lines_work_in_the_command(
+    other, place, kept, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_text(f'{{"x": 123456789}}\n{{"x": 1.0}}\n{{"x": {other}}}\n')
+    assert main(["convert", "a.jsonl", "a.tfrecord"]) == 1
+    error = capsys.readouterr().err
+    assert "--schema takes a file of tfr.Schema(" in error
+    schema = tfr.Schema({"x": eval(re.findall(r"tfr\.\w+Feature\(.*?\)", error)[place])})
+    (tmp_path / "schema.json").write_text(schema.to_json())
+    assert main(["convert", "a.jsonl", "a.tfrecord", "--schema", "schema.json"]) == 0
+    assert tfr.load("a.tfrecord", schema)["x"].to_list() == [[123456789], [1], kept]

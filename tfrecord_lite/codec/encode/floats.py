@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import SchemaError, quoted
+from ...errors import WITH_SCHEMA, SchemaError, quoted
 from ...schema.dtypes import Array
 from .columns import FlatColumn
 from .values import EXACT_IN_FLOAT32
@@ -75,9 +75,9 @@ class FloatRule:
             self.passed.add(key)
 
     def finish(self) -> None:
-        """Judge the keys that have had too few rows."""
+        """Judge the keys that have had too few rows, or whose refusal the caller passed over."""
         for key, seen in self._seen.items():
-            if len(seen) < _JUDGED_RECORDS:
+            if key not in self.passed:
                 self._judge(key, seen)
 
     def _judge(self, key: str, seen: list[Any], batch: FlatColumn | None = None) -> bool:
@@ -99,7 +99,8 @@ class FloatRule:
             f"{quoted(key)} holds {'whole numbers' if is_whole else 'large numbers close together'}"
             f", and floats are stored as float32, where {int(value) if is_whole else value} would "
             f"become {int(np.float32(value))}. To keep them, put {quoted(key)}: tfr.{entry} in "
-            f"{self._place}. To let them round, give the key the dtype 'float32' there.",
+            f"{self._place}. To let them round, give the key the dtype 'float32' there."
+            + WITH_SCHEMA,
             key=key,
             record=record,
         )

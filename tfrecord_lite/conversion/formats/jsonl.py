@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import SchemaError, TFRecordError, quoted
+from ...errors import WITH_SCHEMA, SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import Array, object_array
 from ...schema.features import BlobFeature
@@ -187,8 +187,8 @@ def _dtype_of(key: str, known: _KeyType, selection: ColumnSelection) -> Any:
         raise SchemaError(
             f"{quoted(key)} mixes floats with the integer {number}, which as a float would change. "
             f"If all are whole, put {quoted(key)}: tfr.RaggedFeature('int64') in the schema, and "
-            "otherwise tfr.RawFeature([], 'float64'), which is exact up to 2**53. To let them "
-            "round, give it the dtype 'float32' there.",
+            "otherwise tfr.RawFeature([], 'float64', sequence=True), which is exact up to 2**53. "
+            "To let them round, give it the dtype 'float32' there." + WITH_SCHEMA,
             key=key,
         )
     return _WHOLE if dtype.kind in "iu" else np.float64
@@ -359,6 +359,8 @@ def _to_batch(
         null = Presence.NULL if has_nulls else Presence.ABSENT
         empty = Presence.LIST if has_kind else Presence.NULL
         items = [row.get(key, _ABSENT) for row in rows]
+        if known.dtype is _WHOLE:  # Among integers, NaN marks a gap.
+            items = [item if item == item else _ABSENT for item in items]
         presence = [
             Presence.ABSENT if item is _ABSENT else null if item is None else empty
             for item in items
