@@ -5,8 +5,9 @@ canonical (see `wire/fields.py`) or does not fit the schema is left to them, so 
 worded in one place.
 
 Python walks the record, and protobuf's compiled classes decode its lists of ints and of steps.
-Giving protobuf the whole record is faster for a few shapes. But with the checks that it needs to
-agree with the block decoder, it takes 1.3 to 1.7 times as long for most.
+Giving protobuf the whole record, with the checks that it then needs to agree with the block
+decoder, gains under a tenth at best. For labels, masks and large values it takes up to 1.7 times as
+long.
 """
 
 from __future__ import annotations

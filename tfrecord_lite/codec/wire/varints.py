@@ -87,9 +87,8 @@ def decode_runs(
         words = read_rows(buffer, runs.starts, 12).view(_WORD) if words is None else words
         if _are_single_varints(words[:, : -(-longest // _WORD_BYTES)], runs.lengths):
             firsts = is_filled.nonzero()[0] * words.shape[1]
-            return _converted(_decode_at(words.ravel(), firsts, 1), dtype), is_filled.astype(
-                np.int64
-            )
+            numbers = _decode_at(words.ravel(), firsts, step=1)
+            return _converted(numbers, dtype), is_filled.astype(np.int64)
     raise_if_noncanonical((buffer.take(runs.ends - 1) >= 128) & is_filled, runs)
     if (width := runs.shared_length()) and all_below_128(buffer[runs.starts[0] :][:width]):
         rows = read_rows(buffer, runs.starts, width).reshape(-1)
@@ -134,6 +133,7 @@ def _decode_joined(data: Bytes, byte_splits: Offsets, dtype: np.dtype) -> tuple[
     values, done, start = new_values(count, dtype), 0, 0
     while start < size:
         end = min(start + _PIECE_BYTES, size)
+        # End the piece where a varint begins.
         end += int(np.append(begins[end : end + MAX_VARINT_BYTES], True).argmax())
         is_wide = size > _WORD_BYTES * count and end - start > _MIN_PROTOBUF_BYTES
         if not is_wide or (numbers := _by_protobuf(data[start:end])) is None:
