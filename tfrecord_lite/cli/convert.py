@@ -88,21 +88,19 @@ def _shard_size(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..conversion.api import run_conversion
-    from ..conversion.options import ConvertOptions
+    from ..conversion.api import ConvertOptions, run_conversion
 
     order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
     settings = to_settings(common.read_options(options, shows_progress=True) | order)
-    arguments = {field.name: getattr(options, field.name) for field in fields(ConvertOptions)}
-    arguments["schema"] = common.load_schema(options.schema) if options.schema else options.keys
-    checked = ConvertOptions(**arguments)
-    convert = partial(run_conversion, common.sources(options), options.target, checked, settings)
+    asked = ConvertOptions(*(getattr(options, field.name) for field in fields(ConvertOptions)))
+    schema = common.load_schema(options.schema) if options.schema else options.keys
+    convert = partial(run_conversion, common.sources(options), options.target, schema, asked)
     if options.scheduler:
         dask: Any = import_extra("distributed", "dask", "--scheduler")
         with dask.Client(options.scheduler, set_as_default=False) as client:
-            (first, *others), records = convert(client.get_executor())
+            (first, *others), records, _ = convert(settings, client.get_executor())
     else:
-        (first, *others), records = convert()
+        (first, *others), records, _ = convert(settings)
     more = f" and {plural(len(others), 'more shard')}" if others else ""
     print(f"wrote {plural(records, 'record')} to {printable(first)}{more}")
 

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..arguments import whole_number
+from ..errors import Message, listing, option_hint
+from ..inference.values import Detail
 from ..reading.options import ReadOptions, Reporter, Settings, to_settings
 from ..reading.sources import AnySource, Opened
+from ..records.compression import to_compression
+from ..records.names import compression_by_name, is_template
+from ..schema.features import ImageFeature
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
 from ..storage.local import LocalFile
-from ..tables.sources import StoredSource, open_stored
+from ..tables.sources import StoredSource, open_stored, split_schema
 from ..writing.targets import Target, metadata_name
-from .detect import find_files, is_record_slice, local_copy
-from .formats import IMAGES, TFRECORD, OutputSpec
+from ..writing.writer import check_sharding
+from .detect import find_files, local_copy
+from .formats import FORMATS, IMAGES, TFRECORD, Format, OutputSpec, format_by_suffix
 from .from_records import convert_records
-from .from_tables import TableSource, convert_table, import_records
-from .options import ConvertOptions
+from .from_tables import TableSource, convert_table
 from .tasks import Converted, ScratchFolder, Workers
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from typing_extensions import Unpack
+
+# A TFRecord file may have any other name, but nobody expects records under one of these.
+_FOREIGN_SUFFIX = re.compile(r"\.(json|txt|xlsx?|h5|hdf5|arrow|feather|pth?|zip|tar)$", re.I)
 
 
 def convert(
@@ -111,8 +121,7 @@ def convert(
         >>> tfr.convert(zeros, "zeros.tfrecord", shards=2)
         ['zeros.tfrecord-00000-of-00002', 'zeros.tfrecord-00001-of-00002']
     """
-    checked = ConvertOptions(
-        schema,
+    asked = ConvertOptions(
         format=format,
         layout=layout,
         shards=shards,
@@ -126,12 +135,31 @@ def convert(
         workers=workers,
         overwrite=overwrite,
     )
-    return run_conversion(source, target, checked, to_settings(options), executor).paths
+    return run_conversion(source, target, schema, asked, to_settings(options), executor).paths
+
+
+@dataclass
+class ConvertOptions:
+    """The arguments of `convert` that its command has too, before they are checked."""
+
+    format: str | None
+    layout: str
+    shards: int | None
+    max_shard_bytes: int | None
+    target_compression: str | None
+    decode_images: bool
+    image_size: tuple[int, int] | None
+    resample: Any
+    label: str | None
+    strings: bool | None
+    workers: int
+    overwrite: bool
 
 
 def run_conversion(
     source: Any,
     location: Any,
+    schema: Any,
     options: ConvertOptions,
     settings: Settings,
     executor: Executor | None = None,
@@ -140,20 +168,22 @@ def run_conversion(
         raise ValueError("convert cannot take epochs=None: the data would never end")
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"the target of convert is a path or a URL, not {location!r}")
-    target = Target(location, settings.storage_options)
+    processes = whole_number("workers", options.workers, least=1)
+    target, (declared, names) = Target(location, settings.storage_options), split_schema(schema)
     with ExitStack() as stack:
         downloads = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfrecord_lite-"))
         listed = source if isinstance(source, list | tuple) else [source]
         if any(isinstance(each, Opened) for each in listed):
-            format = TFRECORD
-            stored = open_stored(source, options.declared, options.names, settings)
+            format, stored = TFRECORD, open_stored(source, declared, names, settings)
         else:
             format, files = find_files(source, settings, downloads)
-            stored = StoredSource(files, options.declared, options.names, origin=settings.origin)
-        spec = options.output_spec(target.name, format)
+            stored = StoredSource(files, declared, names, origin=settings.origin)
+        spec = _output_spec(options, target.name, format)
+        if (declared or stored.schema) and spec.images:
+            raise ValueError("with a schema, decode images by giving them an ImageFeature")
         if spec.format == TFRECORD:  # A Dataset's own `origin` is no reason to change its payloads.
             stored = stored._replace(origin=stored.origin and settings.origin)
-        _require_free(target, spec, [file.name for file in stored.files], options)
+        _require_free(target, spec, [file.name for file in stored.files], options.overwrite)
 
         # Others must not see a private target's data meanwhile, but a cluster may be another user.
         os.mkdir(folder := stack.enter_context(target.staging()), 0o777 if executor else 0o700)
@@ -164,58 +194,89 @@ def run_conversion(
             stack.callback(scratch.remove_remote)
         # Both passes, and neighbouring tasks, may find the same damage.
         report = stack.enter_context(Reporter(settings.on_error, once=True))
-        workers = Workers(options.workers, executor, scratch, report, settings.progress)
+        workers = Workers(processes, executor, scratch, report, settings.progress)
         if format == TFRECORD:
-            spec, staged = convert_records(stored, spec, options, settings, workers)
+            staged = convert_records(stored, spec, settings, workers)
         else:
             local = [f if isinstance(f, LocalFile) else local_copy(f, folder) for f in stored.files]
-            table = TableSource(format, local, settings)
-            spec, staged = _convert_other(table, spec, options, workers.on_this_disk())
-        return Converted(_publish(target, spec, staged.paths, options), staged.records)
+            table = TableSource(format, local, declared, names, settings)
+            staged = convert_table(table, spec, workers.on_this_disk())
+        return staged._replace(paths=_publish(target, staged, options.overwrite))
 
 
-def _convert_other(
-    source: TableSource, spec: OutputSpec, options: ConvertOptions, workers: Workers
-) -> tuple[OutputSpec, Converted]:
-    settings, path = source.settings, os.path.join(workers.scratch.path, "imported")
-    if settings.origin:
-        raise ValueError(f"origin=True is for TFRecord sources, and this is {source.format.name}")
-    if spec.format not in (TFRECORD, IMAGES):
-        return convert_table(source, spec, options, workers)
-    if spec.format == TFRECORD and not (source.is_rearranged or any(options.sharding)):
-        return spec, import_records(source, spec, options, path)
-    # The reader of TFRecord then chooses among the records, and they are cut into shards.
-    import_records(source, replace(spec, compression=""), options, path)
-    split = settings.split if is_record_slice(settings.split) else None
-    settings = replace(settings, compression="", split=split)
-    for file in (files := settings.files(path)):
-        file.name = source.files[0].name  # Errors should name the user's file.
-    stored = StoredSource(files, options.declared if spec.format == IMAGES else None)
-    return convert_records(stored, spec, options, settings, workers)
+def _output_spec(options: ConvertOptions, name: str, source_format: Format) -> OutputSpec:
+    """Check the arguments, for a target of this name."""
+    format, images = _target_format(options.format, name, source_format), None
+    shards, max_shard_bytes = check_sharding(options.shards, options.max_shard_bytes)
+    if (is_template(name) or shards or max_shard_bytes) and format == IMAGES:
+        raise ValueError("a folder of images cannot be sharded")
+    if (compression := to_compression(options.target_compression)) == "auto":
+        compression = compression_by_name(name)
+    if compression and compression not in format.compressions:
+        raise ValueError(f"{format.name} cannot be written with {compression} compression")
+    if options.layout not in ("columns", "records"):
+        raise ValueError(f"layout is 'columns' or 'records', not {options.layout!r}")
+    if (as_records := options.layout == "records") and format.name != "pickle":
+        raise ValueError(Message(option_hint("layout", "records"), " is for pickle alone"))
+    if options.strings and format.name != "parquet":
+        raise ValueError(Message(option_hint("strings", True), " is for Parquet alone"))
+    if options.label is not None and format != IMAGES:
+        problem = " names the subfolders of a folder of images, which this is not"
+        raise ValueError(Message(option_hint("label"), problem))
+    if options.resample is not None and options.image_size is None:
+        problem = " says how to resize, so it needs "
+        raise ValueError(Message(option_hint("resample"), problem, option_hint("image_size")))
+    if options.decode_images or options.image_size is not None:
+        if format in (TFRECORD, IMAGES):
+            raise ValueError(
+                f"{format.name} holds images encoded, so they cannot be decoded or resized. To "
+                "resize them, convert a Dataset that has a transform"
+            )
+        images = ImageFeature(size=options.image_size, resample=options.resample)
+    detail = Detail.IMAGE_SHAPES if images or format == IMAGES else Detail.NONE
+    if format.name == "parquet" and options.strings is not False:
+        detail |= Detail.TEXT
+    format.load()  # A missing extra should be reported before any records are read.
+    return OutputSpec(
+        format, compression, shards, max_shard_bytes, as_records, images, options.label, detail
+    )
 
 
-def _require_free(
-    target: Target, spec: OutputSpec, sources: list[str], options: ConvertOptions
-) -> None:
+def _target_format(asked: str | None, name: str, source_format: Format) -> Format:
+    by_suffix, known = format_by_suffix(name), ", ".join(FORMATS)
+    if asked is not None:
+        if (format := FORMATS.get(str(asked).lower())) is None:
+            raise ValueError(f"the formats are {listing(FORMATS)}, not {asked!r}")
+        # `convert("photos", "a.tfrecord", format="images")` means the source's format.
+        return TFRECORD if format == source_format and by_suffix == TFRECORD else format
+    if by_suffix is None and source_format == TFRECORD:
+        suffixes = ", ".join(each.suffixes[0] for each in FORMATS.values() if each.suffixes)
+        problem = f"the suffix of {name!r} tells no format. End it in one of {suffixes}"
+        raise ValueError(Message(f"{problem}, or give a ", option_hint("format"), f": {known}."))
+    if by_suffix is None and (suffix := _FOREIGN_SUFFIX.search(name)):
+        raise ValueError(f"{suffix[0]} files cannot be written. The formats are {known}.")
+    return by_suffix or TFRECORD
+
+
+def _require_free(target: Target, spec: OutputSpec, sources: list[str], overwrite: bool) -> None:
     target.keeps_suffix_last = spec.format != TFRECORD
     if spec.format.is_folder:
         target.written_files = spec.format.load().written_files
     else:
         target.require_no_folder()
-    target.require_free(sources, options.overwrite)
-    target.require_room(target.names(options.shards))
+    target.require_free(sources, overwrite)
+    target.require_room(target.names(spec.shards))
 
 
-def _publish(
-    target: Target, spec: OutputSpec, paths: list[str], options: ConvertOptions
-) -> list[str]:
+def _publish(target: Target, converted: Converted, overwrite: bool) -> list[str]:
     """Give the staged files their final names, and return those."""
-    names = target.names(len(paths) if any(options.sharding) else None)
+    paths, _, spec = converted
+    names = target.names(len(paths) if spec.is_sharded else None)
     staged = dict(zip(names, paths, strict=True))
-    for name, path in zip(names, paths, strict=True) if spec.format.has_sidecar else ():
-        if sidecar := spec.format.load().write_sidecar(path, spec.metadata):
+    for name in names if spec.format.has_sidecar else ():
+        if sidecar := spec.format.load().write_sidecar(staged[name], spec.metadata):
             staged[metadata_name(name)] = sidecar
-    if not options.overwrite:
+    if not overwrite:
         target.require_new()  # Something else may have made it in the meantime.
     target.publish(staged)
     return list(map(target.shown, names))

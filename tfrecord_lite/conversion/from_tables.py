@@ -24,7 +24,7 @@ from ..codec.decode.decoder import columns_of
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, frame
 from ..codec.wire.spans import Spans, pack, to_bytes
 from ..errors import SchemaError, TFRecordError, quoted
-from ..inference.schemas import offer_first_images
+from ..inference.schemas import Names, offer_first_images
 from ..order.shuffling import Purpose, generator, permutation
 from ..progress import Progress
 from ..reading.options import Settings
@@ -35,15 +35,26 @@ from ..records.splits import record_ranges
 from ..schema.dtypes import Array
 from ..schema.features import BlobFeature, FixedLenFeature, ImageFeature, RaggedFeature
 from ..schema.ragged import Ragged
+from ..schema.schema import Schema
 from ..schema.splits import lengths_of, row_holding
 from ..storage.local import LocalFile
 from ..tables import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
+from ..tables.sources import StoredSource
 from .columns import ColumnFitter, concatenate, in_shape, leaves, narrowed, take, with_constants
 from .detect import is_record_slice
 from .formats import IMAGES, TFRECORD, ColumnSelection, Format, LocalSource, OutputSpec
 from .formats.tfrecord import Frames, TableEncoder
-from .options import ConvertOptions
-from .tasks import Converted, TaskResult, Workers, even_ranges, read_spool, write_spool
+from .from_records import convert_records
+from .tasks import (
+    Converted,
+    TaskResult,
+    Workers,
+    consume_spool,
+    read_spool,
+    shard_bounds,
+    task_bounds,
+    write_spool,
+)
 
 # Further columns of the spool: each record's payload, and its number among all the sources'.
 _PAYLOAD, _NUMBER = "\0payload", "\0number"
@@ -57,6 +68,8 @@ class TableSource:
 
     format: Format
     files: Sequence[LocalFile]
+    schema: Schema | None
+    names: Names
     settings: Settings
     splits: list[int] = field(default_factory=lambda: [0])
 
@@ -67,7 +80,7 @@ class TableSource:
         return bool(is_reordered) or is_record_slice(self.settings.split)
 
     def read(
-        self, selection: ColumnSelection, use: Callable[[ColumnBatch], Iterable[Any]], verb: str
+        self, selection: ColumnSelection, use: Callable[[ColumnBatch], Iterable[Any]]
     ) -> Generator[Any]:
         """What `use` makes of each batch. Its errors get their file and record."""
         sources = [LocalSource(file.name, file.path, self.format.name) for file in self.files]
@@ -77,7 +90,7 @@ class TableSource:
         named = selection.names if selection.schema is None else selection.schema
         limit = None if self.is_rearranged else self.settings.limit
         each_source = zip(self.files, sources, self.format.read(sources, selection), strict=True)
-        with Progress(self.settings.progress, verb) as progress:
+        with Progress(self.settings.progress, "read") as progress:
             for file, source, batches in each_source:
                 added = {k: v for k, v in file.partitions.items() if named is None or k in named}
                 self.splits.append(first := self.splits[-1])
@@ -111,40 +124,49 @@ class TableSource:
         return np.concatenate(epochs)
 
 
-def import_records(
-    source: TableSource, spec: OutputSpec, options: ConvertOptions, path: str
-) -> Converted:
-    """Write the source as one TFRecord file, which is the target or else a step towards it."""
-    encoder = TableEncoder(options.declared)
-
-    def encode(batch: ColumnBatch) -> Iterable[Frames]:
-        if spec.format == IMAGES:  # It leaves floats out, so it is not refused for their sake.
-            batch = narrowed(batch, batch.columns.keys() - set(options.declared or ()))
-        return encoder.frames(batch) if len(batch) else ()
-
-    names = [*options.names, options.label] if options.names and options.label else options.names
-    with closing(source.read(ColumnSelection(names, options.declared), encode, "read")) as frames:
-        TFRECORD.write(path, frames, spec)
-    return Converted([path], source.splits[-1])
-
-
-def convert_table(
-    source: TableSource, spec: OutputSpec, options: ConvertOptions, workers: Workers
-) -> tuple[OutputSpec, Converted]:
-    """Write the target's files in the scratch folder. The spec comes back with its columns."""
-    table = _Table(source, spec, options, os.path.join(workers.scratch.path, "spool"))
+def convert_table(source: TableSource, spec: OutputSpec, workers: Workers) -> Converted:
+    """Write the target's files in the scratch folder."""
+    if source.settings.origin:
+        raise ValueError(f"origin=True is for TFRecord sources, and this is {source.format.name}")
+    if spec.format in (TFRECORD, IMAGES):
+        return _encode_table(source, spec, workers)
+    table = _Table(source, spec, os.path.join(workers.scratch.path, "spool"))
     if source.is_rearranged:
         table.rearrange(source.numbers())
     spec, records = replace(spec, metadata=table.metadata), table.spool.splits[-1]
-    if is_sharded := any(options.sharding):
-        bounds = options.sharding.bounds(records, table.frame_sizes)
-        ranges = [range(start, end) for start, end in pairwise(bounds)]
+    if spec.is_sharded:
+        bounds = shard_bounds(spec, records, table.frame_sizes)
     else:  # Only decoding is worth dividing, as the caller has to write all the rest itself.
         is_divided = workers.is_parallel and (table.decoder or spec.can_concatenate)
-        ranges = even_ranges(records, table.spool.size if is_divided else 0)
+        bounds = task_bounds(records, table.spool.size if is_divided else 0)
+    ranges = [range(start, end) for start, end in pairwise(bounds)]
     workers = workers if len(ranges) > 1 else workers.alone()
     with workers.sharing(table):
-        return spec, workers.write(_read_file, ranges, spec, joins=not is_sharded)
+        return workers.write(_read_file, ranges, spec, joins=not spec.is_sharded)
+
+
+def _encode_table(source: TableSource, spec: OutputSpec, workers: Workers) -> Converted:
+    """Write the source as one TFRecord file, which is the target or else a step towards it."""
+    encoder, path = TableEncoder(source.schema), os.path.join(workers.scratch.path, "encoded")
+
+    def encode(batch: ColumnBatch) -> Iterable[Frames]:
+        if spec.format == IMAGES:  # It leaves floats out, so it is not refused for their sake.
+            batch = narrowed(batch, batch.columns.keys() - set(source.schema or ()))
+        return encoder.frames(batch) if len(batch) else ()
+
+    names = [*source.names, spec.label] if source.names and spec.label else source.names
+    is_target = spec.format == TFRECORD and not (source.is_rearranged or spec.is_sharded)
+    with closing(source.read(ColumnSelection(names, source.schema), encode)) as frames:
+        TFRECORD.write(path, frames, spec if is_target else OutputSpec(TFRECORD))
+    if is_target:
+        return Converted([path], source.splits[-1], spec)
+    # The reader of TFRecord then chooses among the records, and they are cut into shards.
+    split = source.settings.split if is_record_slice(source.settings.split) else None
+    settings = replace(source.settings, compression="", split=split)
+    for file in (files := settings.files(path)):
+        file.name = source.files[0].name  # Errors should name the user's file.
+    stored = StoredSource(files, source.schema if spec.format == IMAGES else None)
+    return convert_records(stored, spec, settings, workers)
 
 
 def _read_file(table: _Table, numbers: range, result: TaskResult) -> Generator[Iterable[Any]]:
@@ -177,22 +199,18 @@ class _Spool:
 class _Table:
     """Reads a source into a spool, and then gives its records as the target's batches."""
 
-    def __init__(
-        self, source: TableSource, spec: OutputSpec, options: ConvertOptions, path: str
-    ) -> None:
-        self._source, self._declared, self.spool = source, options.declared, _Spool(path)
-        detail = options.detail(spec.format)
+    def __init__(self, source: TableSource, spec: OutputSpec, path: str) -> None:
+        self._source, self._declared, self.spool = source, source.schema, _Spool(path)
         # One for the keys with no feature, and one to see whether the others hold text.
-        self._fitter, self._text = ColumnFitter(detail), ColumnFitter(detail)
+        self._fitter, self._text = ColumnFitter(spec.detail), ColumnFitter(spec.detail)
         self._featured = Metadata() if self._declared is None else declared_metadata(self._declared)
         encoder = TableEncoder(self._declared)
-        selection = self._selection(options)
-        with closing(source.read(selection, lambda b: [self._split(b, encoder)], "read")) as rows:
+        with closing(source.read(self._selection(), lambda b: [self._split(b, encoder)])) as rows:
             for batch in rows:
                 self.spool.append(batch)
-        fitted = self._fitter.metadata(options.images, is_dense=not spec.as_records)
+        fitted = self._fitter.metadata(spec.images, is_dense=not spec.as_records)
         self._images = [k for k in fitted.schema if isinstance(fitted.feature(k), ImageFeature)]
-        options.require_images(bool(self._images) or not source.splits[-1])
+        spec.require_images(bool(self._images) or not source.splits[-1])
         plain = fitted.only(set(fitted.schema) - set(self._doubles().values()))
         if both := set(plain.schema) & set(self._featured.schema):
             problem = "has a feature in the metadata of only some files. Convert them one by one."
@@ -207,9 +225,9 @@ class _Table:
                     file.writelines(map(frame, self._to_decode(batch)))
             offer_first_images(self.decoder, [LocalFile(path, os.path.getsize(path))], Framing())
 
-    def _selection(self, options: ConvertOptions) -> ColumnSelection:
+    def _selection(self) -> ColumnSelection:
         if self._declared is None:
-            return ColumnSelection(options.names, keeps_doubles=True)
+            return ColumnSelection(self._source.names, keeps_doubles=True)
         names = {name + suffix for name in self._declared for suffix in ("", LENGTH_SUFFIX)}
         names |= {each.key for column in columns_of(self._declared) for each in column.requests()}
         return ColumnSelection(sorted(names), self._declared, frozenset(names), keeps_doubles=True)
@@ -252,11 +270,10 @@ class _Table:
                     write_spool([(some, take(batch, numbers[some] - first))], pile)
             os.remove(f"{old.prefix}-{first}")
         for number in range(-(-len(numbers) // pile_records)):
-            dealt, batches = zip(*read_spool(pile := f"{old.prefix}-pile-{number}"), strict=True)
+            dealt, batches = zip(*consume_spool(f"{old.prefix}-pile-{number}"), strict=True)
             joined, order = concatenate(batches), np.concatenate(dealt).argsort()
             for some in np.array_split(order, 1 + _BATCHES_GATHERED * len(order) // pile_records):
                 self.spool.append(take(joined, some))
-            os.remove(pile)
 
     def frame_sizes(self) -> Array:
         """What each record would take as TFRecord, which is how `max_shard_bytes` is measured."""

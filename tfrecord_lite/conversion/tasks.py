@@ -18,7 +18,7 @@ from concurrent.futures import CancelledError, Executor, ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -66,33 +66,28 @@ Task: TypeAlias = Callable[[Any, Any, TaskResult], Any]
 
 
 class Converted(NamedTuple):
-    """The files that were written, in order, and the number of records in them."""
+    """The files that were written, in order, their number of records, and what they hold."""
 
     paths: list[str]
     records: int
+    spec: OutputSpec
 
 
-class Sharding(NamedTuple):
-    """The `shards` and `max_shard_bytes` of a conversion, of which at most one is given."""
-
-    shards: int | None = None
-    most_bytes: int | None = None
-
-    def bounds(self, records: int, frame_sizes: Callable[[], Array]) -> list[int]:
-        """The record numbers at which the shards begin and end."""
-        if self.most_bytes and records:
-            return cuts_by_size(splits_of(frame_sizes()), self.most_bytes)
-        return _even_bounds(records, self.shards or 1)
+def shard_bounds(spec: OutputSpec, records: int, frame_sizes: Callable[[], Array]) -> list[int]:
+    """The record numbers at which the shards begin and end."""
+    if spec.max_shard_bytes and records:
+        return cuts_by_size(splits_of(frame_sizes()), spec.max_shard_bytes)
+    return _even_bounds(records, spec.shards or 1)
 
 
 def task_bytes(total: float) -> int:
     return int(np.clip(total // _TASKS, *_TASK_BYTES))
 
 
-def even_ranges(records: int, size: float, is_slow: bool = False) -> list[range]:
-    """Records of `size` bytes in all, as the ranges of as many tasks as suit them."""
-    count = min(max(int(size // task_bytes(size)), _TASKS if is_slow else 1), max(1, records))
-    return [range(*bounds) for bounds in pairwise(_even_bounds(records, count))]
+def task_bounds(records: int, size: float, is_slow: bool = False) -> list[int]:
+    """The record numbers that cut records of `size` bytes in all into as many tasks as suit."""
+    count = max(int(size // task_bytes(size)), _TASKS if is_slow else 1)
+    return _even_bounds(records, min(count, max(1, records)))
 
 
 def _even_bounds(records: int, count: int) -> list[int]:
@@ -188,17 +183,13 @@ class Workers:
     def run(self, task: Task, items: Sequence[Any], verb: str = "") -> Generator[TaskResult]:
         """Run the task once for each item, and give the results in order."""
         with Progress(self.shows_progress and bool(verb), verb) as progress:
-            if self.is_parallel:
-                # Dask runs equal calls only once. A file that is named twice would then get one
-                # scratch file for both of its copies, so each call is made unique by a random tag.
-                tagged = ((os.urandom(16), item) for item in items)
-                call = partial(_run_tagged, task, None if self._pool else self._shared)
-                executor = self._pool or self.executor
-                results = ordered_map(
-                    call, tagged, self.count, ahead=_TASKS_AHEAD, executor=executor
-                )
-            else:
-                results = (_run(task, self._shared, item, progress) for item in items)
+            shared = None if self._pool else self._shared
+            call = partial(_run, task, shared, None if self.is_parallel else progress)
+            # Dask runs equal calls only once. A file that is named twice would then get one
+            # scratch file for both of its copies, so each call is made unique by a random tag.
+            tagged = ((os.urandom(16), item) for item in items)
+            executor = self._pool or self.executor
+            results = ordered_map(call, tagged, 1, ahead=_TASKS_AHEAD, executor=executor)
             with closing(results):
                 for result in results:
                     progress.add(result.records if self.is_parallel else 0)
@@ -228,12 +219,12 @@ class Workers:
 
         with closing(results):
             if spools:
-                write_batches(spec, chain.from_iterable(map(_consume_spool, paths())), joined)
+                write_batches(spec, chain.from_iterable(map(consume_spool, paths())), joined)
             elif joins and len(items) > 1:
                 _concatenate(paths(), joined)
             else:
-                return Converted(list(paths()), records)
-        return Converted([joined], records)
+                return Converted(list(paths()), records, spec)
+        return Converted([joined], records, spec)
 
 
 def _start_worker(is_stopped: Any, shared: Any) -> None:
@@ -248,13 +239,9 @@ def _start_worker(is_stopped: Any, shared: Any) -> None:
         torch.default_generator.seed()
 
 
-def _run_tagged(task: Task, shared: Any, tagged: tuple[bytes, Any]) -> TaskResult:
-    return _run(task, _shared if shared is None else shared, tagged[1], None)
-
-
-def _run(task: Task, shared: Any, item: Any, progress: Progress | None) -> TaskResult:
+def _run(task: Task, shared: Any, progress: Progress | None, tagged: tuple[Any, Any]) -> TaskResult:
     result = TaskResult(progress)
-    result.value = task(shared, item, result)
+    result.value = task(_shared if shared is None else shared, tagged[1], result)
     return result
 
 
@@ -298,7 +285,7 @@ def read_spool(path: str) -> Iterator[Any]:
             yield pickle.load(file)
 
 
-def _consume_spool(path: str) -> Iterator[Any]:
+def consume_spool(path: str) -> Iterator[Any]:
     yield from read_spool(path)
     os.remove(path)
 

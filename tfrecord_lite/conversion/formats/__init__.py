@@ -17,8 +17,9 @@ from types import ModuleType
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed, quoted
+from ...inference.values import Detail
 from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
-from ...schema.features import Feature
+from ...schema.features import Feature, ImageFeature
 from ...schema.schema import Schema
 from ...tables import ColumnBatch, Metadata
 from ...writing.shards import Sink
@@ -102,7 +103,7 @@ class ImageKeys(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """What each file of a target is to be. It is pickled for the workers.
+    """What a target is to be: the arguments of `convert`, and then the columns that were found.
 
     The batches that `write` is given are `ColumnBatch`es under `metadata`, at least one of them.
     Without `metadata`, they are lists of dicts for `as_records` or `image_keys`, or else frames.
@@ -110,16 +111,36 @@ class OutputSpec:
 
     format: Format
     compression: str = ""
-    metadata: Metadata | None = None
+    shards: int | None = None
+    max_shard_bytes: int | None = None
     as_records: bool = False
+    # How to decode the keys that hold images, if they are to be decoded.
+    images: ImageFeature | None = None
+    label: str | None = None
+    # What must be known of the values, to choose the columns.
+    detail: Detail = Detail.NONE
+
+    metadata: Metadata | None = None
     # The keys to keep in records that are decoded without `metadata`, or None for all.
     names: list[str] | None = None
     image_keys: ImageKeys | None = None
 
     @property
+    def is_sharded(self) -> bool:
+        return bool(self.shards or self.max_shard_bytes)
+
+    @property
     def can_concatenate(self) -> bool:
         """Whether two such files, end to end, are one. TensorFlow reads only one zlib stream."""
         return self.format.can_concatenate and self.compression != "zlib"
+
+    def require_images(self, were_found: bool) -> None:
+        if (self.images or self.format == IMAGES) and not were_found:
+            raise SchemaError(
+                "no key holds encoded images (JPEG, PNG, GIF, BMP or WebP) throughout, so there "
+                "are none to decode or write. For raw pixels, give a schema such as "
+                "{'image': RawFeature([28, 28, 1], 'uint8')}."
+            )
 
     def write_bytes(self, path: str, pieces: Iterable[Any]) -> None:
         """Write a file of a format that is a plain or compressed stream."""
@@ -149,8 +170,6 @@ class Format:
     why_unreadable: str | None = None
 
     compressions: tuple[str, ...] = ()
-    # The arguments of `convert` that it takes, of those that only some formats take.
-    options: tuple[str, ...] = ("decode_images",)
     # Whether two files, end to end, make one valid file.
     can_concatenate: bool = False
     # Whether it has no room for metadata, which its module's `write_sidecar` puts in a second file.
@@ -188,10 +207,9 @@ TFRECORD = Format(
     "tfrecord",
     (".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".tf_record", ".record", ".records"),
     compressions=("gzip", "zlib"),
-    options=(),
     can_concatenate=True,
 )
-IMAGES = Format("images", matches_folder=_has_images, options=("label",))
+IMAGES = Format("images", matches_folder=_has_images)
 _TABLE = (
     TFRECORD,
     Format("npz", (".npz",), b"PK(\x03\x04|\x05\x06)", module="npy"),
@@ -203,9 +221,8 @@ _TABLE = (
         may_annotate_folder=True,
         why_unreadable="a pickle is never loaded, since loading one can run any code. If you trust "
         "it, load it yourself and hand the data to a Writer.",
-        options=("decode_images", "layout"),
     ),
-    Format("parquet", (".parquet", ".pq"), b"PAR1", options=("decode_images", "strings")),
+    Format("parquet", (".parquet", ".pq"), b"PAR1"),
     Format(
         "jsonl",
         (".jsonl", ".ndjson"),

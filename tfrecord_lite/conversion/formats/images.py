@@ -55,11 +55,6 @@ def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) 
     declared = {**schema.features, **schema.sequences} if schema else {}
     arrays = [key for key in declared if key not in images and _is_pixels(declared[key])]
     images += arrays
-    if statistics.records and not images:
-        raise SchemaError(
-            "no key holds encoded images (JPEG, PNG, GIF, BMP or WebP) throughout. For raw pixels, "
-            "give a schema such as {'image': RawFeature([28, 28, 1], 'uint8')}."
-        )
     if label is not None and statistics.records and label not in statistics.context:
         raise statistics.no_such_key(label)
     singles = [key for key, stats in statistics.context.items() if stats.longest == 1]
