@@ -195,13 +195,13 @@ def _one_step(column: Column[Any]) -> features.Feature:
     if column.has_steps:
         return feature
     if isinstance(feature, features.BlobFeature):
-        return replace(feature, sequence=False)  # type: ignore[call-arg]
+        return feature._replace(sequence=False)
     partitions = getattr(feature, "partitions", ())
     if all(isinstance(each, features.UniformRowLength) for each in partitions):
         return features.FixedLenFeature([each.length for each in partitions], feature.dtype)
     if feature.element and len(partitions) == 1:
-        return replace(feature.element, sequence=True)
-    return replace(feature, partitions=partitions[1:])
+        return feature.element._replace(sequence=True)
+    return feature._replace(partitions=partitions[1:])
 
 
 def _in_window(feature: features.Feature, window: Window | None) -> tuple[features.Feature, bool]:
@@ -209,7 +209,7 @@ def _in_window(feature: features.Feature, window: Window | None) -> tuple[featur
     if window and isinstance(feature, features.FixedLenFeature):
         return features.FixedLenFeature([len(window), *feature.shape], feature.dtype), False
     if window and isinstance(feature, features.BlobFeature) and not feature.sequence:
-        return replace(feature, sequence=True), False  # type: ignore[call-arg]
+        return feature._replace(sequence=True), False
     return feature, bool(window)
 
 

@@ -2,18 +2,91 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ..errors import SchemaError
-from .described import Described, with_fields
-from .dtypes import Array, DType, dtype_name, to_default, to_dtype, to_list_dtype
+from .dtypes import Array, dtype_name, to_default, to_dtype, to_list_dtype
 
 Shape = tuple[int, ...]
+_Described = TypeVar("_Described", bound="Described")
+_DEFAULT_QUALITY = 95
+
+
+class Described:
+    """An immutable object that is defined by its constructor's arguments.
+
+    A subclass checks each argument, and stores it in the attribute of the same name. The `repr` is
+    source code that rebuilds the object, and decides equality. A schema's JSON has those arguments.
+    """
+
+    # The prefix of the class's name in `repr`, such as "RaggedFeature." for a partition.
+    _owner = ""
+    _defaults: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        parameters = inspect.signature(cls).parameters
+        cls._defaults = {name: each.default for name, each in parameters.items()}
+
+    def _arguments(self) -> dict[str, Any]:
+        """Plain values by parameter name. Those left at their defaults are omitted."""
+        plain = {name: _plain(getattr(self, name)) for name in self._defaults}
+        return {name: value for name, value in plain.items() if value != self._defaults[name]}
+
+    def _replace(self: _Described, **changes: Any) -> _Described:
+        return type(self)(**{name: getattr(self, name) for name in self._defaults} | changes)
+
+    @cached_property
+    def _source(self) -> str:
+        parts = []
+        for name, value in self._arguments().items():
+            is_required = self._defaults[name] is inspect.Parameter.empty
+            parts.append(_to_source(value) if is_required else f"{name}={_to_source(value)}")
+        return f"{self._owner}{type(self).__name__}({', '.join(parts)})"
+
+    def __repr__(self) -> str:
+        return self._source
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):
+            raise AttributeError(f"a {type(self).__name__} cannot be changed: make a new one")
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from before an argument was added lacks it.
+        vars(self).update(self._defaults | state)
+
+
+def _plain(value: Any) -> Any:
+    """An argument as built-in Python values: a dtype as its name, and an array as lists."""
+    if isinstance(value, np.dtype | type):
+        return dtype_name(value)
+    if isinstance(value, np.ndarray | np.generic):
+        # Cast floats to float64 first. `tolist` leaves a long double as a NumPy scalar, which
+        # neither JSON nor source code can represent.
+        return (value.astype(np.float64) if value.dtype.kind == "f" else value).tolist()
+    return list(value) if isinstance(value, tuple) and value else value
+
+
+def _to_source(value: Any) -> str:
+    """Python source for a plain value. `repr` would leave a bare `nan`."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_to_source, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return repr(value)
 
 
 def _dimensions(shape: Any) -> list[Any]:
@@ -45,11 +118,14 @@ def _open_shape(shape: Any) -> Shape:
     return tuple(-1 if size is None else _size(size, shape, -1) for size in _dimensions(shape))
 
 
-def _image_size(size: Any) -> Shape:
-    sizes = tuple(_size(dimension, size, least=1) for dimension in _dimensions(size))
-    if len(sizes) != 2:
-        raise SchemaError(f"an image's size is (height, width), not {size!r}.")
-    return sizes
+def _one_of(what: str, value: Any, *choices: str | None) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        raise SchemaError(f"{what} is one of {list(choices)}, not {value!r}.")
+    return value
+
+
+def _dtype_among(what: str, dtype: Any, *names: str) -> np.dtype[Any]:
+    return np.dtype(_one_of(what, dtype_name(to_dtype(dtype)), *names))
 
 
 def _key(key: Any) -> str:
@@ -58,12 +134,10 @@ def _key(key: Any) -> str:
     return key
 
 
-@with_fields
 class Feature(Described):
     """What one column of a batch is made from."""
 
 
-@with_fields
 class FixedLenFeature(Feature):
     """A list of a known size, which is read as an array `[N, *shape]`.
 
@@ -79,10 +153,6 @@ class FixedLenFeature(Feature):
         array([3. , 0.5], dtype=float32)
     """
 
-    shape: Shape
-    dtype: DType
-    default_value: Array | None = None
-
     def __init__(self, shape: Iterable[int], dtype: Any, default_value: Any = None) -> None:
         self.shape, self.dtype = _known_shape(shape), to_list_dtype(dtype)
         if default_value is not None:
@@ -93,10 +163,9 @@ class FixedLenFeature(Feature):
                     f"{list(self.shape)}."
                 )
             default_value = default.reshape(() if default.size == 1 else self.shape)
-        self.default_value = default_value
+        self.default_value: Array | None = default_value
 
 
-@with_fields
 class VarLenFeature(Feature):
     """A list of any length, which is read as a `Sparse`. `RaggedFeature` is usually handier.
 
@@ -106,13 +175,10 @@ class VarLenFeature(Feature):
         dtype: As for `FixedLenFeature`.
     """
 
-    dtype: DType
-
     def __init__(self, dtype: Any) -> None:
         self.dtype = to_list_dtype(dtype)
 
 
-@with_fields
 class FixedLenSequenceFeature(Feature):
     """Any number of steps of a known shape, which are read as an array `[N, T, *shape]`.
 
@@ -125,11 +191,6 @@ class FixedLenSequenceFeature(Feature):
         allow_missing: An absent key has no steps, and is not an error.
         default_value: The one value to pad with. The default is zero, or an empty string.
     """
-
-    shape: Shape
-    dtype: DType
-    allow_missing: bool = False
-    default_value: Array | None = None
 
     def __init__(
         self,
@@ -145,21 +206,17 @@ class FixedLenSequenceFeature(Feature):
             if default.size != 1:
                 raise SchemaError("the default_value that pads a sequence is a single value.")
             default_value = default.reshape(())
-        self.default_value = default_value
+        self.default_value: Array | None = default_value
 
 
-@with_fields
 class Partition(Described):
     """How a RaggedFeature's values divide into rows."""
 
     _owner = "RaggedFeature."
 
 
-@with_fields
 class KeyedPartition(Partition):
     """A division that each record stores as an int list under `key`."""
-
-    key: str
 
     def __init__(self, key: str) -> None:
         self.key = _key(key)
@@ -185,17 +242,13 @@ class ValueRowIds(KeyedPartition):
     """`key` holds the row of each value, in ascending order."""
 
 
-@with_fields
 class UniformRowLength(Partition):
     """Every row has `length` values."""
-
-    length: int
 
     def __init__(self, length: int) -> None:
         self.length = _size(length, [length], least=1)
 
 
-@with_fields
 class RaggedFeature(Feature):
     """A list of any length, which is read as a `Ragged`. An absent key is an empty list.
 
@@ -218,14 +271,6 @@ class RaggedFeature(Feature):
         array([0, 1, 2])
     """
 
-    dtype: DType
-    value_key: str | None = None
-    partitions: tuple[Partition, ...] = ()
-    row_splits_dtype: np.dtype[Any] = "int32"  # type: ignore[assignment]
-    validate: bool = False
-    ignore_empty_kind: bool = False
-    element: BlobFeature | None = None
-
     RowLengths: ClassVar = RowLengths
     RowSplits: ClassVar = RowSplits
     RowStarts: ClassVar = RowStarts
@@ -247,15 +292,13 @@ class RaggedFeature(Feature):
         self.ignore_empty_kind = bool(ignore_empty_kind)
         self.dtype, self.validate = to_list_dtype(dtype), bool(validate)
         self.value_key = None if value_key is None else _key(value_key)
-        self.partitions = tuple(_dimensions(partitions))
+        self.partitions: tuple[Partition, ...] = tuple(_dimensions(partitions))
         if not all(isinstance(partition, Partition) for partition in self.partitions):
             raise SchemaError(
                 f"partitions are RaggedFeature.RowLengths and its siblings, not {partitions!r}."
             )
-        splits_name = dtype_name(to_dtype(row_splits_dtype))
-        if splits_name not in ("int32", "int64"):
-            raise SchemaError(f"row_splits_dtype is int32 or int64, not {splits_name}.")
-        self.row_splits_dtype, self.element = np.dtype(splits_name), element
+        self.row_splits_dtype = _dtype_among("row_splits_dtype", row_splits_dtype, "int32", "int64")
+        self.element = element
         if element is not None:
             self._check_element()
 
@@ -275,7 +318,6 @@ class RaggedFeature(Feature):
             )
 
 
-@with_fields
 class SparseFeature(Feature):
     """A `Sparse` of shape `[N, *size]`, from a list of values and one int list per dimension.
 
@@ -286,12 +328,6 @@ class SparseFeature(Feature):
         size: The size of each dimension.
         already_sorted: Leave each record's indices in their stored order.
     """
-
-    index_key: tuple[str, ...]
-    value_key: str
-    dtype: DType
-    size: Shape
-    already_sorted: bool = False
 
     def __init__(
         self,
@@ -312,11 +348,9 @@ class SparseFeature(Feature):
 class BlobFeature(Feature):
     """The base of the features whose bytes values each hold an array. See `codec.arrays`."""
 
-    # Each subclass repeats this among its own fields, to set its place in their order.
     sequence: bool
 
 
-@with_fields
 class RawFeature(BlobFeature):
     """The memory of an array in C order, as `tf.io.decode_raw` reads it.
 
@@ -340,11 +374,6 @@ class RawFeature(BlobFeature):
         [1700000000.25]
     """
 
-    shape: tuple[int | str, ...] | str
-    dtype: np.dtype[Any]
-    sequence: bool = False
-    compression: str | None = None
-
     def __init__(
         self,
         shape: Iterable[int | str] | str,
@@ -354,7 +383,7 @@ class RawFeature(BlobFeature):
         compression: str | None = None,
     ) -> None:
         if isinstance(shape, str):
-            self.shape = shape
+            self.shape: tuple[int | str, ...] | str = shape
         else:
             advice = " Each is a size, -1 if it varies, or the name of an int feature."
             self.shape = tuple(
@@ -366,12 +395,10 @@ class RawFeature(BlobFeature):
         number_dtype = to_dtype(dtype)
         if not isinstance(number_dtype, np.dtype):
             raise SchemaError("a RawFeature holds numbers. For bytes, use a FixedLenFeature.")
-        if compression not in (None, "zlib"):
-            raise SchemaError(f"a RawFeature's compression is None or 'zlib', not {compression!r}.")
-        self.dtype, self.sequence, self.compression = number_dtype, bool(sequence), compression
+        self.dtype, self.sequence = number_dtype, bool(sequence)
+        self.compression: str | None = _one_of("compression", compression, None, "zlib")
 
 
-@with_fields
 class TensorFeature(BlobFeature):
     """A serialized TensorProto, as `tf.io.serialize_tensor` writes it.
 
@@ -383,10 +410,6 @@ class TensorFeature(BlobFeature):
         shape: The same for the shape, with -1 for a dimension that varies.
         sequence: The key holds any number of tensors, and the column is a `Ragged`.
     """
-
-    dtype: DType | None = None
-    shape: Shape | None = None
-    sequence: bool = False
 
     def __init__(
         self,
@@ -413,13 +436,6 @@ IMAGE_CHANNELS = {
 }
 
 
-def _image_option(name: str, value: Any, choices: list[str | None]) -> Any:
-    if not isinstance(value, str | None) or value not in choices:
-        raise SchemaError(f"an image's {name} is one of {choices}, not {value!r}.")
-    return value
-
-
-@with_fields
 class ImageFeature(BlobFeature):
     """A JPEG, PNG, GIF, BMP or WebP file, as pixels `[H, W, C]`, also when it is grey.
 
@@ -458,18 +474,6 @@ class ImageFeature(BlobFeature):
         (1, 8, 8, 3)
     """
 
-    # A pickle from before a field was added lacks it, and gets the default given here.
-    mode: str | None = None
-    size: Shape | None = None
-    dtype: np.dtype[Any] = "uint8"  # type: ignore[assignment]
-    sequence: bool = False
-    resample: str | None = None
-    crop: str | None = None
-    draft: bool = False
-    backend: str = "pillow"
-    format: str = "png"
-    quality: int = 95
-
     def __init__(
         self,
         mode: str | None = None,
@@ -482,27 +486,25 @@ class ImageFeature(BlobFeature):
         draft: bool = False,
         backend: str = "pillow",
         format: str = "png",
-        quality: int = 95,
+        quality: int = _DEFAULT_QUALITY,
     ) -> None:
-        self.mode = _image_option("mode", mode, [None, *IMAGE_CHANNELS])
-        self.size = None if size is None else _image_size(size)
-        name = dtype_name(to_dtype(dtype))
-        if name not in ("uint8", "uint16", "float32"):
-            raise SchemaError(f"an image's dtype is uint8, uint16 or float32, not {name}.")
-        if mode == "F" and name != "float32":
-            raise SchemaError(f"an image of mode 'F' needs dtype='float32', not {name}.")
-        self.dtype, self.sequence, self.draft = np.dtype(name), bool(sequence), bool(draft)
-        self.resample = _image_option(
-            "resample", resample, [None, "bilinear", "bicubic", "nearest"]
-        )
-        self.crop = _image_option("crop", crop, [None, "center"])
-        self.backend = _image_option("backend", backend, ["pillow", "opencv"])
+        self.mode = _one_of("an image's mode", mode, None, *IMAGE_CHANNELS)
+        self.size = None if size is None else tuple(_size(n, size, 1) for n in _dimensions(size))
+        self.dtype = _dtype_among("an image's dtype", dtype, "uint8", "uint16", "float32")
+        self.sequence, self.draft = bool(sequence), bool(draft)
+        self.resample = _one_of("resample", resample, None, "bilinear", "bicubic", "nearest")
+        self.crop = _one_of("an image's crop", crop, None, "center")
+        self.backend = _one_of("an image's backend", backend, "pillow", "opencv")
+        self.format = _one_of("an image's format", format, "png", "jpeg")
+        if self.size is not None and len(self.size) != 2:
+            raise SchemaError(f"an image's size is (height, width), not {size!r}.")
+        if mode == "F" and self.dtype != np.float32:
+            raise SchemaError(f"an image of mode 'F' needs dtype='float32', not {self.dtype}.")
         if crop and size is None:
             raise SchemaError("an image's crop needs a size to crop to.")
-        self.format = _image_option("format", format, ["png", "jpeg"])
         if not (isinstance(quality, int | np.integer) and 1 <= quality <= 100):
             raise SchemaError(f"an image's quality is an int from 1 to 100, not {quality!r}.")
-        if format == "png" and quality != ImageFeature.quality:
+        if format == "png" and quality != _DEFAULT_QUALITY:
             raise SchemaError("an image's quality needs format='jpeg'. A PNG keeps every pixel.")
         if format == "jpeg" and mode in ("P", "F"):
             raise SchemaError(f"a JPEG would garble the values of the mode {mode!r}. Use a PNG.")
@@ -512,4 +514,4 @@ class ImageFeature(BlobFeature):
         # Version 0.1 had no `format`, and stored "bilinear" where no `resample` was given.
         if "format" not in state and state.get("resample") == "bilinear":
             state = state | {"resample": None}
-        vars(self).update(state)
+        super().__setstate__(state)

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ..errors import SchemaError, did_you_mean, quoted
-from .described import Described
 from .features import (
     BlobFeature,
+    Described,
     Feature,
     FixedLenFeature,
     FixedLenSequenceFeature,

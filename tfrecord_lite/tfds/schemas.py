@@ -184,7 +184,7 @@ def _undecoded(leaf: Leaf) -> Feature:
 def _blobs(leaf: Leaf, element: Any) -> Feature:
     """An `ImageFeature` or a `RawFeature`, in as many sequences as the leaf has."""
     if len(leaf.lengths) < 2:
-        return replace(element, sequence=bool(leaf.lengths))
+        return element._replace(sequence=bool(leaf.lengths))
     return RaggedFeature(
         bytes, leaf.values_key, map(RowLengths, leaf.row_lengths_keys), element=element
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -340,7 +340,7 @@ class RaggedBlobColumn(RaggedColumn):
     @cached_property
     def _flat(self) -> BlobColumn:
         element: Any = self.feature.element
-        return BlobColumn(self.requests()[0].key, replace(element, sequence=True), self.has_steps)
+        return BlobColumn(self.requests()[0].key, element._replace(sequence=True), self.has_steps)
 
     def _innermost(self, table: FeatureTable, lists: Lists, key: str) -> Array:
         with rows_holding(lists.counts):
