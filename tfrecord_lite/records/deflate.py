@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -24,7 +23,17 @@ CHUNK_BYTES, MAX_OUTPUT_BYTES = 1 << 17, 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"
 # After damage, the next member is sought from this far back: junk can inflate for a while.
-_HISTORY_CHUNKS = 16
+_HISTORY_BYTES = 2 << 20
+# A failure costs as much as the input at hand, so a member is given little at first.
+_FIRST_INPUT_BYTES = 1 << 12
+_MAGIC = {"gzip": re.compile(_GZIP_MAGIC), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
+_LONGEST_MAGIC = 3
+# The tag and the length that come before a protobuf value of bytes.
+_VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
+# Enough for a gzip header with a file name, a Huffman table and the first output.
+_PEEK_BYTES = 1 << 10
+_FIRST_TRIAL_BYTES = 1 << 6
+_FIRST_BUDGET_BYTES, _BUDGET_PER_BYTE = 1 << 20, 16
 
 
 class DecompressionError(Exception):
@@ -72,35 +81,26 @@ def inflate_past_damage(compression: str, raw: Readable) -> Pieces:
     A failed call gives no output, so saving what precedes damage takes a copy of the state from
     before each call. That is slow, and ISA-L cannot make one.
     """
-    search, is_first = _MemberSearch(raw, compression), True
-    data = search.read()
-    while data:
-        member = zlib.decompressobj(WINDOW_BITS[compression])
-        history = deque[memoryview](maxlen=_HISTORY_CHUNKS)  # What it has consumed lately
-        problem = ""
+    search, start = _MemberSearch(raw, compression), 0
+    while search.read(start, 1):
+        member, position, problem = zlib.decompressobj(WINDOW_BITS[compression]), start, ""
         while not (member.eof or problem):
-            data, before = data or search.read(), member.copy()
+            data = search.read(position, min(CHUNK_BYTES, _FIRST_INPUT_BYTES + position - start))
+            before = member.copy()
             try:
                 output = member.decompress(data, MAX_OUTPUT_BYTES)
             except zlib.error as error:
                 output = _inflate_up_to_damage(before, data)
-                problem = _describe(compression, error, is_first)
-            else:
-                if not (data or output or member.eof):
-                    problem = f"the {compression} stream is cut short"
-                rest = member.unused_data if member.eof else member.unconsumed_tail
-                history.append(memoryview(data)[: len(data) - len(rest)])
-                data = rest
+                problem = _describe(compression, error, is_first_member=not start)
+            if not (data or output or member.eof or problem):
+                problem = f"the {compression} stream is cut short"
+            # Also after a failed call, zlib tells how much of the input it did not get to.
+            unread = member.unused_data if member.eof else member.unconsumed_tail
+            position += max(0, len(data) - len(unread))
             yield output
         if problem:
             yield DecompressionError(problem)
-            # Also after a failed call, zlib tells how much of the input it did not get to.
-            recent, unread = b"".join([*history, data]), min(len(data), len(member.unconsumed_tail))
-            data = search.next_member(recent, len(recent) - unread)
-        else:  # Tapes and block devices pad a file with zeros.
-            while not (data := data.lstrip(b"\0")) and (data := search.read()):
-                pass
-        is_first = False
+        start = search.next_member(start, position) if problem else search.after_padding(position)
 
 
 def _describe(compression: str, error: zlib.error, is_first_member: bool) -> str:
@@ -133,25 +133,8 @@ def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
     return b"".join(parts)
 
 
-_MAGIC = {"gzip": re.compile(_GZIP_MAGIC), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
-_LONGEST_MAGIC = 3
-_NOT_PADDING = re.compile(b"[^\0]")
-# The tag and the length that come before a protobuf value of bytes.
-_VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
-# Enough for a gzip header with a file name, a Huffman table and the first output.
-_PEEK_BYTES = 1 << 10
-# A candidate that takes or gives this much without failing is a member.
-_TRIAL_BYTES = 1 << 17
-_TRIAL_OUTPUT_BYTES = 1 << 20
-_FIRST_PIECE_BYTES = 1 << 6
-# A failure costs as much as the input at hand, so a member that was found begins with little.
-_FIRST_INPUT_BYTES = 1 << 12
-_FIRST_BUDGET_BYTES = 1 << 20
-_BUDGET_PER_BYTE = 16
-
-
 class _MemberSearch:
-    """Finds the next member after damage. It reads ahead, so it replaces the compressed stream.
+    """Reads the compressed stream by position, and finds the next member after damage.
 
     Trying a candidate costs time, so the bytes spent on failed tries have a budget that grows with
     the position in the file. Without it, a file full of false starts would take quadratic time.
@@ -159,94 +142,69 @@ class _MemberSearch:
 
     def __init__(self, raw: Readable, compression: str) -> None:
         self._raw, self._magic, self._bits = raw, _MAGIC[compression], WINDOW_BITS[compression]
-        # `_data[_given:]` has been read ahead. `_offset` counts the bytes before `_data`.
-        self._data, self._given, self._offset = b"", 0, 0
-        self._is_drained = False
+        # The stream from `_offset` on, which is as far back as any search may go.
+        self._kept, self._offset = bytearray(), 0
         self._spent = 0
 
-    def read(self) -> bytes:
-        """The next chunk of the compressed stream."""
-        if data := self._data[self._given : self._given + CHUNK_BYTES]:
-            self._given += len(data)
-            return data
-        data = read_fully(self._raw, CHUNK_BYTES)
-        self._data, self._given, self._offset = b"", 0, self._offset + self._given + len(data)
-        return data
+    def read(self, start: int, size: int) -> bytes:
+        if (missing := start + size - self._offset - len(self._kept)) > 0:
+            self._kept += read_fully(self._raw, missing)
+        if (stale := start - 2 * _HISTORY_BYTES - self._offset) > 0:
+            del self._kept[:stale]
+            self._offset += stale
+        return memoryview(self._kept)[start - self._offset :][:size].tobytes()
 
-    def next_member(self, data: bytes, consumed: int) -> bytes:
-        """The first bytes of the next member, or none. The stream goes on after them.
+    def after_padding(self, position: int) -> int:
+        """Tapes and block devices pad a file with zeros."""
+        while (data := self.read(position, _FIRST_INPUT_BYTES)).startswith(b"\0"):
+            position += len(data) - len(data.lstrip(b"\0"))
+        return position
 
-        `data` is what was read last, of which the failed member took in `consumed` bytes.
-        """
-        self._take_back(data)
-        reached = self._offset + self._given + consumed
-        # Junk can inflate for a while, so the next member may lie among those bytes.
-        passed = 1 if self._has_budget(self._given + consumed) else max(1, consumed)
-        start = self._find(self._given + passed)
-        self._spent += max(0, reached - self._offset - start)
-        self._given = min(start + _FIRST_INPUT_BYTES, len(self._data))
-        return self._data[start : self._given]
-
-    def _take_back(self, data: bytes) -> None:
-        if len(data) <= self._given:
-            self._given -= len(data)
-        else:
-            self._offset = max(0, self._offset + self._given - len(data))
-            self._data, self._given = data + self._data[self._given :], 0
+    def next_member(self, start: int, failure: int) -> int:
+        """Where to go on after the member that was read from `start` to `failure`."""
+        earliest = failure - _HISTORY_BYTES if self._has_budget(failure) else failure
+        position = max(start + 1, earliest)
+        while data := self.read(position, _FIRST_INPUT_BYTES):
+            for magic in self._magic.finditer(data):
+                if self._starts_member(found := position + magic.start()):
+                    self._spent += max(0, failure - found)
+                    return found
+            position += max(1, len(data) - _LONGEST_MAGIC + 1)
+        return position
 
     def _has_budget(self, position: int) -> bool:
-        return self._spent < _FIRST_BUDGET_BYTES + _BUDGET_PER_BYTE * (self._offset + position)
-
-    def _find(self, position: int) -> int:
-        """Where the next member starts in `_data`, or else its end."""
-        while True:
-            # A candidate is judged by what follows it, so the last bytes wait for the next round.
-            end = len(self._data) - (0 if self._is_drained else _TRIAL_BYTES)
-            for magic in self._magic.finditer(self._data, position, end + _LONGEST_MAGIC - 1):
-                if self._starts_member(magic.start()):
-                    return magic.start()
-            if self._is_drained:
-                return end
-            position = max(position, end)
-            dropped = max(0, position - HEADER_BYTES)
-            more = read_fully(self._raw, _TRIAL_BYTES)
-            self._data, self._is_drained = self._data[dropped:] + more, not more
-            self._offset, position = self._offset + dropped, position - dropped
+        return self._spent < _FIRST_BUDGET_BYTES + _BUDGET_PER_BYTE * position
 
     def _starts_member(self, start: int) -> bool:
         """Tell a member from chance, and from a stream that is stored inside a payload."""
         spent = self._spent
         if self._has_budget(start):
-            try:
+            with suppress(zlib.error):  # It may be a member that is damaged too.
                 return self._is_whole_member(start)
-            except zlib.error:  # It may be a member that is damaged too.
-                pass
-        return self._starts_with_frame(start, max(_PEEK_BYTES, self._spent - spent))
-
-    def _is_whole_member(self, start: int) -> bool:
-        """Inflate in growing pieces, so that a candidate costs no more than it holds."""
-        data, trial = self._data, zlib.decompressobj(self._bits)
-        position, end, made = start, min(start + _TRIAL_BYTES, len(data)), 0
-        while position < end and made < _TRIAL_OUTPUT_BYTES and not trial.eof:
-            piece = data[position : min(end, 2 * position - start + _FIRST_PIECE_BYTES)]
-            position += len(piece)
-            self._spent += len(piece)
-            made += len(trial.decompress(piece, _TRIAL_OUTPUT_BYTES - made))
-        if made <= HEADER_BYTES or not trial.eof:
-            return made > HEADER_BYTES
-        # A stream inside a payload is followed by more of the payload, not by a member.
-        position -= len(trial.unused_data)
-        after = found.start() if (found := _NOT_PADDING.search(data, position, end)) else end
-        self._spent += after - position
-        return end - after < _LONGEST_MAGIC or bool(self._magic.match(data, after))
-
-    def _starts_with_frame(self, start: int, reach: int) -> bool:
-        sample = self._data[start : start + reach]
+        sample = self.read(start, max(_PEEK_BYTES, self._spent - spent))
         try:
             header = zlib.decompressobj(self._bits).decompress(sample, HEADER_BYTES)
         except zlib.error:
             return False
-        before = self._data[max(0, start - HEADER_BYTES) : start]
-        return is_valid_header(header) and not (
-            is_valid_header(before) or _VALUE_PREFIX.search(before)
-        )
+        before = self.read(max(0, start - HEADER_BYTES), min(start, HEADER_BYTES))
+        is_in_payload = is_valid_header(before) or _VALUE_PREFIX.search(before)
+        return is_valid_header(header) and not is_in_payload
+
+    def _is_whole_member(self, start: int) -> bool:
+        """Whether it ends as a member does, or takes or gives a whole chunk without failing."""
+        trial, taken, made = zlib.decompressobj(self._bits), 0, 0
+        while made < MAX_OUTPUT_BYTES and not trial.eof:
+            # The pieces grow, so that a candidate costs no more than it holds.
+            piece = self.read(start + taken, min(taken + _FIRST_TRIAL_BYTES, CHUNK_BYTES - taken))
+            if not piece:
+                break
+            taken, self._spent = taken + len(piece), self._spent + len(piece)
+            made += len(trial.decompress(piece, MAX_OUTPUT_BYTES - made))
+        if made <= HEADER_BYTES or not trial.eof:
+            return made > HEADER_BYTES
+        # A stream inside a payload is followed by more of the payload, not by a member.
+        taken -= len(trial.unused_data)
+        following = self.read(start + taken, CHUNK_BYTES - taken)
+        rest = following.lstrip(b"\0")
+        self._spent += len(following) - len(rest)
+        return len(rest) < _LONGEST_MAGIC or bool(self._magic.match(rest))

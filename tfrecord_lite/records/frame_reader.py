@@ -32,6 +32,9 @@ _SMALL_READ_BYTES = 1 << 11
 _MAX_RECHECKS = 4
 # A map keeps each frame's size in 32 bits.
 _LONGEST_PAYLOAD = 2**32 - 1 - FRAMING_BYTES
+BAD_PAYLOAD = "the checksum of the payload is wrong, so it is damaged."
+_BAD_HEADER = "the checksum of the record's length is wrong, so the header is damaged."
+_BAD_FIRST_HEADER = "the first header is damaged, or this is not a TFRecord file."
 _SALVAGE_ADVICE = Message(
     "Save the valid records with ",
     option_hint("on_error", "skip", "{} or "),
@@ -65,8 +68,6 @@ class ByteRange(NamedTuple):
 
 
 WHOLE_FILE = ByteRange()
-
-
 OnDamage: TypeAlias = Callable[[CorruptRecordError], object]
 
 
@@ -160,10 +161,12 @@ def read_frames(
     first_read_bytes, limit = sizer.bytes_to_read(), framing.max_inflated_bytes
     opened = open_buffer(file, compression, byte_range.start, first_read_bytes, limit, stream)
     with opened as (buffer, compression):
-        yield from _Reader(file, framing, compression, buffer, byte_range).events(sizer)
+        yield from _FrameReader(file, framing, compression, buffer, byte_range).events(sizer)
 
 
-class _Reader:
+class _FrameReader:
+    """One pass over an open file. It numbers the frames, and says what is wrong with any."""
+
     def __init__(
         self,
         file: File,
@@ -214,7 +217,7 @@ class _Reader:
                     return
                 small_read = _SMALL_READ_BYTES
         if buffer.failure and not self._has_reported_failure:
-            yield self._damage(message_of(buffer.failure) + ".", "compression", buffer.offset)
+            yield self._stream_failure(buffer.failure)
 
     def _find(self, within: int) -> tuple[Spans, bool]:
         """The whole frames that start in the next `within` bytes, and whether they are the last."""
@@ -241,9 +244,8 @@ class _Reader:
         taken = Block(buffer.array, payloads, [self._file], 0 * numbers, numbers, offsets)
         self._last_offset = int(offsets[-1])
         self._number += len(payloads)
-        buffer.advance(
-            self._last_offset + int(payloads.lengths[-1]) + FRAMING_BYTES - buffer.offset
-        )
+        end = self._last_offset + int(payloads.lengths[-1]) + FRAMING_BYTES
+        buffer.advance(end - buffer.offset)
         return taken
 
     def _examine(self, is_known_bad: bool) -> CorruptRecordError | None:
@@ -251,56 +253,40 @@ class _Reader:
         buffer, offset = self._buffer, self._buffer.offset
         buffer.fill(HEAD_BYTES)
         is_valid = frames.is_valid_header(buffer.view)
-        if not offset and not is_valid and (error := self._other_format()):
-            return error
+        if not offset and not is_valid and (problem := self._other_format()):
+            return self._damage("format", problem, None)
         if len(buffer) < HEADER_BYTES:
-            return self._cut(f"{plural(len(buffer), 'byte')} into a header of {HEADER_BYTES}")
+            return self._cut(len(buffer), f"a header of {HEADER_BYTES}")
         if not is_valid and self._framing.checks_headers:
-            return self._bad_header()
+            return self._damage("header", _BAD_HEADER if offset else _BAD_FIRST_HEADER, None)
         length = frames.claimed_length(buffer.view)
         if length > self._limit:
             return self._too_long(length)
-        size = length + FRAMING_BYTES
+        size, left = length + FRAMING_BYTES, sys.maxsize
         if not self._compression and self._file.size is not None:
             left = max(self._file.size - offset, len(buffer))
-            if left < size:
-                return self._cut(f"{plural(left, 'byte')} into a frame of {size:,}")
         try:
-            # Include the next header, which `_bad_payload` needs, to avoid a second buffer.
-            buffer.fill(size + HEADER_BYTES)
+            # Include the next header, which `_has_lost_bytes` needs, to avoid a second buffer.
+            if left >= size and not buffer.fill(size + HEADER_BYTES):
+                left = len(buffer)
         except MemoryError:
-            self._discard(size)
             problem = f"the record claims {length:,} bytes, more than fits in memory."
-            return self._damage(problem, "limit", offset)
-        if len(buffer) < size:
-            return self._cut(f"{plural(len(buffer), 'byte')} into a frame of {size:,}")
-        return self._bad_payload(size) if is_known_bad else None
+            return self._damage("limit", problem, size)
+        if left < size:
+            return self._cut(left, f"a frame of {size:,}")
+        if not is_known_bad:
+            return None
+        return self._damage("payload", BAD_PAYLOAD, None if self._has_lost_bytes(size) else size)
 
-    def _other_format(self) -> CorruptRecordError | None:
+    def _other_format(self) -> str | None:
         """Say what the file is, if it starts like some other type of file."""
         head = bytes(self._buffer.view[:HEAD_BYTES])
         has_length = len(head) >= HEADER_BYTES and frames.claimed_length(head) < 2**32
         if has_length and not self._framing.checks_headers:
             return None
-        if not (problem := describe_other_format(head, self._compression)):
-            return None
-        self._search()
-        return self._damage(problem, "format", 0)
-
-    def _bad_header(self) -> CorruptRecordError:
-        offset = self._buffer.offset
-        self._search()
-        problem = "the checksum of the record's length is wrong, so the header is damaged."
-        if not offset:
-            problem = "the first header is damaged, or this is not a TFRecord file."
-        return self._damage(problem, "header", offset)
+        return describe_other_format(head, self._compression)
 
     def _too_long(self, length: int) -> CorruptRecordError:
-        offset = self._buffer.offset
-        if length > MAX_RECORD_BYTES:  # No message is this long, so the length may be made up.
-            self._search()
-        else:
-            self._discard(length + FRAMING_BYTES)
         limit, option = self._framing.max_record_bytes, "max_record_bytes"
         if length <= limit:
             limit, option = self._framing.max_inflated_bytes, "max_inflated_bytes"
@@ -308,42 +294,30 @@ class _Reader:
             f"the record claims {length:,} bytes, past the limit of {limit:,}.",
             option_hint(option, text=" If that is its true size, raise {}."),
         )
-        return self._damage(problem, "limit", offset)
-
-    def _bad_payload(self, size: int) -> CorruptRecordError:
-        offset = self._buffer.offset
-        may_recheck = self._rechecked_bytes <= _MAX_RECHECKS * (offset + size)
-        if self._framing.recovers and may_recheck and self._has_lost_bytes(size):
-            self._rechecked_bytes += size
-            self._search()
-        else:
-            self._discard(size)
-        problem = "the checksum of the payload is wrong, so it is damaged."
-        return self._damage(problem, "payload", offset)
+        is_made_up = length > MAX_RECORD_BYTES  # No message is this long.
+        return self._damage("limit", problem, None if is_made_up else length + FRAMING_BYTES)
 
     def _has_lost_bytes(self, size: int) -> bool:
         """Whether the next frame seems to start inside this one, and not at its end."""
         buffer = self._buffer
-        if len(buffer) == size or frames.is_valid_header(buffer.view, size):
+        may_recheck = self._rechecked_bytes <= _MAX_RECHECKS * (buffer.offset + size)
+        if not may_recheck or len(buffer) == size or frames.is_valid_header(buffer.view, size):
             return False
         end = min(buffer.start + size + HEADER_BYTES, buffer.end)
-        return frames.find_valid_header(buffer.array, buffer.start + 1, end) is not None
+        if frames.find_valid_header(buffer.array, buffer.start + 1, end) is None:
+            return False
+        self._rechecked_bytes += size
+        return True
 
-    def _cut(self, where: str) -> CorruptRecordError:
-        buffer, offset = self._buffer, self._buffer.offset
-        self._discard(sys.maxsize)
-        if buffer.failure:
-            self._has_reported_failure = True
-            return self._damage(message_of(buffer.failure) + ".", "compression", offset)
-        return self._damage(f"the file is cut short: it ends {where}.", "cut", offset)
+    def _cut(self, left: int, what: str) -> CorruptRecordError:
+        if self._buffer.failure:
+            return self._stream_failure(self._buffer.failure)
+        problem = f"the file is cut short: it ends {plural(left, 'byte')} into {what}."
+        return self._damage("cut", problem, sys.maxsize)
 
-    def _search(self) -> None:
-        if self._framing.recovers:
-            skip_to_next_frame(self._buffer)
-
-    def _discard(self, size: int) -> None:
-        if self._framing.recovers:
-            self._buffer.discard(size)
+    def _stream_failure(self, failure: Exception) -> CorruptRecordError:
+        self._has_reported_failure = True
+        return self._damage("compression", message_of(failure) + ".", len(self._buffer))
 
     def _missing_records(self) -> Iterator[CorruptRecordError]:
         """A cut between two records shows only against a count that was stored elsewhere."""
@@ -360,16 +334,20 @@ class _Reader:
             f"the file is cut short: it has {plural(self._number, 'record')}, but {listing} lists "
             f"{stated:,}. If it was shortened on purpose, remove or rebuild {listing}."
         )
-        yield self._damage(problem, "cut", end)
+        yield self._damage("cut", problem, 0)
 
-    def _damage(self, problem: str, kind: str, offset: int) -> CorruptRecordError:
-        if kind in ("header", "payload", "cut", "compression") and not self._framing.recovers:
+    def _damage(self, kind: str, problem: str, size: int | None) -> CorruptRecordError:
+        """The error for the next `size` bytes, or with None, for all up to the next valid frame."""
+        buffer, offset, recovers = self._buffer, self._buffer.offset, self._framing.recovers
+        if recovers and size is None:
+            skip_to_next_frame(buffer)
+        elif recovers and size:
+            buffer.discard(size)
+        elif not recovers and kind not in ("format", "limit"):
             problem += " " + _SALVAGE_ADVICE
         error = CorruptRecordError(
             problem, path=self._file.name, record=self._number, offset=offset
         )
-        error.kind = kind
-        error.size = self._buffer.offset - offset if self._framing.recovers else None
-        self._number += 1
-        self._has_damage = True
+        error.kind, error.size = kind, buffer.offset - offset if recovers else None
+        self._number, self._has_damage = self._number + 1, True
         return error

@@ -174,11 +174,7 @@ def index_ends(file: File) -> list[tuple[File, int]]:
     A reader asks this at the end of each file. The answers for a remote file are remembered, so
     that the read-ahead can ask first.
     """
-    indexes = list(indexes_beside(file))
-    for index in indexes:
-        if index not in _last_offsets:
-            _last_offsets[index] = _last_offset(index)
-    return [(index, _last_offsets[index]) for index in indexes]
+    return [(index, _last_offset(index)) for index in indexes_beside(file)]
 
 
 def records_promised_past(
@@ -198,8 +194,8 @@ def records_promised_past(
 
 def _last_offset(index: File) -> int:
     """Read from the last line alone, since nearly every index ends where its file does."""
-    if not index.size:
-        return -1
-    start = max(0, index.size - _LONGEST_LINE)
-    words = index.read(start, index.size - start).split()
-    return int(words[-2]) if len(words) > 1 and words[-2].isdigit() else -1
+    if index not in _last_offsets:
+        size = min(index.size or 0, _LONGEST_LINE)
+        words = index.read(index.size - size, size).split() if index.size else []
+        _last_offsets[index] = int(words[-2]) if len(words) > 1 and words[-2].isdigit() else -1
+    return _last_offsets[index]

@@ -26,7 +26,6 @@ from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES, mas
 from ..codec.wire.spans import Offsets, Spans, new_buffer
 from ..errors import SchemaError
 from ..limits import MAX_RECORD_BYTES
-from ..schema.splits import lengths_of
 from ..storage.fetching import any_uncached
 from ..storage.files import File
 from ..storage.local import LocalFile, LocalStream
@@ -51,7 +50,7 @@ def can_read_large(file: File, sizer: BlockSizer) -> TypeGuard[LocalFile]:
 
 
 class _FramePieces:
-    """An open file's frames, one at a time. Between `begin` and `end`, it is a `Payload`.
+    """An open file's frames, one at a time. To a decoder, it is the `Payload` of each.
 
     Each piece is added to the checksum as soon as it is read, while it is in the CPU's cache.
     Damage raises `UnusualRecordError`, and is left to the readers of blocks to describe.
@@ -79,6 +78,20 @@ class _FramePieces:
         self._advance(HEADER_BYTES, window[HEADER_BYTES:])
         return length + FRAMING_BYTES
 
+    def decode(self, offset: int, decoder: LargeRecordDecoder, row: int) -> int:
+        """Decode the frame at this offset into a row, and check it. Returns its size."""
+        size = self.begin(offset)
+        decoder.add(row, self)
+        # Any of the payload that is still unread must be in the window.
+        if len(self.window) < self.remaining + CHECKSUM_BYTES:
+            self.skip(self.remaining)
+        window, end = self.window, self.remaining + CHECKSUM_BYTES
+        stored = int.from_bytes(window[self.remaining : end], "little")
+        if self._checksums and stored != mask(crc32c(window[: self.remaining], self._crc)):
+            raise UnusualRecordError
+        self.window, self._offset = window[end:], self._offset + end
+        return size
+
     def read(self, start: int, end: int) -> bytes:
         window = self.window
         if end <= len(window):
@@ -104,16 +117,6 @@ class _FramePieces:
         if self._checksums:
             self._crc = crc32c(target, crc32c(self.window[:start], self._crc))
         self._advance(start + size, self._next_window[: count - size].tobytes())
-
-    def end(self) -> None:
-        """Check the payload. Any of it that is still unread must be in the window."""
-        if len(self.window) < self.remaining + CHECKSUM_BYTES:
-            self.skip(self.remaining)
-        window, end = self.window, self.remaining + CHECKSUM_BYTES
-        stored = int.from_bytes(window[self.remaining : end], "little")
-        if self._checksums and stored != mask(crc32c(window[: self.remaining], self._crc)):
-            raise UnusualRecordError
-        self.window, self._offset = window[end:], self._offset + end
 
     def require_unchanged(self) -> None:
         """Call this before any record that was read is used."""
@@ -141,53 +144,29 @@ def read_large_in_order(
             return rest
         while rest.start < file_size and (decoder := sizer.large_records):
             size = max(mean_size, MIN_RECORD_BYTES)
-            capacity = _next_block(-(-(file_size - rest.start) // size), size, decoder, sizer)
+            # Blocks start at one batch and double. A batch keeps its whole block alive, which
+            # would be a waste for a caller that wants only a few records.
+            most = sizer.batch_size + min(decoder.records_added, 2 * sizer.target_bytes // size)
+            left = -(-(file_size - rest.start) // size)
+            decoder.start(capacity := sizer.records_to_decode(np.full(min(left, most), size)))
             stop = min(file_size, rest.start + int(_MAX_OVERSHOOT * capacity * size))
-            bounds = _add_consecutive(stream, decoder, capacity, rest.start, stop)
-            count, first = len(bounds) - 1, rest.first_number
-            origins = Origins(
-                np.zeros(count, np.int64), np.arange(first, first + count), bounds[:-1]
-            )
-            block = _finish(decoder, [opened.source], origins, lengths_of(bounds))
-            mean_size = (int(bounds[-1]) - rest.start) // count
-            rest = ByteRange(int(bounds[-1]), None, first + count, int(bounds[-2]))
+            bounds = [rest.start]
+            while (count := len(bounds) - 1) < capacity and bounds[-1] < stop:
+                bounds.append(bounds[-1] + stream.decode(bounds[-1], decoder, count))
+            stream.require_unchanged()
+            numbers = rest.first_number + np.arange(count)
+            origins = Origins(0 * numbers, numbers, np.array(bounds[:-1]))
+            block = _finish(decoder, [opened.source], origins, np.diff(bounds))
+            mean_size = (bounds[-1] - rest.start) // count
+            rest = ByteRange(bounds[-1], None, rest.first_number + count, bounds[-2])
             yield block
     except _UNSUITABLE:
         sizer.large_records = None
     return rest
 
 
-def _next_block(left: int, size: int, decoder: LargeRecordDecoder, sizer: BlockSizer) -> int:
-    """How many records to read now, of about `left` that each have about this size."""
-    # Blocks start at one batch and double. A batch keeps its whole block alive, which would be a
-    # waste for a caller that wants only a few records.
-    most = sizer.batch_size + min(decoder.records_added, 2 * sizer.target_bytes // size)
-    return sizer.records_to_decode(np.full(min(left, most), size))
-
-
-def _add_consecutive(
-    stream: _FramePieces, decoder: LargeRecordDecoder, capacity: int, start: int, stop: int
-) -> Offsets:
-    """Give the decoder up to `capacity` frames that begin before `stop`. Returns their bounds."""
-    decoder.start(capacity)
-    bounds = [start]
-    for row in range(capacity):
-        start += stream.begin(start)
-        decoder.add(row, stream)
-        stream.end()
-        bounds.append(start)
-        if start >= stop:
-            break
-    stream.require_unchanged()
-    return np.array(bounds, np.int64)
-
-
 def read_large_at(
-    files: Sequence[File],
-    origins: Origins,
-    sizes: Offsets,
-    checksums: bool,
-    sizer: BlockSizer,
+    files: Sequence[File], origins: Origins, sizes: Offsets, checksums: bool, sizer: BlockSizer
 ) -> Block | None:
     """The records in the order given, or None if they are left to the ordinary steps."""
     if not (decoder := sizer.large_records) or sizer.records_to_decode(sizes) < len(sizes):
@@ -207,10 +186,8 @@ def read_large_at(
             with file.open() as opened:
                 stream = _FramePieces(opened, checksums)
                 for row in own_rows:
-                    if stream.begin(offsets[row]) != frame_sizes[row]:
+                    if stream.decode(offsets[row], decoder, row) != frame_sizes[row]:
                         raise UnusualRecordError
-                    decoder.add(row, stream)
-                    stream.end()
                 stream.require_unchanged()
         return _finish(decoder, files, origins, sizes)
     except _UNSUITABLE:

@@ -28,7 +28,7 @@ from ..storage.files import File, RecordSlice
 from ..storage.parallel import ordered_map
 from .blocks import Block, BlockSizer, Event, Origins, in_order, merge
 from .cache import LocalCopy
-from .frame_reader import GrowingArray
+from .frame_reader import BAD_PAYLOAD, GrowingArray
 from .index import FileMap
 from .large import read_large_at
 
@@ -66,8 +66,16 @@ class Records:
 
     def read_block(self, numbers: Array) -> Iterator[Event]:
         """As `read`, into one buffer."""
-        origins, sizes = self.origins(numbers), self.size_of(numbers)
-        return _read_frames_at(self.files, origins, sizes, self.checksums)
+        origins = self.origins(numbers)
+        # By file and then by offset. One key sorts several times faster than `lexsort` does two.
+        order = np.argsort(origins.files * (origins.offsets.max(initial=0) + 1) + origins.offsets)
+        origins, sizes = Origins(*(each[order] for each in origins)), self.size_of(numbers)[order]
+        buffer, starts = read_spans(self.files, origins.files, Spans(origins.offsets, sizes))
+        payloads = Spans(starts + HEADER_BYTES, sizes - FRAMING_BYTES)
+        block, rows = Block(buffer, payloads, self.files, *origins), np.empty_like(order)
+        rows[order] = np.arange(len(order))
+        damaged = _damaged_rows(block, self.checksums)
+        return in_order(block, rows, {int(order[row]): _error_at(block, row) for row in damaged})
 
     def read_frame(self, number: int) -> bytes | None:
         """One record's valid frame, without the cost of a block. After None, use `read`."""
@@ -301,20 +309,6 @@ def _part_of(found: FileMap, part: RecordSlice | None) -> FileMap:
     return FileMap(found.offsets[rows].copy(), found.sizes[rows].copy(), numbers[rows].copy())
 
 
-def _read_frames_at(
-    files: Sequence[File], origins: Origins, sizes: Array, checksums: bool
-) -> Iterator[Event]:
-    # By file and then by offset. One key sorts several times faster than `lexsort` does two.
-    order = np.argsort(origins.files * (origins.offsets.max(initial=0) + 1) + origins.offsets)
-    origins, sizes = Origins(*(column[order] for column in origins)), sizes[order]
-    buffer, starts = read_spans(files, origins.files, Spans(origins.offsets, sizes))
-    block = Block(buffer, Spans(starts + HEADER_BYTES, sizes - FRAMING_BYTES), files, *origins)
-    rows = np.empty_like(order)
-    rows[order] = np.arange(len(order))
-    errors = {int(order[row]): _error_at(block, row) for row in _damaged_rows(block, checksums)}
-    return in_order(block, rows, errors)
-
-
 def _damaged_rows(block: Block, checksums: bool) -> list[int]:
     if not checksums:
         claimed = windows(block.buffer, "<i8")[block.payloads.starts - HEADER_BYTES]
@@ -330,7 +324,7 @@ def _damaged_rows(block: Block, checksums: bool) -> list[int]:
 def _error_at(block: Block, row: int) -> CorruptRecordError:
     view, header = block.buffer.data, int(block.payloads.starts[row]) - HEADER_BYTES
     length = int(block.payloads.lengths[row])
-    kind, problem = "payload", "the checksum of the payload is wrong, so it is damaged."
+    kind, problem = "payload", BAD_PAYLOAD
     if frames.valid_length(view, header) != length:
         kind = "header"
         problem = (
