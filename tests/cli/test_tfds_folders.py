@@ -11,8 +11,8 @@ from support.tfds_folders import LABEL, TEXT, group, image, sequence, tensor, wr
 from support.wire import example, floats, framed, ints, strings
 
 import tfrecord_lite as tfr
+from tfrecord_lite import previews
 from tfrecord_lite.cli import main
-from tfrecord_lite.previews import contact_sheet
 
 
 def record(species, steps):
@@ -126,8 +126,8 @@ def test_files_of_two_folders_have_no_one_description(run, folder):
 
 
 def test_preview_uses_the_names(run, folder, monkeypatch):
-    drawn, draw = [], contact_sheet.draw
-    monkeypatch.setattr(contact_sheet, "draw", lambda tiles: drawn.extend(tiles) or draw(tiles))
+    drawn, draw = [], previews.draw
+    monkeypatch.setattr(previews, "draw", lambda tiles: drawn.extend(tiles) or draw(tiles))
     tfr.preview(folder, split="train[:1]+test")
     labels = [(tile.label, tile.boxes[0][1]) for tile in drawn]
     assert labels == [("cat", "tail"), ("-1", "tail")]

@@ -1,4 +1,4 @@
-"""The `tfrecord-lite` command. To add one, make a `common.Command` and list it in `COMMANDS`."""
+"""The `tfrecord-lite` command. To add one, write a function with `@command` in `commands`."""
 
 from __future__ import annotations
 
@@ -17,20 +17,10 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import TFRecordError, for_command, message_of, printable
-from . import commands, convert, head, inspect
+from . import commands  # noqa: F401  Importing it fills `COMMANDS`.
+from .common import COMMANDS
 
 PROGRAM = "tfrecord-lite"
-COMMANDS = (
-    inspect.COMMAND,
-    head.COMMAND,
-    commands.COUNT,
-    convert.COMMAND,
-    commands.PREVIEW,
-    commands.INDEX,
-    commands.VERIFY,
-    commands.REPAIR,
-    commands.WRITE_TFDS_METADATA,
-)
 _DESCRIPTION = """Look at, check and convert TFRecord files.
 
 Errors, warnings and progress go to standard error. The exit status is 0 for
@@ -114,13 +104,13 @@ def _exit_on_sigterm() -> Iterator[None]:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _new_parser(_Parser, PROGRAM, _DESCRIPTION, inspect.EXAMPLES)
+    parser = _new_parser(_Parser, PROGRAM, _DESCRIPTION, COMMANDS["inspect"].examples)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     parsers = {}
-    for name, text, examples, add_arguments, run in COMMANDS:
+    for name, (text, examples, add_flags, run) in COMMANDS.items():
         summary = text.partition("\n")[0]
         parsers[name] = _new_parser(subparsers.add_parser, name, text, examples, help=summary)
-        add_arguments(parsers[name])
+        add_flags(parsers[name])
         parsers[name].set_defaults(run=run)
     if arguments and arguments[0] in parsers:
         # Intermixed parsing allows options between the sources, but it does not support subparsers.

@@ -1,17 +1,19 @@
-"""`tfrecord-lite head`"""
+"""The first records, as `head` prints them: Examples by key, and other messages by field number."""
 
 from __future__ import annotations
 
-import argparse
 import codecs
 import json
 import re
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from ..conversion.formats.jsonl import dumps
 from ..errors import SchemaError, did_you_mean, listing, plural, printable, quoted
@@ -19,39 +21,48 @@ from ..inference.schemas import holds_examples
 from ..inference.values import content_of
 from ..reading.api import read, read_records
 from ..reading.options import to_settings
-from . import common
-from .other_messages import format_fields, nested_fields
 
-DESCRIPTION = """Print the first records.
-
-Long values are shortened, and images and tensors are described. Records that
-are not Examples are shown by field number, as by protoc --decode_raw."""
-EXAMPLES = ["head train.tfrecord -n 2", "head train.tfrecord --keys label,text --json"]
 _MAX_KEY_WIDTH = 40
 _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 70, 16
-# Of a record that is some other message.
-_SHOWN_LINES = 500
+# Of some other message. Deeper levels are shown as bytes, as `protoc --decode_raw` shows them.
+_SHOWN_LINES, _SHOWN_DEPTH = 500, 10
+# Protobuf's wire types.
+_FIXED64, _DELIMITED, _GROUP, _FIXED32 = 1, 2, 3, 5
 # A requested key that is not among this many records is reported as missing.
 _KEY_SEARCH_RECORDS = 1000
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_sources(parser)
-    parser.add_argument(
-        "-n", "--limit", type=common.at_least(0), default=5, metavar="N", help="how many (5)"
-    )
-    common.add_keys(parser)
-    parser.add_argument(
-        "--json",
-        action="store_true",
-        help='one object per line, with values in full; binary data is {"base64": ...}',
-    )
-    common.add_damage_options(parser)
+def first_records(source: Any, keys: list[str] | None, limit: int, reading: Any) -> Iterator[Any]:
+    """Dicts, or bytes if the records are not Examples. `reading` has the options of `read`."""
+    settings = to_settings(reading)
+    files: Any = settings.files(source)
+    if not keys:
+        reader: Any = read if holds_examples(files, settings.framing) else read_records
+        return reader(files, limit=limit, **reading)
+
+    def select(record: dict[str, Any]) -> dict[str, Any]:
+        return {key: record[key] for key in record if {key, key.removesuffix(":steps")} & {*keys}}
+
+    # Passing the keys to `read` would search a whole dataset for one that is mistyped.
+    records = read(files, limit=max(limit, _KEY_SEARCH_RECORDS), **reading)
+    searched: list[Any] = []
+    seen: set[str] = set()
+    for record in records:
+        searched.append(select(record) if len(searched) < limit else None)
+        seen.update(record)
+        if seen.issuperset(keys):
+            break
+    if searched and (missing := [key for key in keys if key not in seen]):
+        raise SchemaError(
+            f"no feature {quoted(missing[0])} in the first {plural(len(searched), 'record')}. "
+            f"Found {listing(sorted(seen)) or 'none'}.{did_you_mean(missing[0], seen)}"
+        )
+    return islice(chain(searched, map(select, records)), limit)
 
 
-def run(options: argparse.Namespace) -> None:
-    for number, record in enumerate(_records(options)):
-        if options.json:
+def print_records(records: Iterator[Any], as_json: bool) -> None:
+    for number, record in enumerate(records):
+        if as_json:
             print(_to_json(record))
             continue
         if number:
@@ -62,9 +73,6 @@ def run(options: argparse.Namespace) -> None:
         else:
             print(f"record {number}")
             _print_example(record)
-
-
-COMMAND = common.Command("head", DESCRIPTION, EXAMPLES, add_arguments, run)
 
 
 def _to_json(record: dict[str, Any] | bytes) -> str:
@@ -83,53 +91,13 @@ def _print_example(record: dict[str, Any]) -> None:
 
 
 def _print_message(payload: bytes) -> None:
-    if not len(fields := nested_fields(payload)):
+    if not len(fields := _nested_fields(payload)):
         print(f"  {_format_bytes(payload)}")
         return
-    lines = format_fields(fields, _format_bytes)
+    lines = _format_fields(fields)
     print(*islice(lines, _SHOWN_LINES), sep="\n")
     if next(lines, None):
         print("  ... and more. --json gives all of the record's bytes.")
-
-
-def _records(options: argparse.Namespace) -> Iterator[Any]:
-    reading = common.read_options(options)
-    settings = to_settings(reading)
-    files: Any = settings.files(common.sources(options))
-    if options.keys:
-        searched = max(options.limit, _KEY_SEARCH_RECORDS)
-        records = _select_keys(read(files, limit=searched, **reading), options.keys, options.limit)
-        return islice(records, options.limit)
-    reader: Any = read if holds_examples(files, settings.framing) else read_records
-    return reader(files, limit=options.limit, **reading)
-
-
-def _select_keys(records: Iterator[Any], keys: list[str], limit: int) -> Iterator[dict[str, Any]]:
-    """The records with only these keys, once each key is known to occur.
-
-    Passing the keys to `read` would search a whole dataset for one that is mistyped.
-    """
-
-    def select(record: dict[str, Any]) -> dict[str, Any]:
-        return {key: record[key] for key in record if {key, key.removesuffix(":steps")} & {*keys}}
-
-    buffered: list[dict[str, Any]] = []
-    seen: set[str] = set()
-    count = 0
-    for record in records:
-        count += 1
-        seen.update(record)
-        if len(buffered) < limit:
-            buffered.append(select(record))
-        if seen.issuperset(keys):
-            break
-    if count and (missing := [key for key in keys if key not in seen]):
-        raise SchemaError(
-            f"no feature {quoted(missing[0])} in the first {plural(count, 'record')}. Found "
-            f"{listing(sorted(seen)) or 'none'}.{did_you_mean(missing[0], seen)}"
-        )
-    yield from buffered
-    yield from map(select, records)
 
 
 def _type_of(values: Any) -> str:
@@ -156,11 +124,55 @@ def _format_bytes(value: bytes) -> str:
     content, size = content_of(value), plural(len(value), "byte")
     if content.format == "text":
         text = value.decode()
-        return (
-            repr(text)
-            if len(text) <= _SHOWN_CHARACTERS
-            else f"{text[:_SHOWN_CHARACTERS]!r}... ({size})"
-        )
+        rest = f"... ({size})" if len(text) > _SHOWN_CHARACTERS else ""
+        return repr(text[:_SHOWN_CHARACTERS]) + rest
     if content.format != "raw":
         return f"<{content}, {size}>"
     return repr(value) if len(value) <= _SHOWN_BYTES else f"{value[:_SHOWN_BYTES]!r}... ({size})"
+
+
+def parse_fields(data: bytes) -> Any:
+    """The fields, each with `field_number`, `wire_type` and `data`. Empty if they do not parse."""
+    try:  # `Empty` has no fields, so it keeps every one as unknown.
+        return UnknownFieldSet(Empty.FromString(data))
+    except (DecodeError, RecursionError, ValueError):
+        return ()
+
+
+def _nested_fields(data: bytes) -> Any:
+    """The fields of a bytes value, if it is more likely to be a message than to be text.
+
+    Many short words parse as messages too, but few messages consist of printable characters.
+    """
+    is_text = data.decode(errors="surrogateescape").isprintable()
+    return () if is_text else parse_fields(data)
+
+
+def _format_fields(fields: Any, depth: int = 1) -> Iterator[str]:
+    """The fields as indented lines, in the layout of `protoc --decode_raw`."""
+    indent = "  " * depth
+    for field in fields:
+        number, wire_type, data = field.field_number, field.wire_type, field.data
+        if wire_type not in (_DELIMITED, _GROUP):
+            yield f"{indent}{number}: {_format_number(wire_type, data)}"
+            continue
+        inner = ()
+        if depth <= _SHOWN_DEPTH:
+            inner = data if wire_type == _GROUP else _nested_fields(data)
+        if len(inner):
+            yield f"{indent}{number} {{"
+            yield from _format_fields(inner, depth + 1)
+            yield f"{indent}}}"
+        elif wire_type == _GROUP:
+            yield f"{indent}{number} {{{' ... ' if len(data) else ''}}}"
+        else:
+            yield f"{indent}{number}: {_format_bytes(data)}"
+
+
+def _format_number(wire_type: int, bits: int) -> str:
+    """The wire does not say what type a number has, so a comment gives its most likely reading."""
+    if wire_type == _FIXED32:
+        return f"0x{bits:08x}  # {np.uint32(bits).view(np.float32)!s} as a float"
+    if wire_type == _FIXED64:
+        return f"0x{bits:016x}  # {np.uint64(bits).view(np.float64)!s} as a double"
+    return f"{bits}  # {bits - (1 << 64)} as an int64" if bits >> 63 else str(bits)

@@ -1,29 +1,15 @@
-"""`tfrecord-lite inspect`, which prints a dataset's `summary` as JSON or formats it as text."""
+"""A dataset's `summary` as the text that `inspect` prints."""
 
 from __future__ import annotations
 
-import argparse
-import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
 from ..errors import listing, plural, printable, quoted
-from ..reading.options import to_settings
-from ..records.splits import SplitNeededError
 from ..schema.schema import Schema
-from . import common
-from .summary import Sample, summarize
 
-DESCRIPTION = """Say what a dataset holds, and suggest a schema.
-
-A dataset of up to 16 MiB is read whole. Of a larger one, the statistics and the
-schema describe 1,000 records from up to 8 files, and the count is an estimate.
-In a TFDS folder it also shows the splits, the declared shapes and the class
-names, and looks at all splits unless --split names one."""
-EXAMPLES = ["inspect train.tfrecord", "inspect mnist/3.0.1 --split test --json"]
 _MAX_COLUMN_WIDTH, _COUNTS_WIDTH = 48, 72
 # More values than this are summarized in a line. The JSON has them all.
 _MAX_SHOWN_COUNTS = 20
@@ -32,37 +18,7 @@ _MAX_FLOAT_CLASSES = 10
 _MAX_SHOWN_CLASS_NAMES = 10
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_sources(parser)
-    amount = parser.add_mutually_exclusive_group()
-    amount.add_argument(
-        "--sample", type=common.at_least(1), metavar="N", help="look at this many records"
-    )
-    amount.add_argument(
-        "--all", dest="sample", action="store_const", const=0, help="look at every record"
-    )
-    parser.add_argument(
-        "--json",
-        action="store_true",
-        help="print JSON, with more statistics; saved to a file, it serves as convert --schema",
-    )
-    common.add_damage_options(parser)
-
-
-def run(options: argparse.Namespace) -> None:
-    settings = to_settings(common.read_options(options, shows_progress=options.sample == 0))
-    try:
-        files = settings.files(common.sources(options))
-    except SplitNeededError:  # This command is how one finds out which splits there are.
-        files = replace(settings, split="all").files(common.sources(options))
-    summary, schema = summarize(Sample(files, settings, options.sample))
-    print(json.dumps(summary, indent=2) if options.json else "\n".join(_lines(summary, schema)))
-
-
-COMMAND = common.Command("inspect", DESCRIPTION, EXAMPLES, add_arguments, run)
-
-
-def _lines(summary: dict[str, Any], schema: Schema | None) -> Iterator[str]:
+def summary_lines(summary: dict[str, Any], schema: Schema | None) -> Iterator[str]:
     """The totals, a table of the keys, and Python code for the schema."""
     first, *others = summary["files"]
     yield f"files        {printable(first)}" + (f" and {len(others):,} more" if others else "")
@@ -85,19 +41,20 @@ def _lines(summary: dict[str, Any], schema: Schema | None) -> Iterator[str]:
         yield from _other_payload_lines(summary)
         return
     yield f"payload      {summary['payload'] or 'none'}"
-    keys = [*summary["features"].items(), *summary["sequences"].items()]
-    if keys:
-        yield ""
+    groups = summary["features"], summary["sequences"]
+    if keys := [(printable(name[:200]), key) for group in groups for name, key in group.items()]:
         scope = " in the sample" if summary["sampled"] else ""
         rows = [_key_row(name, key, summary["records_seen"]) for name, key in keys]
-        yield from _table([("key", "type", "shape", "absent", f"values{scope}"), *rows])
+        yield from _table(("key", "type", "shape", "absent", f"values{scope}"), rows)
+        counts = [row for name, key in keys for row in _count_rows(name, key)]
+        yield from _table(("key", f"counts{scope}"), counts)
+        classes = [
+            (name, f"{len(names):,}: {listing(names, _MAX_SHOWN_CLASS_NAMES)}")
+            for name, key in keys
+            if (names := key.get("class_names"))
+        ]
+        yield from _table(("key", "classes"), classes)
         yield ""
-        if counts := [row for name, key in keys for row in _count_rows(name, key)]:
-            yield from _table([("key", f"counts{scope}"), *counts])
-            yield ""
-        if classes := [_class_row(name, key) for name, key in keys if key.get("class_names")]:
-            yield from _table([("key", "classes"), *classes])
-            yield ""
         yield from _schema_lines(schema, summary["tfds_folder"])
 
 
@@ -128,17 +85,9 @@ def _key_row(name: str, key: dict[str, Any], records: int) -> tuple[str, ...]:
         key["infinite"] and f"{key['infinite']:,} infinite",
         key["null"] and f"{key['null']:,} null",
     ]
-    absent = (
-        f"{key['absent']:,} ({_format_share(key['absent'], records)})" if key["absent"] else "-"
-    )
+    absent = _format_count(key["absent"], records) if key["absent"] else "-"
     type_name, shape = _type_and_shape(key)
-    return (
-        printable(name[:200]),
-        type_name,
-        f"[{', '.join(shape)}]",
-        absent,
-        ", ".join(filter(None, values)),
-    )
+    return name, type_name, f"[{', '.join(shape)}]", absent, ", ".join(filter(None, values))
 
 
 def _type_and_shape(key: dict[str, Any]) -> tuple[str, list[str]]:
@@ -154,11 +103,6 @@ def _type_and_shape(key: dict[str, Any]) -> tuple[str, list[str]]:
     return key["type"], steps + ([] if key["length"] == [1, 1] else [_format_range(key["length"])])
 
 
-def _class_row(name: str, key: dict[str, Any]) -> tuple[str, str]:
-    names = key["class_names"]
-    return printable(name[:200]), f"{len(names):,}: {listing(names, _MAX_SHOWN_CLASS_NAMES)}"
-
-
 def _count_rows(name: str, key: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """How often each value occurs, most common first. Nothing if no value occurs twice."""
     counts = Counter(key["counts"])
@@ -168,13 +112,13 @@ def _count_rows(name: str, key: dict[str, Any]) -> Iterator[tuple[str, str]]:
         return
     if len(counts) <= _MAX_SHOWN_COUNTS:
         lines = _join_in_lines(
-            f"{_format_value(value, key)}: {count:,} ({_format_share(count, total)})"
+            f"{_format_value(value, key)}: {_format_count(count, total)}"
             for value, count in counts.most_common()
         )
     else:
         each = _format_range_of([min(counts.values()), max(counts.values())], "time")
         lines = [f"{len(counts)} distinct values, {each} each; --json lists them"]
-    yield from zip_longest([printable(name[:200])], lines, fillvalue="")
+    yield from zip_longest([name], lines, fillvalue="")
 
 
 def _format_value(value: str, key: dict[str, Any]) -> str:
@@ -185,11 +129,10 @@ def _format_value(value: str, key: dict[str, Any]) -> str:
     return f"{value} {quoted(names[int(value)], 50)}" if is_named else value
 
 
-def _format_share(count: int, total: int) -> str:
-    """A percentage that is never rounded to nothing or to everything."""
-    if 0 < 100 * count < total:
-        return "<1%"
-    return ">99%" if 0 < 100 * (total - count) < total else f"{count / total:.0%}"
+def _format_count(count: int, total: int) -> str:
+    """With its percentage, which is never rounded to nothing or to everything."""
+    share = ">99%" if 0 < 100 * (total - count) < total else f"{count / total:.0%}"
+    return f"{count:,} ({'<1%' if 0 < 100 * count < total else share})"
 
 
 def _join_in_lines(items: Iterable[str]) -> list[str]:
@@ -212,7 +155,12 @@ def _format_range_of(ends: list[int], noun: str) -> str:
     return f"{_format_range(ends)} {noun}" + ("" if set(ends) == {1} else "s")
 
 
-def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
+def _table(header: tuple[str, ...], body: Sequence[tuple[str, ...]]) -> Iterator[str]:
+    """An empty line and then aligned columns, or nothing if there is no body."""
+    if not body:
+        return
+    yield ""
+    rows = [header, *body]
     widths = [min(_MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -14,6 +14,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from ..codec.wire.frames import FRAMING_BYTES
 from ..conversion.formats.jsonl import to_plain
@@ -22,6 +23,7 @@ from ..inference.schemas import holds_examples
 from ..inference.statistics import Key, Statistics, collect_statistics
 from ..inference.values import Content, Detail, Moments, ValueStats, content_of
 from ..progress import Progress
+from ..proto import Example
 from ..reading.options import Reporter, Settings
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.compression import compression_of, compression_ratio
@@ -32,7 +34,7 @@ from ..storage.files import File
 from ..tfds.description import FEATURES_NAME, Leaf
 from ..tfds.folder import TfdsFolder, find_tfds_folder
 from ..tfds.schemas import schema_from_tfds
-from .other_messages import recognize
+from .head import parse_fields
 
 # By default, a dataset that takes no more than this on disk is read to its end.
 _SMALL_BYTES = 16 << 20
@@ -41,6 +43,17 @@ _SAMPLE_RECORDS = 1000
 _SAMPLE_BYTES = 64 << 20
 _SAMPLE_FILES = 8
 _UNLIMITED = 1 << 62
+# The messages that people often keep in TFRecord files, and where their classes are.
+_EVENT = {
+    "description": "TensorBoard events",
+    "module": "tensorboard.compat.proto.event_pb2",
+    "class_name": "Event",
+}
+_RANKING_LIST = {
+    "description": "ranking lists",
+    "module": "tensorflow_serving.apis.input_pb2",
+    "class_name": "ExampleListWithContext",
+}
 
 
 class Sample:
@@ -151,9 +164,7 @@ def summarize(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
         },
         "schema": None if schema is None else json.loads(schema.to_json()),
     }
-    storage_options = sample.settings.storage_options
-    folder = find_tfds_folder(sample.files, storage_options)
-    return _with_tfds(summary, folder, storage_options), schema
+    return _with_tfds(summary, sample), schema
 
 
 def _describe_payloads(blocks: Iterable[Block]) -> tuple[list[int], dict[str, str] | None]:
@@ -161,10 +172,28 @@ def _describe_payloads(blocks: Iterable[Block]) -> tuple[list[int], dict[str, st
     sizes: list[int] = []
     message = None
     for block in filter(len, blocks):
-        message = message if sizes else recognize(block[:1].records()[0])
+        message = message if sizes else _recognize(block[:1].records()[0])
         sizes += block.payloads.lengths.tolist()
         sizes = [min(sizes), max(sizes)]
     return sizes, message
+
+
+def _recognize(payload: bytes) -> dict[str, str] | None:
+    """The type of the first record of a file, if it is a well-known one."""
+    fields = [(each.field_number, each.data) for each in parse_fields(payload)]
+    values = [(number, data) for number, data in fields if isinstance(data, bytes)]
+    # Writers begin each event file with this `file_version`.
+    if any(number == 3 and data.startswith(b"brain.Event:") for number, data in values):
+        return _EVENT
+    # The examples are field 1, and the context is field 2.
+    if len(values) < len(fields) or any(number > 2 for number, _ in values):
+        return None
+    try:
+        maps = [Example.FromString(data).features.feature for _, data in values]
+    except (DecodeError, RecursionError, ValueError):
+        return None
+    has_kinds = any(feature.WhichOneof("kind") for each in maps for feature in each.values())
+    return _RANKING_LIST if has_kinds else None
 
 
 def _suggested_schema(statistics: Statistics) -> Schema:
@@ -179,23 +208,15 @@ def _suggested_schema(statistics: Statistics) -> Schema:
 def _describe_key(statistics: Statistics, key: Key) -> dict[str, Any]:
     name, has_steps = key
     stats, values = statistics.group(has_steps)[name], statistics.values.get(key, ValueStats())
-    numbers = [
-        to_plain(extreme)
-        for kind in (Kind.INT, Kind.FLOAT)
-        for extreme in values.ranges.get(kind, [])
-    ]
-    # JSON has no infinity.
-    low, high = (
-        number if np.isfinite(number) else str(number)
-        for number in (min(numbers, default=0), max(numbers, default=0))
-    )
+    numbers = [to_plain(n) for kind in (Kind.INT, Kind.FLOAT) for n in values.ranges.get(kind, [])]
+    extremes = [min(numbers), max(numbers)] if numbers else []
     return {
         "type": " or ".join(KIND_NAMES[kind] for kind in stats.found_kinds()) or "no kind",
         "length": [min(stats.shortest, stats.longest), stats.longest],
         "steps": [stats.fewest_steps, stats.most_steps] if has_steps else None,
         "absent": statistics.records - stats.records,
         "null": stats.nulls,
-        "range": [low, high] if numbers else None,
+        "range": [n if np.isfinite(n) else str(n) for n in extremes] or None,  # JSON has no inf.
         "nan": values.nans,
         "infinite": values.infinities,
         **_describe_moments(values.moments),
@@ -206,9 +227,7 @@ def _describe_key(statistics: Statistics, key: Key) -> dict[str, Any]:
 
 
 def _describe_moments(moments: Moments | None) -> dict[str, Any]:
-    described: dict[str, Any] = dict.fromkeys(
-        ["mean", "std", "mean_by_position", "std_by_position"]
-    )
+    described = dict[str, Any].fromkeys(["mean", "std", "mean_by_position", "std_by_position"])
     if moments is None:
         return described
     for name in "mean", "std":
@@ -245,11 +264,10 @@ def _describe_contents(contents: Counter[Content]) -> str:
     )
 
 
-def _with_tfds(
-    summary: dict[str, Any], folder: TfdsFolder, storage_options: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def _with_tfds(summary: dict[str, Any], sample: Sample) -> dict[str, Any]:
     """The summary with the splits, the declared shapes, the class names and the folder's schema."""
-    schema = _folder_schema(folder, summary["features"], storage_options)
+    folder = find_tfds_folder(sample.files, sample.settings.storage_options)
+    schema = _folder_schema(folder, summary["features"], sample.settings.storage_options)
     for name, key in summary["features"].items():
         leaf = folder.leaves.get(name) if schema else None
         key["declared"] = _declared(leaf, key) if leaf and leaf.kind != "unknown" else None
@@ -261,18 +279,12 @@ def _with_tfds(
     }
 
 
-def _folder_schema(
-    folder: TfdsFolder, keys: Mapping[str, Any], storage_options: Mapping[str, Any] | None
-) -> dict[str, Any] | None:
+def _folder_schema(folder: TfdsFolder, keys: Mapping[str, Any], storage_options: Any) -> Any:
     """Its JSON, if `features.json` describes these records, and not others in the same folder."""
     if not (folder.leaves and keys):
         return None
-    required = [
-        key
-        for key, leaf in folder.leaves.items()
-        if leaf.kind != "unknown" and not leaf.is_optional
-    ]
-    if missing := [key for key in required if key not in keys]:
+    known = {key: leaf for key, leaf in folder.leaves.items() if leaf.kind != "unknown"}
+    if missing := [key for key in known if key not in keys and not known[key].is_optional]:
         warn(f"{FEATURES_NAME} is not used: it describes {listing(missing)}, which no record has.")
         return None
     try:

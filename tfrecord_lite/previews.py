@@ -1,49 +1,56 @@
-"""`preview`: finds the images of some records, with their labels and boxes.
+"""`preview`: a contact sheet of the images of some records, with their labels and boxes.
 
-`contact_sheet` draws them. It loads Pillow, so it is imported only when there is something to draw.
+A *tile* is one image on the sheet. Pillow is imported only when there is something to draw.
 """
 
 from __future__ import annotations
 
+import colorsys
 import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from itertools import chain, filterfalse, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..arguments import whole_number
-from ..codec.arrays import decode_image
-from ..codec.arrays.signatures import CHANNEL_COUNTS, image_format, is_image_shape, to_pixels
-from ..codec.arrays.tensors import parse_tensor
-from ..codec.decode.schemaless import SchemalessDecoder
-from ..codec.encode.values import leaves
-from ..conversion.formats.images import LABEL_KEYS
-from ..errors import Hint, Message, SchemaError, TFRecordError, did_you_mean, listing, quoted
-from ..inference.values import content_of
-from ..reading.options import CheckOptions, Reporter, Settings, to_settings
-from ..reading.reader import Reader
-from ..reading.sources import AnySource, open_source
-from ..records.blocks import BlockCursor
-from ..records.decoding import decode_events, sizer_for
-from ..records.numbered import Records
-from ..schema.dtypes import Array
-from ..storage.files import File
-from ..tfds.folder import find_tfds_folder
+from .arguments import whole_number
+from .codec.arrays import decode_image
+from .codec.arrays.signatures import CHANNEL_COUNTS, image_format, is_image_shape, to_pixels
+from .codec.arrays.tensors import parse_tensor
+from .codec.decode.schemaless import SchemalessDecoder
+from .codec.encode.values import leaves
+from .conversion.formats.images import LABEL_KEYS
+from .errors import (
+    Hint,
+    Message,
+    SchemaError,
+    TFRecordError,
+    did_you_mean,
+    listing,
+    printable,
+    quoted,
+)
+from .inference.values import content_of
+from .reading.options import CheckOptions, Reporter, Settings, to_settings
+from .reading.reader import Reader
+from .reading.sources import AnySource, open_source
+from .records.blocks import BlockCursor
+from .records.decoding import decode_events, sizer_for
+from .records.numbered import Records
+from .schema.dtypes import Array
+from .schema.features import Shape
+from .storage.files import File
+from .tfds.folder import find_tfds_folder
 
-if sys.version_info >= (3, 11):
-    from typing import Unpack
-elif TYPE_CHECKING:
-    from typing_extensions import Unpack
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from typing_extensions import Unpack
 
-    from .contact_sheet import Tile
-
-Shape = tuple[int, ...]
+# Its left, top, right and bottom, as fractions of the image, and its label.
+Box = tuple[list[float], str]
 
 # The search for images ends after this many records more than the number of images asked for.
 _EXTRA_RECORDS = 1000
@@ -62,6 +69,20 @@ _TEXT_KEYS = (
 )
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _BOX_LABEL_KEYS = ("image/object/class/text", "image/object/class/label")
+_TILE_PIXELS, _COLUMNS = 256, 6
+_GAP, _CAPTION_HEIGHT = 8, 20
+_BACKGROUND, _FOREGROUND = (24, 26, 31), (232, 234, 238)
+# Labels on more boxes than this would hide the image, so only the legend gives them.
+_MAX_LABELLED_BOXES = 6
+_MAX_LEGEND_ENTRIES = 60
+
+
+class Tile(NamedTuple):
+    image: Image
+    label: str
+    boxes: list[Box]
+    step: int | None
+    record: int = 0
 
 
 class PreviewOptions(CheckOptions, total=False):
@@ -106,8 +127,6 @@ def preview(
         ...     writer.write({"image": np.zeros((48, 64, 3), np.uint8), "label": "cat"})
         >>> tfr.preview("pets.tfrecord").save("sheet.png")
     """
-    from .contact_sheet import draw
-
     settings = to_settings(options, PreviewOptions)
     return draw(find_tiles(open_source(source, settings).data, settings, limit, key, label, raw)[1])
 
@@ -139,9 +158,9 @@ def find_tiles(
             finish=lambda decoded: finder.tiles(*decoder.to_records(decoded)),
         )
         found = (
-            tile._replace(
-                record=block.numbers[0], step=tile.step if block.steps is None else block.steps[0]
-            )
+            tile._replace(record=block.numbers[0], step=block.steps[0])
+            if block.steps is not None
+            else tile._replace(record=block.numbers[0])
             for block, tiles in report.without_errors(results)
             for tile in tiles
         )
@@ -166,35 +185,25 @@ class _Finder:
             for key, values in stored.items()
         }
         if self._label is not None and self._label not in record and not self._keys_seen:
-            raise SchemaError(
-                f"no feature {quoted(self._label)}.{did_you_mean(self._label, record)}",
-                record=0,
-                key=self._label,
-            )
+            raise SchemaError(_no_feature(self._label, record), record=0, key=self._label)
         self._keys_seen.update(record)
         self.key = self.key or self._find_key(record)
         images = record.get(self.key or "", [])
         if not (self._holds_encoded(images) or self._holds_raw(images, record)):
             return []
-        steps = (
-            np.unique(np.linspace(0, len(images) - 1, _STEPS_SHOWN).round()).astype(int).tolist()
-        )
         record |= {
             key: _with_names(record[key], names)
             for key, names in self._class_names.items()
             if isinstance(record.get(key), np.ndarray)
         }
-        return [self._tile(record, images, step) for step in steps]
+        steps = np.unique(np.linspace(0, len(images) - 1, _STEPS_SHOWN).round().astype(int))
+        return [self._tile(record, images, step) for step in steps.tolist()]
 
     def no_images_message(self) -> str:
-        keys = sorted(self._keys_seen)
-        if self.key is not None and self.key not in keys:
-            advice = did_you_mean(self.key, keys)
-            return f"no feature {quoted(self.key)}. It has {listing(keys) or 'none'}.{advice}"
+        if self.key is not None and self.key not in self._keys_seen:
+            return _no_feature(self.key, self._keys_seen)
         if self._raw_shape:
-            return (
-                "found no bytes of that size with 1, 3 or 4 channels. `inspect` shows their sizes."
-            )
+            return "found no bytes of that size with 1, 3 or 4 channels. `inspect` shows sizes."
         return Message(
             "found no encoded images. If they are raw pixels, give their size with ",
             Hint("raw=(height, width).", "--raw."),
@@ -228,8 +237,6 @@ class _Finder:
         )
 
     def _tile(self, record: dict[str, Any], images: list[bytes], step: int) -> Tile:
-        from .contact_sheet import Tile, thumbnail
-
         try:
             pixels: Any = (
                 decode_image(images[step], "RGB")
@@ -242,8 +249,13 @@ class _Finder:
         labels = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
         caption = ", ".join(map(_as_text, labels))
         if len(images) > 1:
-            return Tile(thumbnail(pixels), caption, [], step)
-        return Tile(thumbnail(pixels), caption, list(_boxes(record, *pixels.shape[:2])), None)
+            return Tile(_thumbnail(pixels), caption, [], step)
+        return Tile(_thumbnail(pixels), caption, list(_boxes(record, *pixels.shape[:2])), None)
+
+
+def _no_feature(key: str, keys: Collection[str]) -> str:
+    found = listing(sorted(keys)) or "none"
+    return f"no feature {quoted(key)}. It has {found}.{did_you_mean(key, keys)}"
 
 
 def _as_text(value: Any) -> str:
@@ -255,7 +267,7 @@ def _with_names(numbers: Any, names: list[str]) -> list[str]:
     return [names[int(n)] if n in range(len(names)) else str(n) for n in numbers.tolist()]
 
 
-def _boxes(record: dict[str, Any], height: int, width: int) -> Iterator[tuple[list[float], str]]:
+def _boxes(record: dict[str, Any], height: int, width: int) -> Iterator[Box]:
     """Each box's corners and label, stored as by the Object Detection API or as by TFDS."""
     sides = [record.get(f"image/object/bbox/{corner}", []) for corner in _CORNERS]
     label_keys: tuple[str, ...] = _BOX_LABEL_KEYS
@@ -276,31 +288,23 @@ def _boxes(record: dict[str, Any], height: int, width: int) -> Iterator[tuple[li
 
 
 def _raw_pixels(value: bytes, record: dict[str, Any], given: Shape | None) -> Array | None:
-    """The pixels of a bytes value, or None if no shape is known that fits it.
+    """The pixels of a serialized tensor or of an array's memory. None if no known shape fits.
 
-    Args:
-        value: The memory of an array, or a serialized tensor.
-        record: The record that holds it, whose other keys may give its shape.
-        given: The user's shape. If it is only a height and a width, the record may still tell
-            whether the channels come first.
+    Where the user has `given` only a height and a width, the record's other keys may still tell
+    whether the channels come first.
     """
-    for array in _arrays(value, record, given):
+    content = content_of(value)
+    is_tensor = content.format == "tensor" and content.shape.startswith("uint8")
+    arrays = [parse_tensor(value)] if is_tensor else []
+    for shape in _stated_shapes(record) + ([given] if given else []):
+        for sizes in [shape] if len(shape) != 2 else [(*shape, n) for n in CHANNEL_COUNTS]:
+            if min(sizes) > 0 and math.prod(sizes) == len(value):
+                arrays.append(np.frombuffer(value, np.uint8).reshape(sizes))
+    for array in arrays:
         pixels = to_pixels(array)
-        if pixels is not None and (given in (None, array.shape, pixels.shape[:2])):
+        if pixels is not None and given in (None, array.shape, pixels.shape[:2]):
             return pixels
     return None
-
-
-def _arrays(value: bytes, record: dict[str, Any], given: Shape | None) -> Iterator[Array]:
-    """The arrays that the value may hold, most likely first."""
-    content = content_of(value)
-    if content.format == "tensor" and content.shape.startswith("uint8"):
-        yield parse_tensor(value)
-    for shape in _stated_shapes(record) + ([given] if given else []):
-        sizes = [shape] if len(shape) != 2 else [(*shape, count) for count in CHANNEL_COUNTS]
-        for size in sizes:
-            if min(size) > 0 and math.prod(size) == len(value):
-                yield np.frombuffer(value, np.uint8).reshape(size)
 
 
 def _stated_shapes(record: dict[str, Any]) -> list[Shape]:
@@ -315,3 +319,76 @@ def _stated_shapes(record: dict[str, Any]) -> list[Shape]:
         for key, sizes in ints.items()
         if key.endswith("height")
     ]
+
+
+def _thumbnail(pixels: Array) -> Image:
+    from PIL.Image import Resampling, fromarray
+
+    image = fromarray(pixels).convert("RGB")
+    scale = _TILE_PIXELS / max(image.size)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height), Resampling.NEAREST if scale >= 2 else Resampling.BILINEAR)
+
+
+def draw(tiles: list[Tile]) -> Image:
+    """The tiles in a grid, above a legend for the colours of their boxes."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    font = ImageFont.load_default(12)
+    labels = sorted({label for tile in tiles for _, label in tile.boxes})
+    colours = {label: _colour(number) for number, label in enumerate(labels)}
+    legend = [label for label in labels if label][:_MAX_LEGEND_ENTRIES]
+    columns, height = min(_COLUMNS, len(tiles)), max(tile.image.height for tile in tiles)
+    cell_width, cell_height = _TILE_PIXELS + _GAP, height + _CAPTION_HEIGHT + _GAP
+    grid_height = _GAP + math.ceil(len(tiles) / columns) * cell_height
+    legend_height = math.ceil(len(legend) / columns) * _CAPTION_HEIGHT + _GAP * bool(legend)
+    size = _GAP + columns * cell_width, grid_height + legend_height
+    canvas = ImageDraw.Draw(sheet := Image.new("RGB", size, _BACKGROUND))
+    for number, (image, label, boxes, step, record) in enumerate(tiles):
+        left, top = _GAP + number % columns * cell_width, _GAP + number // columns * cell_height
+        _draw_boxes(ImageDraw.Draw(image), image.size, boxes, colours, font)
+        margins = (_TILE_PIXELS - image.width) // 2, (height - image.height) // 2
+        sheet.paste(image, (left + margins[0], top + margins[1]))
+        caption = f"#{record}  {label}" if step is None else f"#{record} step {step}  {label}"
+        canvas.text((left, top + height + 4), _fit_text(caption, font), _FOREGROUND, font)
+    for number, label in enumerate(legend):
+        row, column = divmod(number, columns)
+        left, top = _GAP + column * cell_width, grid_height + row * _CAPTION_HEIGHT
+        canvas.rectangle((left, top + 2, left + 11, top + 13), colours[label])
+        canvas.text((left + 18, top), _fit_text(label, font, _TILE_PIXELS - 18), _FOREGROUND, font)
+    return sheet
+
+
+def _draw_boxes(canvas: Any, size: Shape, boxes: list[Box], colours: Any, font: Any) -> None:
+    width, height = size
+    for corners, label in boxes:
+        left, right = sorted(side * (width - 1) for side in corners[::2])
+        top, bottom = sorted(side * (height - 1) for side in corners[1::2])
+        canvas.rectangle((left, top, right, bottom), outline=colours[label], width=2)
+        if label and len(boxes) <= _MAX_LABELLED_BOXES:
+            text = _fit_text(label, font, width - 4)
+            length = font.getlength(text) + 4
+            left, top = min(left, width - length), max(0, top - 14)
+            canvas.rectangle((left, top, left + length, top + 14), colours[label])
+            canvas.text((left + 2, top), text, _BACKGROUND, font)
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep any number of hues apart."""
+    hue, saturation = (0.33 + number * 0.618034) % 1, 0.85 - 0.3 * (number // 5 % 2)
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, 1))
+
+
+def _fit_text(text: str, font: Any, width: int = _TILE_PIXELS) -> str:
+    """The text cut to a width in pixels.
+
+    Pillow's default font has few letters beyond ASCII, so accents are dropped and others escaped.
+    """
+    decomposed = unicodedata.normalize("NFKD", text[:120])
+    text = printable("".join(filterfalse(unicodedata.combining, decomposed)))
+    text = text.encode("ascii", "backslashreplace").decode()
+    if font.getlength(text) <= width:
+        return text
+    while text and font.getlength(text + "...") > width:
+        text = text[:-1]
+    return text + "..."
