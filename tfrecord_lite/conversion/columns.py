@@ -15,7 +15,7 @@ import numpy as np
 
 from ..codec.decode.decoder import concatenate_values
 from ..codec.encode.columns import WithNulls
-from ..codec.encode.values import exact_cast, named, to_flat
+from ..codec.encode.values import exact_cast, naming, to_flat
 from ..codec.wire.spans import pack
 from ..errors import WITH_KEYS, Message, SchemaError
 from ..inference.values import Detail, ValueStats
@@ -94,12 +94,10 @@ def to_rows(batch: ColumnBatch, name: str) -> tuple[Ragged, Array]:
     column, presence = batch.columns.get(name), batch.presence.get(name)
     if column is None:
         column = WithNulls(np.empty(0, object), np.zeros(len(batch), bool))
-    try:
+    with naming(name):
         rows = _flat_rows(column.values if isinstance(column, WithNulls) else column)
-    except SchemaError as error:
-        raise named(error, name) from None
     if isinstance(column, WithNulls):
-        is_null = Presence.NULL in batch.metadata.column(name).when_empty
+        is_null = Presence.NULL in batch.metadata.column(name).blanks
         presence = ~column.is_present * np.uint8(Presence.NULL if is_null else Presence.ABSENT)
         rows = unchecked_ragged(rows.values, rows.row_splits[splits_of(column.is_present)])
     return rows, np.zeros(len(batch), np.uint8) if presence is None else presence.astype(np.uint8)
@@ -144,7 +142,7 @@ class _Column:
     shapes: set[tuple[int, ...] | None] = field(default_factory=set)
     records: int = 0
     longest: int = 0
-    when_empty: set[int] = field(default_factory=set)
+    blanks: set[int] = field(default_factory=set)
     values: ValueStats = field(default_factory=ValueStats)
 
     def add(self, rows: Ragged, presence: Array, shape: tuple[int, ...] | None) -> None:
@@ -167,14 +165,12 @@ class _Column:
             self.shapes.add((shape or (longest,) * (longest > 1)) if is_even else None)
             self.longest = max(self.longest, longest)
         self.records += int(np.count_nonzero(presence != Presence.ABSENT))
-        self.when_empty.update(np.unique(presence[lengths == 0]).tolist())
+        self.blanks.update(np.unique(presence[lengths == 0]).tolist())
 
     def describe(
         self, records: int, images: ImageFeature | None, is_dense: bool
     ) -> tuple[Feature, ColumnMetadata]:
-        empty = sorted(
-            self.when_empty | ({int(Presence.ABSENT)} if self.records < records else set())
-        )
+        empty = sorted(self.blanks | ({int(Presence.ABSENT)} if self.records < records else set()))
         is_single = self.depth == self.longest == 1 and Presence.LIST not in empty
         column = ColumnMetadata(empty, has_values=self.has_values)
         dtype = "string" if self.dtype.hasobject else self.dtype
@@ -206,10 +202,8 @@ class ColumnFitter:
             rows, presence = added.columns[name], added.presence[name] = to_rows(batch, name)
             values = leaves(rows)
             column = self._columns.setdefault(name, _Column(values.dtype, _depth(rows)))
-            try:
+            with naming(name):
                 column.add(rows, presence, given.shape[1:] if isinstance(given, np.ndarray) else ())
-            except SchemaError as error:
-                raise named(error, name) from None
             if self._detail and values.dtype == object and len(values):
                 found = ValueStats()
                 found.measure_bytes(*pack(values.tolist()), self._detail, 0)
@@ -245,10 +239,3 @@ class ColumnFitter:
                 rows = _with_leaves(rows, empty)  # type: ignore[arg-type]
             columns[name] = _with_leaves(rows, leaves(rows).astype(column.dtype, copy=False))
         return ColumnBatch(len(batch), columns, batch.metadata, presence)
-
-
-def in_shape(rows: Ragged, feature: Feature | None) -> Any:
-    """Completed rows as the column of their fitted feature."""
-    if isinstance(feature, FixedLenFeature):
-        return rows.values.reshape(len(rows), *feature.shape)
-    return rows

@@ -30,7 +30,7 @@ from ..storage.fetching import read_ahead
 from ..storage.files import File, is_url, public_name, read_fully
 from ..storage.local import LocalFile
 from ..writing.targets import METADATA_NAME, metadata_name
-from .formats import FORMATS, IMAGES, TFRECORD, Format, format_by_suffix
+from .formats import FORMATS, IMAGES, NPY, TFRECORD, Format, format_by_suffix
 from .formats.file_names import escaped, is_image_name, is_split_name, walk
 
 
@@ -195,13 +195,12 @@ def _folder_format(folder: str) -> Format | None:
 
 def _listed_format(top_names: list[str], all_names: Iterable[str]) -> Format | None:
     """The format of a folder with these files, or None if it is only a list of files."""
-    inner = filter(None, map(format_by_suffix, top_names))
+    inner = set(filter(None, map(format_by_suffix, top_names)))
     if any(not (format.is_folder or format.may_annotate_folder) for format in inner):
         return None
-    for format in FORMATS.values():
-        if format.matches_folder and format.matches_folder(top_names, all_names):
-            return format
-    return None
+    if NPY in inner or METADATA_NAME in top_names:
+        return NPY
+    return IMAGES if any(map(is_image_name, all_names)) else None
 
 
 def _file_format(file: File) -> Format:

@@ -40,7 +40,7 @@ from ..schema.splits import lengths_of, row_holding
 from ..storage.local import LocalFile
 from ..tables import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
 from ..tables.sources import StoredSource
-from .columns import ColumnFitter, concatenate, in_shape, leaves, narrowed, take, with_constants
+from .columns import ColumnFitter, concatenate, leaves, narrowed, take, with_constants
 from .detect import is_record_slice
 from .formats import IMAGES, TFRECORD, ColumnSelection, Format, LocalSource, OutputSpec
 from .formats.tfrecord import Frames, TableEncoder
@@ -313,8 +313,10 @@ class _Table:
         for name in self.metadata.schema:
             owner = decoded if name in decoded.columns else rows
             values, feature = owner.columns[name], self.metadata.feature(name)
-            batch.columns[name] = values if owner is decoded else in_shape(values, feature)
-            if name in owner.presence and self.metadata.column(name).when_empty:
+            if owner is rows and isinstance(feature, FixedLenFeature):
+                values = values.values.reshape(len(rows), *feature.shape)
+            batch.columns[name] = values
+            if name in owner.presence and self.metadata.column(name).blanks:
                 batch.presence[name] = owner.presence[name]
         return batch
 

@@ -133,7 +133,7 @@ class ValueStats:
         moments: The mean and standard deviation of the finite numbers.
         counts: How often each value but NaN occurs, or None if there are too many to count.
         contents: What a sample of the bytes values appear to hold.
-        image_shapes: Two `(height, width, mode)` of each mode at most, to tell if all agree.
+        image_sizes: For each Pillow mode, its images' `(height, width)`, or None if they differ.
         has_non_images: Whether some bytes value is not an encoded image.
         is_utf8: Whether all bytes values are valid UTF-8.
         text_margin: How many more of them are free of control characters than not.
@@ -145,7 +145,7 @@ class ValueStats:
     moments: Moments | None = None
     counts: Counter[int | float | bytes] | None = field(default_factory=Counter)
     contents: Counter[Content] = field(default_factory=Counter)
-    image_shapes: list[tuple[int, int, str]] = field(default_factory=list)
+    image_sizes: dict[str, tuple[int, int] | None] = field(default_factory=dict)
     has_non_images: bool = False
     is_utf8: bool = True
     text_margin: int = 0
@@ -157,7 +157,7 @@ class ValueStats:
 
     @property
     def holds_only_images(self) -> bool:
-        return bool(self.image_shapes) and not self.has_non_images
+        return bool(self.image_sizes) and not self.has_non_images
 
     def merge(self, other: ValueStats) -> None:
         for kind, (low, high) in other.ranges.items():
@@ -169,7 +169,8 @@ class ValueStats:
             self.moments = self.moments.merged(other.moments) if self.moments else other.moments
         self._add_counts(other.counts)
         self.contents.update(other.contents)
-        self.image_shapes = _two_of_each_mode({*self.image_shapes, *other.image_shapes})
+        for mode, size in other.image_sizes.items():
+            self._add_image(mode, size)
         self.has_non_images |= other.has_non_images
         self.is_utf8 &= other.is_utf8
         self.text_margin += other.text_margin
@@ -185,10 +186,8 @@ class ValueStats:
         has_rows = 0 < row_size <= _MAX_POSITIONS and len(numbers) % row_size == 0
         found = ValueStats(moments=Moments.of(numbers.reshape(-1, row_size if has_rows else 1)))
         if kind == Kind.FLOAT and not np.isfinite(numbers).all():
-            found.nans, found.infinities = (
-                int(np.isnan(numbers).sum()),
-                int(np.isinf(numbers).sum()),
-            )
+            self.nans += int(np.isnan(numbers).sum())
+            self.infinities += int(np.isinf(numbers).sum())
             numbers = numbers[~np.isnan(numbers)]
         if len(numbers):
             found.ranges[kind] = numbers.min(), numbers.max()
@@ -229,23 +228,23 @@ class ValueStats:
 
     def _measure_images(self, values: Iterable[bytes]) -> None:
         """Read the header of every value, stopping at the first that is not an image."""
-        shapes = set[tuple[int, int, str]]()
         for value in values:
-            if (shapes or image_format(value)) and (shape := _image_shape(value)):
-                shapes.add(shape)
+            if (self.image_sizes or image_format(value)) and (image := _opened(value)):
+                self._add_image(image.mode, (image.height, image.width))
             elif not image_format(value):  # A corrupt image is reported when it is decoded.
                 self.has_non_images = True
                 return
-        self.image_shapes = _two_of_each_mode(shapes)
+
+    def _add_image(self, mode: str, size: tuple[int, int] | None) -> None:
+        self.image_sizes[mode] = size if self.image_sizes.get(mode, size) == size else None
 
 
-def _image_shape(value: bytes) -> tuple[int, int, str] | None:
+def _opened(value: bytes) -> Any:
+    """A Pillow image whose header has been read, or None."""
     from ..codec.arrays.images import open_image  # This loads Pillow.
 
     with suppress(TFRecordError):
-        image = open_image(value)
-        return image.height, image.width, image.mode
-    return None
+        return open_image(value)
 
 
 def values_by_key(
@@ -271,8 +270,8 @@ def values_by_key(
 def content_of(value: bytes) -> Content:
     """Guess what a bytes value holds, from its signature or else from its characters."""
     if name := image_format(value):
-        shape = _image_shape(value)
-        return Content(name, f"{shape[1]} x {shape[0]}" if shape else "(broken)")
+        image = _opened(value)
+        return Content(name, f"{image.width} x {image.height}" if image else "(broken)")
     if _TENSOR_START.match(value):
         from ..codec.arrays.tensors import parse_tensor
 
@@ -287,8 +286,3 @@ def content_of(value: bytes) -> Content:
     except UnicodeDecodeError:
         return Content("raw")
     return Content("raw" if _CONTROL_BYTES.search(value) else "text")
-
-
-def _two_of_each_mode(shapes: set[tuple[int, int, str]]) -> list[tuple[int, int, str]]:
-    modes = sorted({mode for _, _, mode in shapes})
-    return [each for mode in modes for each in sorted(s for s in shapes if s[2] == mode)[:2]]

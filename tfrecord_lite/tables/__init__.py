@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 from ..codec.decode.columns import Column, Values
 from ..codec.decode.decoder import Decoded, Decoder, columns_of
 from ..codec.decode.table import FeatureTable, KeyRequest
-from ..errors import SchemaError, TFRecordError, quoted
+from ..errors import SchemaError, TFRecordError, printable
 from ..inference.statistics import Key, KeyStats, Statistics
 from ..inference.values import ValueStats
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD
@@ -28,13 +28,6 @@ from ..schema.ragged import Ragged
 from ..schema.schema import Schema
 
 _VERSION = 1
-# The stored name of each field of `ColumnMetadata`, in order.
-_COLUMN_FIELDS = {
-    "blanks": "when_empty",
-    "is_scalar": "is_scalar",
-    "has_null_steps": "has_null_steps",
-    "has_values": "has_values",
-}
 
 
 class Presence(IntEnum):
@@ -47,19 +40,23 @@ class Presence(IntEnum):
 
 @dataclass(frozen=True)
 class ColumnMetadata:
-    """What the values of an inferred column do not tell.
+    """What the values of an inferred column do not tell. Converted files store these names.
 
     Attributes:
-        when_empty: Each `Presence` that occurs among the records with no values in this column.
+        blanks: Each `Presence` that occurs among the records with no values in this column.
         is_scalar: Whether each record has one value, or else is null or absent.
         has_null_steps: Whether the steps that have no values also have no kind.
         has_values: Whether any record has a value.
     """
 
-    when_empty: list[int] = field(default_factory=list)
+    blanks: list[int] = field(default_factory=list)
     is_scalar: bool = False
     has_null_steps: bool = False
     has_values: bool = True
+
+    def __post_init__(self) -> None:
+        if type(self.blanks) is not list or not set(self.blanks) <= set(Presence):
+            raise ValueError("a column has an unknown kind of blank")
 
 
 _DEFAULT_COLUMN = ColumnMetadata()
@@ -98,9 +95,7 @@ class Metadata:
     def to_json(self, **extras: Any) -> str:
         """`extras` are a format's own entries."""
         columns = {
-            name: dict(zip(_COLUMN_FIELDS, astuple(column), strict=True))
-            for name, column in self.columns.items()
-            if column != _DEFAULT_COLUMN
+            name: asdict(own) for name, own in self.columns.items() if own != _DEFAULT_COLUMN
         }
         schema = json.loads(self.schema.to_json())
         return json.dumps({"version": _VERSION, "schema": schema, "columns": columns, **extras})
@@ -112,28 +107,17 @@ class Metadata:
             return Metadata(), {}
         try:
             document = json.loads(text)
-            if document["version"] != _VERSION:
-                raise ValueError(
-                    f"it has version {document['version']!r}, so upgrade tfrecord_lite"
-                )
-            columns = {name: _load_column(name, each) for name, each in document["columns"].items()}
+            if (version := document["version"]) != _VERSION:
+                raise ValueError(f"it has version {version!r}, so upgrade tfrecord_lite")
+            columns = {name: ColumnMetadata(**own) for name, own in document["columns"].items()}
             if type(records := document.get("records", 0)) is not int or records < 0:
                 raise ValueError("its number of records is not a count")
             if not all(isinstance(name, str) for name in document.get("files", {}).values()):
                 raise ValueError("the name of an array is not text")
             return Metadata(Schema.from_json(json.dumps(document["schema"])), columns), document
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise TFRecordError(f"its metadata cannot be read: {error}.", path=path) from error
-
-
-def _load_column(name: str, entry: dict[str, Any]) -> ColumnMetadata:
-    if unknown := entry.keys() - _COLUMN_FIELDS:
-        raise ValueError(f"{quoted(name)} has the unknown entry {quoted(min(unknown))}")
-    column = ColumnMetadata(**{_COLUMN_FIELDS[key]: value for key, value in entry.items()})
-    codes = column.when_empty
-    if type(codes) is not list or not all(type(c) is int and c in set(Presence) for c in codes):
-        raise ValueError(f"{quoted(name)} has an unknown kind of blank")
-    return column
+            problem = f"its metadata cannot be read: {printable(str(error)[:200])}."
+            raise TFRecordError(problem, path=path) from error
 
 
 def only_features(schema: Schema, names: Collection[str]) -> Schema:
@@ -168,7 +152,7 @@ class ColumnBatch:
     def derive_presence(self) -> ColumnBatch:
         """Add `presence` for the columns whose empty rows are all null, or all absent."""
         for name, values in self.columns.items():
-            codes = self.metadata.column(name).when_empty
+            codes = self.metadata.column(name).blanks
             if len(codes) == 1 and codes[0] != Presence.LIST and isinstance(values, Ragged):
                 self.presence.setdefault(name, (values.lengths == 0) * np.uint8(codes[0]))
         return self
@@ -205,18 +189,23 @@ def inferred_metadata(statistics: Statistics, images: features.ImageFeature | No
     With `images`, which has the size and the resampling, the keys that hold images are decoded.
     """
     schema, columns = statistics.schema(), {}
-    image_keys = set(statistics.image_keys()) if images else set()
-    for has_steps, group in (False, schema.features), (True, schema.sequences):
-        for name, feature in group.items():
-            key = _stored_key(name, feature), has_steps
-            columns[name] = _column_metadata(statistics, key)
-            if images and key in image_keys and key[0] == name:
-                stats = statistics.group(has_steps)[name]
-                is_single = stats.shortest == stats.longest == 1 and (
-                    has_steps or stats.records == statistics.records
-                )
-                group[name] = image_feature(images, statistics.values[key], is_single)
-                columns[name] = replace(columns[name], is_scalar=False)
+    image_keys = set(statistics.image_keys())
+    for column in columns_of(schema):
+        key, has_steps = _stored_key(column)
+        stats = statistics.group(has_steps)[key]
+        occurs = {
+            Presence.LIST: stats.fewest_steps == 0 if has_steps else stats.empties,
+            Presence.NULL: stats.nulls and not has_steps,
+            Presence.ABSENT: stats.records < statistics.records,
+        }
+        blanks = [int(code) for code in Presence if occurs[code]]
+        is_scalar = bool(blanks) and not has_steps and _is_scalar(stats)
+        if images and (key, has_steps) in image_keys and key == column.name:
+            is_single = stats.shortest == stats.longest == 1 and (has_steps or not blanks)
+            group, is_scalar = schema.sequences if has_steps else schema.features, False
+            group[key] = image_feature(images, statistics.values[key, has_steps], is_single)
+        has_null_steps = has_steps and stats.nulls > 0 and not stats.empties
+        columns[column.name] = ColumnMetadata(blanks, is_scalar, has_null_steps, stats.longest > 0)
     return Metadata(schema, columns)
 
 
@@ -224,14 +213,14 @@ def image_feature(
     wanted: features.ImageFeature, values: ValueStats, is_single: bool
 ) -> features.ImageFeature:
     """With one size and one plain mode throughout, the images make one array."""
-    (height, width, mode), *others = shapes = values.image_shapes
-    if len(has_16_bits := {each.startswith("I") for _, _, each in shapes}) > 1:
+    (mode, size), *others = values.image_sizes.items()
+    if len(has_16_bits := {each.startswith("I") for each in values.image_sizes}) > 1:
         problem = "a key holds images of 8 bits and of 16. Choose their dtype with an ImageFeature."
         raise SchemaError(problem)
-    is_uniform = not others and mode.startswith(("L", "RGB", "I"))
+    is_uniform = size and not others and mode.startswith(("L", "RGB", "I"))
     return features.ImageFeature(
         "L" if any(has_16_bits) else mode if is_uniform else None,
-        wanted.size or ((height, width) if is_uniform else None),
+        wanted.size or (size if is_uniform else None),
         dtype="uint16" if any(has_16_bits) else "uint8",
         sequence=not is_single,
         resample=wanted.resample,
@@ -244,12 +233,12 @@ def open_metadata(statistics: Statistics) -> Metadata:
     Later records may lack any key, and their lists may have any length.
     """
     schema, columns = statistics.schema(), {}
-    for has_steps, group in (False, schema.features), (True, schema.sequences):
-        for name, feature in group.items():
-            key = _stored_key(name, feature)
-            group[name] = features.RaggedFeature(feature.dtype, value_key=key)  # type: ignore[attr-defined]
-            is_scalar = not has_steps and _is_scalar(statistics.context[key])
-            columns[name] = ColumnMetadata(list(Presence), is_scalar)
+    for column in columns_of(schema):
+        key, has_steps = _stored_key(column)
+        group = schema.sequences if has_steps else schema.features
+        group[column.name] = features.RaggedFeature(column.feature.dtype, value_key=key)
+        is_scalar = not has_steps and _is_scalar(statistics.context[key])
+        columns[column.name] = ColumnMetadata(list(Presence), is_scalar)
     return Metadata(schema, columns)
 
 
@@ -266,12 +255,10 @@ def with_features(inferred: Metadata, statistics: Statistics, schema: Schema) ->
 
 def may_be_text(metadata: Metadata) -> dict[str, Key]:
     """The columns of bytes that are stored as they are, with their keys."""
-    groups = (False, metadata.schema.features), (True, metadata.schema.sequences)
     return {
-        name: (_stored_key(name, feature), has_steps)
-        for has_steps, group in groups
-        for name, feature in group.items()
-        if getattr(feature, "dtype", None) is bytes
+        column.name: _stored_key(column)
+        for column in columns_of(metadata.schema)
+        if getattr(feature := column.feature, "dtype", None) is bytes
         and not isinstance(getattr(feature, "element", None) or feature, features.BlobFeature)
     }
 
@@ -289,31 +276,12 @@ def with_origin(metadata: Metadata) -> Metadata:
     return metadata | Metadata(schema, origin=tuple(dtypes))
 
 
-def _stored_key(name: str, feature: features.Feature) -> str:
-    key = getattr(feature, "value_key", None)
-    return name if key is None else key
+def _stored_key(column: Column[Any]) -> Key:
+    return column.requests()[0].key, column.has_steps
 
 
 def _is_scalar(stats: KeyStats) -> bool:
     return stats.longest == 1 and not stats.empties
-
-
-def _column_metadata(statistics: Statistics, key: Key) -> ColumnMetadata:
-    name, has_steps = key
-    stats = statistics.group(has_steps)[name]
-    occurs = {
-        Presence.LIST: stats.fewest_steps == 0 if has_steps else stats.empties,
-        Presence.NULL: stats.nulls and not has_steps,
-        Presence.ABSENT: stats.records < statistics.records,
-    }
-    codes = [int(code) for code in Presence if occurs[code]]
-    is_list = has_steps or not _is_scalar(stats)
-    return ColumnMetadata(
-        codes,
-        is_scalar=bool(codes) and not is_list,
-        has_null_steps=has_steps and stats.nulls > 0 and not stats.empties,
-        has_values=stats.longest > 0,
-    )
 
 
 @dataclass
@@ -346,7 +314,7 @@ class TableDecoder(Decoder):
         columns += [
             _PresenceColumn(column.name, column.feature, column.has_steps, column.requests()[0])
             for column in columns
-            if len(metadata.column(column.name).when_empty) > 1
+            if len(metadata.column(column.name).blanks) > 1
         ]
         super().__init__(columns, is_inferred=bool(metadata.columns), is_complete=is_complete)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,14 +28,12 @@ def to_record_batch(batch: ColumnBatch) -> Any:
     return pa.RecordBatch.from_arrays(arrays, list(batch.columns))
 
 
-def has_open_types(types: Any) -> bool:
-    """Whether a column of this Arrow schema has had no value to take its type from."""
-    return any(map(_is_open, types.types))
-
-
-def settled_types(types: Any, batch: Any) -> Any:
-    pairs = zip(types, batch.schema, strict=True)
-    return pa.schema([new if _is_open(old.type) else old for old, new in pairs])
+def settled_types(types: Any, batches: Iterator[Any]) -> Any:
+    """Where a feature leaves its rank or dtype open, the first value in the batches tells."""
+    while any(map(_is_open, types.types)) and (batch := next(batches, None)) is not None:
+        pairs = zip(types, batch.schema, strict=True)
+        types = pa.schema([new if _is_open(old.type) else old for old, new in pairs])
+    return types
 
 
 def with_types(batch: Any, types: Any) -> Any:
@@ -51,6 +50,7 @@ def with_types(batch: Any, types: Any) -> Any:
 
 
 def _is_open(kind: Any) -> bool:
+    """Whether a column has had no value to take its type from."""
     return _is_open(kind.value_type) if pa.types.is_list(kind) else pa.types.is_null(kind)
 
 

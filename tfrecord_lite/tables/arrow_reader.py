@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from .. import tables
 from ..arguments import optional_number
 from ..codec.decode.decoder import Decoded
 from ..errors import SchemaError
@@ -17,14 +18,6 @@ from ..reading.reader import Reader
 from ..reading.sources import AnySource
 from ..records.decoding import decode_events
 from ..schema.schema import Schema, SchemaLike
-from . import (
-    TableDecoder,
-    declared_metadata,
-    open_metadata,
-    with_features,
-    with_origin,
-    with_text,
-)
 from .sources import open_stored, split_schema
 
 if TYPE_CHECKING:
@@ -77,17 +70,21 @@ def read_arrow(
     reader = Reader(stored.data, replace(settings, origin=stored.origin))
     framing, advice, statistics = settings.framing, "", None
     if stored.schema is not None:
-        metadata = declared_metadata(stored.schema)
+        metadata = tables.declared_metadata(stored.schema)
     else:
         statistics = sample_statistics(reader.source, framing, stored.names, sample, Detail.TEXT)
-        metadata = with_features(open_metadata(statistics), statistics, stored.features or Schema())
-        metadata = with_text(metadata, statistics)
+        metadata = tables.with_features(
+            tables.open_metadata(statistics), statistics, stored.features or Schema()
+        )
+        metadata = tables.with_text(metadata, statistics)
         advice = (
             f" The columns were inferred from the first {statistics.records:,} records. Look at "
             "all of them with sample=None, or pass a schema."
         )
-    metadata = with_origin(metadata) if stored.origin else metadata
-    decoder = TableDecoder(metadata, is_complete=stored.schema is None and stored.names is None)
+    metadata = tables.with_origin(metadata) if stored.origin else metadata
+    decoder = tables.TableDecoder(
+        metadata, is_complete=stored.schema is None and stored.names is None
+    )
     offer_first_images(decoder, reader.source, framing)
     if statistics:
         statistics.check_column_size(min(decoder.block_records, statistics.records))
@@ -95,20 +92,14 @@ def read_arrow(
     def to_arrow(decoded: Decoded) -> Any:
         return arrow.to_record_batch(decoder.to_table(decoded))
 
-    types = to_arrow(decoder.empty()).schema
-    if arrow.has_open_types(types):
-        # Where a feature leaves its rank or dtype open, the first value tells. The read that
-        # follows reports any damage.
-        quiet = replace(framing, recovers=True)
+    def first_batches() -> Generator[Any]:
+        quiet = replace(framing, recovers=True)  # The read that follows reports any damage.
         with first_records(reader.source, quiet) as events:
-            for result in decode_events(
-                events, decoder, quiet, finish=to_arrow, origin=stored.origin
-            ):
-                types = (
-                    arrow.settled_types(types, result[1]) if isinstance(result, tuple) else types
-                )
-                if not arrow.has_open_types(types):
-                    break
+            results = decode_events(events, decoder, quiet, finish=to_arrow, origin=stored.origin)
+            yield from (result[1] for result in results if isinstance(result, tuple))
+
+    with closing(first_batches()) as first:
+        types = arrow.settled_types(to_arrow(decoder.empty()).schema, first)
 
     def batches() -> Iterator[Any]:
         blocks = reader.decoded(

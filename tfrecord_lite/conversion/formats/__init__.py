@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed, quoted
 from ...inference.values import Detail
@@ -23,11 +23,10 @@ from ...schema.features import Feature, ImageFeature
 from ...schema.schema import Schema
 from ...tables import ColumnBatch, Metadata
 from ...writing.shards import Sink
-from ...writing.targets import METADATA_NAME
-from .file_names import is_image_name
 
 # The records of one source, each batch with the metadata that the source has stored, if any.
 Batches: TypeAlias = "Generator[ColumnBatch]"
+_Item = TypeVar("_Item")
 
 
 class LocalSource(NamedTuple):
@@ -160,9 +159,8 @@ class Format:
     suffixes: tuple[str, ...] = ()
     # A regular expression for a file's first bytes, tried where its name has no known suffix.
     signature: bytes | None = None
-    # For a format that is a folder: whether a folder is one, judged by the names of the files
-    # directly in it and by those at any depth. Its module also has `written_files`, for `Target`.
-    matches_folder: Callable[[list[str], Iterable[str]], bool] | None = None
+    # The module of a format that is a folder also has `written_files`, for `Target`.
+    is_folder: bool = False
     # Whether such files often lie in a folder of images or arrays, to describe them. If not, a
     # folder that has one is taken for a list of files.
     may_annotate_folder: bool = False
@@ -177,10 +175,6 @@ class Format:
     # The name of its module in this folder, if that is not its own.
     module: str = ""
 
-    @property
-    def is_folder(self) -> bool:
-        return self.matches_folder is not None
-
     def load(self) -> ModuleType:
         """Import the format's module. If that needs a missing extra, the error says so."""
         return importlib.import_module(f".{self.module or self.name}", __package__)
@@ -194,14 +188,6 @@ class Format:
         self.load().write(path, batches, spec)
 
 
-def _has_arrays(top_names: list[str], all_names: Iterable[str]) -> bool:
-    return METADATA_NAME in top_names or FORMATS["npy"] in map(format_by_suffix, top_names)
-
-
-def _has_images(top_names: list[str], all_names: Iterable[str]) -> bool:
-    return any(map(is_image_name, all_names))
-
-
 # As a source it needs no `read`, because it goes through the package's own `Reader`.
 TFRECORD = Format(
     "tfrecord",
@@ -209,11 +195,12 @@ TFRECORD = Format(
     compressions=("gzip", "zlib"),
     can_concatenate=True,
 )
-IMAGES = Format("images", matches_folder=_has_images)
+IMAGES = Format("images", is_folder=True)
+NPY = Format("npy", (".npy",), b"\x93NUMPY", is_folder=True)
 _TABLE = (
     TFRECORD,
     Format("npz", (".npz",), b"PK(\x03\x04|\x05\x06)", module="npy"),
-    Format("npy", (".npy",), b"\x93NUMPY", matches_folder=_has_arrays),
+    NPY,
     Format(
         "pickle",
         (".pkl", ".pickle"),
@@ -247,3 +234,17 @@ def format_by_suffix(file_name: str) -> Format | None:
     suffix = os.path.splitext(stem)[1].lower()
     matches = (format for format in FORMATS.values() if suffix in format.suffixes)
     return next(matches, TFRECORD if compression else None)
+
+
+def in_groups(
+    items: Iterable[_Item], size: Callable[[_Item], int], enough: int
+) -> Iterator[list[_Item]]:
+    """Consecutive items in lists, each of which ends once their sizes add up to `enough`."""
+    group, total = [], 0
+    for item in items:
+        group.append(item)
+        if (total := total + size(item)) >= enough:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

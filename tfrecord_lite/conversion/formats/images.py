@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format, is_image_shape, to_pixels
 from ...codec.decode.decoder import Decoded, Decoder
+from ...codec.encode.values import leaves
 from ...errors import SchemaError, TFRecordError, listing, quoted
 from ...inference.statistics import Statistics
 from ...records.names import is_ignored_folder
@@ -22,16 +24,8 @@ from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
 from ...storage.files import File
 from ...tables import ColumnBatch, Presence, merged_schemas, only_features, open_metadata
-from . import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec
-from .file_names import (
-    IMAGE_NAME,
-    OTHER_IMAGE_NAME,
-    DistinctNames,
-    escaped,
-    is_image_name,
-    is_split_name,
-    walk,
-)
+from . import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec, file_names, in_groups
+from .file_names import DistinctNames, escaped, is_image_name, is_split_name, walk
 
 # The keys that usually hold a record's class, names before numbers.
 LABEL_KEYS = (
@@ -147,19 +141,10 @@ def _named_images(
         base_name = re.split(r"[/\\]", _as_text(original))[-1]
         stem += "-" + escaped(os.path.splitext(base_name)[0][:24])
     for key in keys.images:
-        images = _all_values(record.get(key, []))
+        images = leaves(record.get(key, []))
         name = stem if len(keys.images) == 1 else f"{stem[:8]}-{key_names(key)}"
         for step, image in enumerate(images):
             yield name if len(images) == 1 else f"{name}-{step:05}", image
-
-
-def _all_values(stored: Any) -> list[Any]:
-    """The values of a feature, or of all the steps of a feature list."""
-    return [
-        value
-        for item in stored
-        for value in (item if isinstance(item, list | np.ndarray) else [item])
-    ]
 
 
 def _as_text(value: Any) -> str:
@@ -214,29 +199,19 @@ def _classes_of_other_splits(folder: str) -> set[str]:
 def _read_folder(
     folder: str, names: list[str], labels: dict[str, int], wanted: list[str]
 ) -> Batches:
-    images, size = {}, 0
-    for name in names:
-        with open(os.path.join(folder, name), "rb") as file:
-            images[name] = file.read()
-        size += len(images[name]) + 256  # Even a tiny image has a name and a label.
-        if size >= _BATCH_BYTES:
-            yield _to_batch(images, labels, wanted)
-            images, size = {}, 0
-    if images:
-        yield _to_batch(images, labels, wanted)
-
-
-def _to_batch(images: dict[str, bytes], labels: dict[str, int], wanted: list[str]) -> ColumnBatch:
-    classes = list(map(_class_of, images))
-    columns = {
-        "image": object_array(list(images.values())),
-        "filename": object_array([os.fsencode(_composed(name)) for name in images]),
-        "label": np.array([labels.get(name, 0) for name in classes], np.int64),
-        "label_name": object_array(list(map(os.fsencode, classes))),
-    }
-    presence = np.array([Presence.LIST if name else Presence.ABSENT for name in classes], np.uint8)
-    kept = {name: columns[name] for name in wanted}
-    return ColumnBatch(len(images), kept, presence={"label": presence, "label_name": presence})
+    images = ((name, Path(folder, name).read_bytes()) for name in names)
+    # Even a tiny image has a name and a label.
+    for group in map(dict, in_groups(images, lambda item: len(item[1]) + 256, _BATCH_BYTES)):
+        classes = list(map(_class_of, group))
+        columns = {
+            "image": object_array(list(group.values())),
+            "filename": object_array([os.fsencode(_composed(name)) for name in group]),
+            "label": np.array([labels.get(name, 0) for name in classes], np.int64),
+            "label_name": object_array(list(map(os.fsencode, classes))),
+        }
+        codes = np.array([Presence.LIST if name else Presence.ABSENT for name in classes], np.uint8)
+        presence = {"label": codes, "label_name": codes}
+        yield ColumnBatch(len(group), columns, presence=presence).only(wanted)
 
 
 def _image_names(folder: str) -> list[str]:
@@ -263,11 +238,11 @@ def _numbered(classes: list[str]) -> dict[str, int]:
 
 
 def _is_image(path: str) -> bool:
-    if OTHER_IMAGE_NAME.fullmatch(path):
+    if file_names.OTHER_IMAGE_NAME.fullmatch(path):
         return True
     with open(path, "rb") as file:
         is_image = image_format(file.read(32)) is not None
-    if not is_image and IMAGE_NAME.fullmatch(path):
+    if not is_image and file_names.IMAGE_NAME.fullmatch(path):
         raise TFRecordError(
             f"{quoted(path, 400)} is named like an image but is not one. Remove or replace it."
         )

@@ -31,11 +31,10 @@ from ...schema.ragged import Ragged, unchecked_ragged
 from ...schema.splits import splits_of
 from ...tables import ColumnBatch, Metadata, Presence
 from ...writing.targets import metadata_name
-from . import Batches, ColumnSelection, LocalSource, OutputSpec
+from . import Batches, ColumnSelection, LocalSource, OutputSpec, in_groups
 
 _FINGERPRINT_BYTES = 1 << 16
 _BATCH_CHARACTERS = 2 << 20
-_BATCH_CELLS = 1 << 20
 _ABSENT = object()
 # The dtype of a key that has floats among its ints, and is declared as integers.
 _WHOLE = object()
@@ -101,7 +100,7 @@ def _needs_sidecar(metadata: Metadata) -> bool:
     """Whether the JSON values alone would be read back as different records."""
     return any(
         name not in metadata.columns  # A declared feature may cast, nest and reshape.
-        or Presence.NULL in (column := metadata.columns[name]).when_empty
+        or Presence.NULL in (column := metadata.columns[name]).blanks
         or column.has_null_steps
         or not column.has_values
         or isinstance(feature := metadata.schema[name], BlobFeature)
@@ -212,15 +211,9 @@ def _read_file(source: LocalSource, types: dict[str, _KeyType]) -> Batches:
         for key in feature_lists
         if not types[key].leaves
     }
-    rows, size = [], 0
-    for _, _, characters, row in _rows(source):
-        rows.append(row)
-        size += characters
-        if size >= _BATCH_CHARACTERS or len(rows) * len(types) >= _BATCH_CELLS:
-            yield _to_batch(rows, types, metadata)
-            rows, size = [], 0
-    if rows:
-        yield _to_batch(rows, types, metadata)
+    # However short a line is, it gets a cell in every column.
+    for group in in_groups(_rows(source), lambda r: max(r[2], 2 * len(types)), _BATCH_CHARACTERS):
+        yield _to_batch([row for _, _, _, row in group], types, metadata)
 
 
 def _has_members(key: str, sorted_keys: list[str]) -> bool:
@@ -353,7 +346,7 @@ def _to_batch(
 ) -> ColumnBatch:
     batch = ColumnBatch(len(rows), {}, metadata)
     for key, known in types.items():
-        has_nulls = Presence.NULL in metadata.column(key).when_empty
+        has_nulls = Presence.NULL in metadata.column(key).blanks
         # An empty list that no value ever gives a type has no kind.
         has_kind = known.leaves or key in metadata.schema or known.depth > 1
         null = Presence.NULL if has_nulls else Presence.ABSENT

@@ -28,7 +28,7 @@ from numpy.lib import format as npy_format
 
 from ...codec.decode.columns import LENGTH_SUFFIX
 from ...codec.encode.columns import unpadded
-from ...codec.encode.values import named
+from ...codec.encode.values import naming
 from ...codec.wire.frames import FRAMING_BYTES
 from ...codec.wire.spans import Spans, pack, to_bytes
 from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
@@ -46,8 +46,6 @@ from .file_names import DistinctNames, escaped
 _VALUES, _ROW_SPLITS, _SHAPES, _PRESENCE = ":values", ":row_splits", ":shapes", ":blanks"
 # The memory for one row inside a record, which becomes a Python object when it is encoded.
 _NESTED_ROW_BYTES = 256
-# Room for any shape, so that the header can be written last.
-_HEADER_BYTES = 256
 # NumPy has a lower limit on headers, but reads the whole header before it applies it.
 _LONGEST_HEADER = 1 << 16
 _COPY_BYTES = 1 << 20
@@ -113,7 +111,7 @@ def _write_arrays(
                 parts = [(column, values.values), (column + LENGTH_SUFFIX, values.lengths)]
             else:
                 parts = list(_flatten(column, values, metadata.schema[column]))
-                if len(metadata.column(column).when_empty) > 1:
+                if len(metadata.column(column).blanks) > 1:
                     parts.append((column + _PRESENCE, batch.presence[column]))
             for name, array in parts:
                 if name not in arrays:
@@ -125,7 +123,7 @@ def _write_arrays(
                     raise _leave_out_error(problem, column)
                 arrays[name].append(array)
     for appender in arrays.values():
-        appender.close()
+        appender.write_header()
     for name in metadata.schema:
         if _is_padded(metadata, name):
             _pad(arrays[name], arrays[name + LENGTH_SUFFIX], metadata.schema[name])
@@ -168,9 +166,11 @@ class _ArrayAppender:
     """
 
     def __init__(self, path: str, like: Array, column: str, is_splits: bool = False) -> None:
-        self.path, self.column, self.like, self.rows = path, column, like[:0].copy(), int(is_splits)
+        self.path, self.column, self.like, self.rows = path, column, like[:0].copy(), 0
         self._last_split = 0 if is_splits else None
-        Path(path).write_bytes(bytes(_HEADER_BYTES + is_splits * like.itemsize))
+        self.write_header("wb")
+        if is_splits:
+            self.append(np.zeros(1, np.int64))
 
     def append(self, array: Array) -> None:
         if (array.dtype, array.shape[1:]) != (self.like.dtype, self.like.shape[1:]):
@@ -183,13 +183,12 @@ class _ArrayAppender:
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         self.rows += len(array)
 
-    def close(self) -> None:
-        shape = (self.rows, *self.like.shape[1:])
-        fields = repr({"descr": self.like.dtype.str, "fortran_order": False, "shape": shape})
-        size = _HEADER_BYTES - 10
-        with open(self.path, "r+b") as file:
-            file.write(npy_format.magic(1, 0) + size.to_bytes(2, "little"))
-            file.write(fields.encode().ljust(size - 1) + b"\n")
+    def write_header(self, mode: str = "r+b") -> None:
+        """NumPy pads a header so that its number of rows can be changed in place."""
+        fields = npy_format.header_data_from_array_1_0(self.like)
+        fields["shape"] = (self.rows, *self.like.shape[1:])
+        with open(self.path, mode) as file:
+            npy_format.write_array_header_1_0(file, fields)
 
 
 def _pad(steps: _ArrayAppender, lengths: _ArrayAppender, feature: Any) -> None:
@@ -206,7 +205,7 @@ def _pad(steps: _ArrayAppender, lengths: _ArrayAppender, feature: Any) -> None:
         rows[...] = 0 if feature.default_value is None else feature.default_value
         rows[np.arange(like.shape[1]) < counts[some, None]] = flat.read(int(counts[some].sum()))
         padded.append(rows)
-    padded.close()
+    padded.write_header()
     os.replace(padded.path, steps.path)
 
 
@@ -317,7 +316,7 @@ def _batches(
         if column.rows != records:
             problem = f"{quoted(name)} has {column.rows:,} rows where others have {records:,}."
             raise _leave_out_error(problem, name)
-        if _is_padded(metadata, name) or len(metadata.column(name).when_empty) > 1:
+        if _is_padded(metadata, name) or len(metadata.column(name).blanks) > 1:
             other = name + (LENGTH_SUFFIX if _is_padded(metadata, name) else _PRESENCE)
             if not _holds_integers(arrays.get(other), 1) or arrays[other].shape[0] != records:
                 raise _damage_error(other, "does not have one integer for each record")
@@ -328,7 +327,10 @@ def _batches(
         for name, integers in beside.items():
             values, codes = batch.columns[name], integers.read(count)
             if _is_padded(metadata, name):
-                batch.columns[name] = _unpadded(name, values, codes)
+                if not isinstance(values, np.ndarray) or values.dtype == object:
+                    raise _damage_error(name, "is not one padded array")
+                with naming(name):
+                    batch.columns[name] = unpadded(values, codes)
                 continue
             # A row that is marked null or absent is not stored, so any values in it would be lost.
             is_filled = values.lengths > 0 if isinstance(values, Ragged) else True
@@ -336,15 +338,6 @@ def _batches(
                 raise _damage_error(name + _PRESENCE, "does not fit the values")
             batch.presence[name] = codes
         yield batch.derive_presence()
-
-
-def _unpadded(name: str, values: Any, lengths: Array) -> Ragged:
-    if not isinstance(values, np.ndarray) or values.dtype == object:
-        raise _damage_error(name, "is not one padded array")
-    try:
-        return unpadded(values, lengths)
-    except SchemaError as error:
-        raise named(error, name) from None
 
 
 class _Column(NamedTuple):
@@ -386,11 +379,8 @@ def _open_column(
         own = np.append(position, splits.read(count).astype(np.int64))
         left, position = left - count, int(own[-1])
         # The splits are compared, since their differences could wrap around.
-        if (
-            np.any(own[1:] < own[:-1])
-            or position > inner.rows
-            or (position < inner.rows and not left)
-        ):
+        is_falling = np.any(own[1:] < own[:-1])
+        if is_falling or position > inner.rows or (position < inner.rows and not left):
             raise bad_splits
         rows = unchecked_ragged(inner.read(position - int(own[0])), own - own[0])
         if is_strings and values:

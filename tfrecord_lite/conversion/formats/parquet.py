@@ -18,7 +18,7 @@ from ...errors import SchemaError, TFRecordError, import_extra
 from ...tables import ColumnBatch, Metadata
 from ...tables.arrow import to_record_batch
 from ...writing.targets import METADATA_NAME
-from . import Batches, ColumnSelection, LocalSource, OutputSpec
+from . import Batches, ColumnSelection, LocalSource, OutputSpec, in_groups
 
 pa = import_extra("pyarrow", "parquet", "Parquet")
 pc = import_extra("pyarrow.compute", "parquet", "Parquet")
@@ -39,13 +39,16 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
     writer = None
     try:
         with ExitStack() as stack:
-            for table in _row_groups(batches):
+            for group in in_groups(map(_to_table, batches), lambda t: t.nbytes, _ROW_GROUP_BYTES):
+                # A column has Arrow's null type in a batch where it has no values. Promotion gives
+                # it the type that it has in the other batches.
+                table = pa.concat_tables(group, promote_options="default")
                 if writer is None:
                     stored = {METADATA_NAME: spec.metadata.to_json()}
                     writer = pq.ParquetWriter(path, table.schema.with_metadata(stored))
                     stack.enter_context(writer)
                 writer.write_table(table.cast(writer.schema), row_group_size=max(1, len(table)))
-                del table  # Free this row group before the next is gathered.
+                del table, group  # Free this row group before the next is gathered.
     except pa.ArrowException as error:
         if isinstance(error, OSError):
             raise
@@ -54,26 +57,11 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
         ) from error
 
 
-def _row_groups(batches: Iterable[ColumnBatch]) -> Iterator[Any]:
-    tables, size = [], 0
-    for batch in batches:
-        if len(batch) and not batch.columns:
-            raise SchemaError(
-                "the records have no features, and Parquet cannot hold rows without columns."
-            )
-        tables.append(pa.Table.from_batches([to_record_batch(batch)]))
-        size += tables[-1].nbytes
-        if size >= _ROW_GROUP_BYTES:
-            yield _joined(tables)
-            tables, size = [], 0
-    if tables:
-        yield _joined(tables)
-
-
-def _joined(tables: list[Any]) -> Any:
-    # A column has Arrow's null type in a batch where it has no values. Promotion gives it the
-    # type that it has in the other batches.
-    return pa.concat_tables(tables, promote_options="default")
+def _to_table(batch: ColumnBatch) -> Any:
+    if len(batch) and not batch.columns:
+        problem = "the records have no features, and Parquet cannot hold rows without columns."
+        raise SchemaError(problem)
+    return pa.Table.from_batches([to_record_batch(batch)])
 
 
 def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
@@ -85,13 +73,7 @@ def _read_file(path: str, selection: ColumnSelection) -> Batches:
         with _open(path) as file:
             stored_json = (file.schema_arrow.metadata or {}).get(METADATA_NAME.encode())
             metadata = Metadata.from_json(stored_json, path)[0]
-            # Pandas saves a row index that has no name under such a name.
-            known = [
-                name for name in file.schema_arrow.names if not name.startswith("__index_level_")
-            ]
-            keys_by_column = {name: _keys_of(file.schema_arrow, name) for name in known}
-            wanted = _wanted_keys(keys_by_column, selection)
-            names = [name for name in known if wanted.intersection(keys_by_column[name])]
+            names, wanted = _wanted(file.schema_arrow, selection)
             tables = _read_tables(path, file, names)
             # A file without rows still gives its columns and their types.
             for table in tables if file.metadata.num_rows else [file.read(names)]:
@@ -100,17 +82,17 @@ def _read_file(path: str, selection: ColumnSelection) -> Batches:
         raise TFRecordError(f"this is not a valid Parquet file ({error}).") from error
 
 
-def _keys_of(schema: Any, name: str) -> list[str]:
-    """The keys that a column gives: its own name, or one for each member of its structs."""
-    fields = map(schema.field, schema.get_all_field_indices(name))
-    return [key for field in fields for key, _ in struct_members(name, pa.nulls(0, field.type))]
-
-
-def _wanted_keys(keys_by_column: dict[str, list[str]], selection: ColumnSelection) -> set[str]:
-    """A user may name a whole column, or one member of it as `a/b`."""
-    members = [key for keys in keys_by_column.values() for key in keys]
-    chosen = selection.among(dict.fromkeys([*keys_by_column, *members]))
-    return {key for name in chosen for key in keys_by_column.get(name, [name])}
+def _wanted(schema: Any, selection: ColumnSelection) -> tuple[list[str], set[str]]:
+    """The columns to read, and their keys to keep. A user may name a struct's member as `a/b`."""
+    pairs = [
+        (field.name, key)
+        for field in schema
+        if not field.name.startswith("__index_level_")  # An index that had no name in pandas.
+        for key, _ in struct_members(field.name, pa.nulls(0, field.type))
+    ]
+    chosen = set(selection.among(name for pair in pairs for name in pair))
+    pairs = [pair for pair in pairs if chosen.intersection(pair)]
+    return list(dict(pairs)), {key for _, key in pairs}
 
 
 def _with_keys(table: Any, wanted: set[str]) -> Any:
@@ -125,25 +107,25 @@ def _with_keys(table: Any, wanted: set[str]) -> Any:
 
 def _read_tables(path: str, file: Any, names: list[str]) -> Iterator[Any]:
     """The named columns of `file`, which is the open `ParquetFile` at `path`."""
-    fields = [field for field in file.schema_arrow if field.name in set(names)]
-    with_dictionaries = [field.name for field in fields if _has_dictionary(field.type)]
-    batches, rows, size = [], 0, 0
-    with _open(
-        path, metadata=file.metadata, read_dictionary=[c.path for c in file.schema]
-    ) as coded:
-        for group in range(file.num_row_groups):
-            count = _rows_per_read(coded, group, names)
-            for batch in file.iter_batches(count, [group], names, use_threads=False):
-                # A name with a dot in it may have brought other columns along.
-                batches.append(batch if batch.num_columns == len(names) else batch.select(names))
-                rows += len(batch)
-                size += batch.get_total_buffer_size()
-                size += sum(_expanded_bytes(batch[name]) for name in with_dictionaries)
-                if size >= _USUAL_BYTES // 2 or rows >= _MOST_ROWS // 2:
-                    yield pa.Table.from_batches(batches)
-                    batches, rows, size = [], 0, 0
-    if batches:
-        yield pa.Table.from_batches(batches)
+    with_dictionaries = {
+        field.name for field in file.schema_arrow if list(_dictionaries(pa.nulls(0, field.type)))
+    }.intersection(names)
+
+    def batches() -> Iterator[Any]:
+        paths = [column.path for column in file.schema]
+        with _open(path, metadata=file.metadata, read_dictionary=paths) as coded:
+            for group in range(file.num_row_groups):
+                count = _rows_per_read(coded, group, names)
+                for batch in file.iter_batches(count, [group], names, use_threads=False):
+                    # A name with a dot in it may have brought other columns along.
+                    yield batch if batch.num_columns == len(names) else batch.select(names)
+
+    def size(batch: Any) -> int:
+        expanded = sum(_expanded_bytes(batch[name]) for name in with_dictionaries)
+        least = len(batch) * _USUAL_BYTES // _MOST_ROWS
+        return max(least, batch.get_total_buffer_size() + expanded)
+
+    return map(pa.Table.from_batches, in_groups(batches(), size, _USUAL_BYTES // 2))
 
 
 def _rows_per_read(file: Any, group: int, names: list[str]) -> int:
@@ -188,11 +170,6 @@ def _may_repeat_values(chunk: Any) -> bool:
     return chunk.physical_type == "BYTE_ARRAY" and any(
         "DICTIONARY" in encoding or encoding == "DELTA_BYTE_ARRAY" for encoding in chunk.encodings
     )
-
-
-def _has_dictionary(kind: Any) -> bool:
-    inner = (kind.field(number).type for number in range(kind.num_fields))
-    return pa.types.is_dictionary(kind) or any(map(_has_dictionary, inner))
 
 
 def _dictionaries(array: Any) -> Iterator[Any]:

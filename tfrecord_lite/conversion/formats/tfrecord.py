@@ -57,13 +57,9 @@ class TableEncoder:
 
 def _exported(batch: ColumnBatch, name: str) -> ExportedColumn:
     column, presence = batch.metadata.column(name), batch.presence.get(name)
-    return ExportedColumn(
-        _for_encoding(batch, name, batch.metadata.feature(name)),
-        is_kindless=Presence.NULL in column.when_empty
-        if presence is None
-        else presence == Presence.NULL,
-        has_kindless_steps=column.has_null_steps,
-    )
+    is_null = Presence.NULL in column.blanks if presence is None else presence == Presence.NULL
+    values = _for_encoding(batch, name, batch.metadata.feature(name))
+    return ExportedColumn(values, is_null, column.has_null_steps)
 
 
 def _for_encoding(batch: ColumnBatch, name: str, feature: features.Feature | None) -> Any:
