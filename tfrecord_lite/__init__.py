@@ -85,7 +85,7 @@ _LAZY_MODULES = {
     "Loader": "reading.loader",
     "Writer": "writing.writer",
     "build_index": "integrity",
-    "class_names": "tfds.labels",
+    "class_names": "tfds.folder",
     "convert": "conversion.api",
     "count_records": "reading.api",
     "encode_example": "codec.encode.encoder",
@@ -128,7 +128,7 @@ if _typing.TYPE_CHECKING:
     from .reading.loader import Loader
     from .tables.arrow_reader import read_arrow
     from .tfds.description import nest
-    from .tfds.labels import class_names
+    from .tfds.folder import class_names
     from .tfds.publishing import write_tfds_metadata
     from .tfds.schemas import schema_from_tfds
     from .writing.writer import Writer

@@ -16,7 +16,7 @@ from ..reading.api import count_records
 from ..reading.options import to_settings
 from ..records.splits import SplitNeededError
 from ..tfds.description import FEATURES_NAME
-from ..tfds.labels import class_names
+from ..tfds.folder import class_names
 from ..tfds.publishing import write_tfds_metadata
 from ..writing.targets import Target
 from . import common

@@ -1,4 +1,4 @@
-"""Parses `features.json`, in the form of any TFDS release, into a flat list of leaves.
+"""Between `features.json` and a flat list of leaves. The form of any TFDS release is read.
 
 A *leaf* is a feature that is not a dict or a sequence. TFDS flattens nested dicts into `a/b` keys,
 and a sequence of dicts into a dict of sequences, so each leaf is stored by itself.
@@ -42,6 +42,16 @@ _KIND_BY_CLASS = {
     "BBoxFeature": "boundingBox",
     "Translation": "translation",
     "TranslationVariableLanguages": "translation",
+}
+_MODULE_BY_CLASS = {
+    "ClassLabel": "class_label_feature",
+    "Dataset": "dataset_feature",
+    "FeaturesDict": "features_dict",
+    "Image": "image_feature",
+    "LabeledImage": "labeled_image",
+    "Sequence": "sequence_feature",
+    "Tensor": "tensor_feature",
+    "Text": "text_feature",
 }
 
 
@@ -176,7 +186,11 @@ def _leaves(place: Leaf, description: Mapping[str, Any]) -> Iterator[Leaf]:
     kind, content = _kind_and_content(description)
     if kind == "featuresDict":
         for name, inner in sorted(content.get("features", {}).items()):
-            yield from _leaves_or_unknown(place.child(name), inner)
+            try:
+                yield from list(_leaves(place.child(name), inner))
+            except MALFORMED as error:
+                problem = f"has a malformed description ({error!r})"
+                yield place.child(name, kind="unknown", problem=problem)
     elif kind == "sequence":
         yield from _leaves(place.in_sequence(int(content.get("length") or -1)), content["feature"])
     elif kind == "translation":
@@ -188,25 +202,14 @@ def _leaves(place: Leaf, description: Mapping[str, Any]) -> Iterator[Leaf]:
         yield _leaf(place, kind, content)
 
 
-def _leaves_or_unknown(place: Leaf, description: Mapping[str, Any]) -> list[Leaf]:
-    try:
-        return list(_leaves(place, description))
-    except MALFORMED as error:
-        return [replace(place, kind="unknown", problem=f"has a malformed description ({error!r})")]
-
-
 def _leaf(place: Leaf, kind: str, content: Mapping[str, Any]) -> Leaf:
     shape = _shape(content.get("shape", ()))
     if kind in ("image", "video"):
         if kind == "video":
             place, shape = place.in_sequence(shape[0] if shape else -1), shape[1:]
-        dtype, has_classes = (
-            str(content.get("dtype") or "uint8"),
-            bool({"label", "labels"} & {*content}),
-        )
-        return replace(
-            place, kind="image", shape=shape or (-1, -1, -1), dtype=dtype, has_classes=has_classes
-        )
+        shape, dtype = shape or (-1, -1, -1), str(content.get("dtype") or "uint8")
+        has_classes = "label" in content or "labels" in content
+        return replace(place, kind="image", shape=shape, dtype=dtype, has_classes=has_classes)
     if kind == "classLabel":
         return replace(place, has_classes=True)
     if kind == "boundingBox":
@@ -258,3 +261,43 @@ def _in_camel_case(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _shape(shape: Any) -> tuple[int, ...]:
     sizes = shape.get("dimensions", ()) if isinstance(shape, Mapping) else shape or ()
     return tuple(-1 if size is None else int(size) for size in sizes)
+
+
+def description_of(leaves: list[Leaf]) -> dict[str, Any]:
+    """The content of `features.json`."""
+    return _describe(nest({leaf.key: leaf for leaf in leaves}), is_top=True)
+
+
+def _describe(node: Leaf | Mapping[str, Any], is_top: bool = False) -> dict[str, Any]:
+    if isinstance(node, Leaf):
+        described = _describe_element(node)
+        for length in reversed(node.lengths[node.is_step :]):
+            described = _feature("Sequence", sequence={"feature": described, "length": length})
+        return described
+    features = {name: _describe(inner) for name, inner in node.items()}
+    if is_top and isinstance(node.get(STEPS), dict):
+        # RLDS tools expect a nested dataset, which is also the one place where TFDS lets the
+        # images of a list differ in size.
+        features[STEPS] = _feature("Dataset", sequence={"feature": features[STEPS], "length": -1})
+    return _feature("FeaturesDict", featuresDict={"features": features})
+
+
+def _describe_element(leaf: Leaf) -> dict[str, Any]:
+    content: dict[str, Any] = {"shape": {"dimensions": leaf.shape}, "dtype": leaf.dtype}
+    classes = {"numClasses": leaf.classes}
+    if leaf.kind == "text":
+        return _feature("Text", text={})
+    if leaf.kind == "image" and leaf.has_classes:
+        return _feature("LabeledImage", image=content | {"label": classes})
+    if leaf.kind == "image":
+        return _feature("Image", image=content | {"encodingFormat": leaf.image_format})
+    if leaf.has_classes:
+        return _feature("ClassLabel", classLabel=classes)
+    # Older releases of TFDS refuse a field that they do not know, even if it is false.
+    optional = {"optional": True} if leaf.is_optional else {}
+    return _feature("Tensor", tensor=content | {"encoding": leaf.encoding} | optional)
+
+
+def _feature(name: str, **content: Any) -> dict[str, Any]:
+    module = f"tensorflow_datasets.core.features.{_MODULE_BY_CLASS[name]}"
+    return {"pythonClassName": f"{module}.{name}", **content}

@@ -24,10 +24,9 @@ from ..schema.schema import to_schema
 from ..storage.files import File, Location, is_url
 from ..writing.targets import Target
 from .checking import check_records
-from .describing import description_of, leaves_of, refuse, with_classes
-from .description import FEATURES_NAME, MALFORMED, Leaf, read_leaves
-from .labels import names_beside, names_file
-from .schemas import schema_of
+from .description import FEATURES_NAME, MALFORMED, Leaf, description_of, read_leaves
+from .folder import names_beside, names_file
+from .schemas import leaves_of, refuse, schema_of, with_classes
 
 _SHARD = re.compile(
     r"(?:(?P<dataset>[A-Za-z]\w*)-(?=[\w-]+\.tfrecord-))?(?P<split>[\w-]+?)(?:\.tfrecords?)?"
