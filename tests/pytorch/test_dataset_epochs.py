@@ -1,5 +1,7 @@
 """Epochs with real workers: a `TFRecordDataset` that nobody sets the epoch of, and random runs."""
 
+import time
+
 import pytest
 from pytorch.loaders import ABOUT_THE_MACHINE, TFRecordDataset, TFRecordLoader, torch
 from support.contract import KINDS, Run, batches
@@ -100,3 +102,15 @@ def test_workers_take_turns_across_short_epochs_and_share_their_counts(tmp_path)
     assert sorted(flat(flat(batches(loader) for _ in range(8)))) == list(range(32))
     batches(loader)
     assert 4 in [loader._reader.seen_counts[file] for file in range(8)]
+
+
+def late_second_worker(worker):
+    time.sleep(worker / 2)
+
+
+def test_a_persistent_worker_that_lags_behind_a_look_keeps_to_the_epoch(tmp_path):
+    epochs = epochs_of(paths := write_numbered(tmp_path, [60]), WORKERS["forked"])
+    workers = {**WORKERS["persistent"], "worker_init_fn": late_second_worker}
+    loader = DataLoader(dataset_of(paths), 4, **workers)
+    assert batches(loader, 1) == epochs[0][:1]
+    assert [batches(loader), batches(loader)] == epochs[:2]

@@ -27,7 +27,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..arguments import whole_number
 from ..order.epochs import Start
-from ..order.state import Loop
+from ..order.state import Loop, Place
 from ..reading.collate import Collator, Record, Transform
 from ..reading.loader import Loader
 from ..reading.options import LoaderOptions
@@ -370,8 +370,14 @@ class _Reporting(_BaseDataLoaderIter):
     """Mixed into the iterator of a DataLoader with workers, to tell our datasets of its loops."""
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._loops = [(d._loader._place, d._begin_loop()) for d in _datasets_in(loader.dataset)]
+        self._loops: list[tuple[Place, Loop]] = []
         super()._reset(loader, first_iter)
+
+    def _next_index(self) -> Any:
+        """Only now have all persistent workers left the last loop, which must not see this one."""
+        if not self._loops:
+            self._loops = [(d._loader._place, d._begin_loop()) for d in _datasets_in(self._dataset)]
+        return super()._next_index()  # type: ignore[no-untyped-call]
 
     def __next__(self) -> Any:
         try:
