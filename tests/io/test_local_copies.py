@@ -126,6 +126,45 @@ def test_gzip_trailers_show_that_files_are_above_the_cap(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.parametrize(("share", "is_copied"), [(0.6, False), (2, True)])
+def test_a_sample_of_trailers_settles_a_clear_case(server, share, is_copied):
+    urls = serve(server, files=300, records=400, pack=gzip.compress)
+    cap = int(share * sum(len(gzip.decompress(data)) for data in server.files.values()))
+    trailers = []
+    server.on_request = lambda method, path, first: trailers.append(path) if first else None
+    loader = tfr.Loader(urls, SCHEMA, batch_size=4, max_cache_bytes=cap)
+    assert (loader.state_dict()["records"] is not None) == is_copied
+    assert 0 < len(trailers) < 150
+
+
+def test_many_unlike_gzip_files_that_just_fit_are_copied(tmp_path):
+    parts = [wire.numbered(400, 400 * n) for n in range(200)]
+    for n, part in enumerate(parts):
+        (tmp_path / f"{n}.gz").write_bytes(gzip.compress(part, 9 if n % 10 else 0))
+    options = {"batch_size": 4, "max_cache_bytes": sum(map(len, parts))}
+    assert tfr.Loader(tmp_path / "*.gz", SCHEMA, **options).state_dict()["records"] == 80_000
+
+
+@posix_only
+def test_a_cache_dir_may_be_deleted_while_it_is_filled(server, tmp_path):
+    urls, cache, deleted = serve(server), tmp_path / "cache", threading.Event()
+
+    def delete(method, path, first):
+        if (method, path) == ("GET", "/8") and not deleted.is_set():
+            deleted.set()
+            shutil.rmtree(cache, ignore_errors=True)
+
+    server.on_request = delete
+    assert sorted(shuffled(urls, cache_dir=cache)) == [*range(16_000)] and deleted.is_set()
+
+
+@pytest.mark.parametrize("cache_dir", ["memory://cache", ""])
+def test_a_cache_dir_is_a_local_folder(tmp_path, monkeypatch, cache_dir):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="cache_dir"):
+        shuffled(write_numbered(tmp_path / "data", [5], "gzip"), cache_dir=cache_dir)
+
+
 def test_the_last_bytes_of_a_cut_file_are_not_taken_for_its_size(tmp_path):
     data = gzip.compress(wire.numbered(5000))
     (tmp_path / "a").write_bytes(data[: len(data) // 2] + b"\xff" * 4)

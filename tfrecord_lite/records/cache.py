@@ -25,7 +25,7 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 from ..errors import CorruptRecordError, printable
 from ..progress import SILENT_SECONDS, Progress
 from ..storage.fetching import read_ahead
-from ..storage.files import File, Location
+from ..storage.files import File, Location, is_url
 from ..storage.local import LocalFile
 from ..storage.parallel import ordered_map
 from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
@@ -67,6 +67,8 @@ class Cache:
     """The options `cache_dir` and `max_cache_bytes`. With no folder, `store` keeps nothing."""
 
     def __init__(self, folder: Location | None = None, max_bytes: int = MAX_CACHE_BYTES) -> None:
+        if folder is not None and (not folder or is_url(os.fsdecode(folder))):
+            raise ValueError("cache_dir is the path of a local folder: not a URL, and not empty")
         self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
         self.max_bytes = max_bytes
         self._is_read_only, self._swept = False, set[str]()
@@ -81,7 +83,7 @@ class Cache:
     def store(self, file: File, suffix: str, data: bytes | memoryview) -> None:
         if (path := self._path(file, suffix)) and (work := self._lasting_folder(random_key())):
             try:
-                with _naming_options(work.parent):
+                with _naming_options(work.parent), suppress(FileNotFoundError):  # Just deleted.
                     partial, output = _create(work, file)
                     with output:
                         output.write(data)
@@ -151,6 +153,7 @@ class LocalCopies:
         on_damage: OnDamage,
         max_bytes: float = math.inf,
         is_shown: bool = False,
+        remakes: int = _MAX_REMAKES,
     ) -> list[tuple[LocalCopy, FileMap]]:
         """A copy of each file with its map, from those that exist where possible.
 
@@ -181,6 +184,11 @@ class LocalCopies:
                     copies |= copier.copy(absent, on_damage, marker)
             if work and any(os.path.dirname(copy.path) == work.path for copy in copies.values()):
                 self.folder = work
+        except FileNotFoundError as error:
+            was_deleted = work and str(error.filename).startswith(work.path)
+            if not (was_deleted and remakes) or any(file.access == "once" for file in files):
+                raise
+            return self.make(files, on_damage, max_bytes, is_shown, remakes - 1)
         finally:
             if work and work is not self.folder:
                 work.release()

@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
+
 from ..errors import CorruptRecordError
 from ..progress import SILENT_SECONDS, Progress
 from ..storage.fetching import look_then_read
@@ -29,6 +31,9 @@ _COUNTING_ADVICE = (
 )
 # The most that a deflate stream can shrink its data.
 _MAX_GZIP_RATIO = 1032
+# The other files are taken to inflate at least 0.8 times as much as the least of 64. For that to be
+# wrong the sample has to miss a fifth of the bytes, which has a chance below one in a million.
+_SAMPLED_FILES, _SAMPLE_MARGIN = 64, 0.8
 
 
 def records_if_they_fit(
@@ -85,14 +90,24 @@ def _surely_too_large(files: Sequence[File], framing: Framing, max_bytes: int) -
         is_gzip = file.access != "serial" and compression_of(file, framing.compression) == "gzip"
         return gzip_trailer_size(file) or 0 if is_gzip and file.serves_ranges() else 0
 
-    total, threads = 0, REQUESTS if first.access == "remote" else 1
-    with closing(ordered_map(stated_size, files, threads)) as sizes:
-        for file, size in zip(files, sizes, strict=True):
+    # In an order drawn by their sizes, the first files are a fair sample of the bytes.
+    sizes = np.array([file.size or 1 for file in files])
+    order = np.argsort(np.random.RandomState(0).exponential(1 / sizes))
+    files, sizes, unseen = [files[n] for n in order], sizes[order], sizes.sum()
+    total, least, most = 0, np.inf, 0.0
+    threads = REQUESTS if first.access == "remote" else 1
+    with closing(ordered_map(stated_size, files, threads)) as inflated_sizes:
+        for seen, (size, inflated) in enumerate(zip(sizes, inflated_sizes, strict=True), 1):
             # A file that is cut short ends in four random bytes, so a large size must be likely.
-            if size * len(files) <= max_bytes or size <= 2 * usual_ratio() * (file.size or 0):
-                total += size
-            if total > max_bytes:
+            if inflated * len(files) > max_bytes and inflated > 2 * usual_ratio() * size:
+                inflated = 0
+            total, unseen = total + inflated, unseen - size
+            least, most = min(least, inflated / size), max(most, inflated / size)
+            is_sampled = seen >= _SAMPLED_FILES
+            if total + is_sampled * unseen * least * _SAMPLE_MARGIN > max_bytes:
                 return True
+            if is_sampled and total + unseen * most <= max_bytes:
+                break
     return False
 
 
