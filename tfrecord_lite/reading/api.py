@@ -28,17 +28,10 @@ from ..records.numbered import Records
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import peeking
 from ..storage.parallel import ordered_map
-from .collate import (
-    Collator,
-    Transform,
-    apply_transform,
-    empty,
-    require_callable,
-    to_keys,
-)
+from .collate import Collator, Transform, apply_transform, empty, require_callable, to_keys
 from .options import CheckOptions, ReadOptions, Reporter, Settings, to_settings
 from .reader import Reader, decoded_blocks, in_batches
-from .sources import AnySource, OpenSource, is_inferred, open_source, require_repeatable
+from .sources import AnySource, OpenSource, is_inferred, open_source
 
 if sys.version_info >= (3, 11):
     from typing import Unpack
@@ -118,7 +111,7 @@ def read(
     require_callable("transform", transform)
     checked: Any = schema if is_message_class(schema) else _checked_schema(schema)
     if is_inferred(checked) and not opened.parts:
-        records = _records(opened, settings, SchemalessDecoder(checked), checked)
+        records = _records(opened, settings, Collator(SchemalessDecoder(checked)), checked)
     else:
         records = _records(opened, settings, opened.collator(checked, settings, None, stack=False))
     return records if transform is None else _transformed(records, transform, settings.threads)
@@ -249,7 +242,7 @@ def read_records(source: AnySource, **options: Unpack[ReadOptions]) -> Iterator[
     settings, opened = _prepare(source, options)
     if options.get("origin"):
         raise ValueError("origin=True adds keys, and payloads have none: use read")
-    return _records(opened, replace(settings, origin=False), PayloadDecoder())
+    return _records(opened, replace(settings, origin=False), Collator(PayloadDecoder()))
 
 
 def count_records(
@@ -284,9 +277,8 @@ def count_records(
         Reporter(settings.on_error) as report,
         Progress(settings.progress, "counted") as progress,
     ):
-        for block in report.without_errors(
-            events if stop_at is None else BlockCursor(events).take(stop_at)
-        ):
+        wanted = events if stop_at is None else BlockCursor(events).take(stop_at)
+        for block in report.without_errors(wanted):
             total += len(block)
             progress.add(len(block))
     return total
@@ -349,17 +341,14 @@ def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) ->
     """
     settings, opened = _prepare(filename, {})
     decoder = SchemalessDecoder(name_filter(names), wants_lists=False)
-    records = _records(opened, replace(settings, origin=False), decoder)
+    records = _records(opened, replace(settings, origin=False), Collator(decoder))
     return ({key: value for key, value in record.items() if len(value)} for record in records)
 
 
 def _prepare(source: AnySource, options: Any) -> tuple[Settings, OpenSource]:
     """Check a reading call's options and find its files, before its first record is asked for."""
     settings = to_settings(options)
-    opened = open_source(source, settings)
-    if settings.epochs not in (0, 1) and not isinstance(opened.data, Records):
-        require_repeatable(opened.data, "a second epoch")
-    return settings, opened
+    return settings, open_source(source, settings)
 
 
 def _checked_schema(schema: Any) -> Any:
@@ -377,13 +366,10 @@ def _left_in_place(opened: OpenSource) -> Any:
 
 
 def _records(
-    opened: OpenSource, settings: Settings, maker: Any, keys: Any = None
+    opened: OpenSource, settings: Settings, collator: Collator, keys: Any = None
 ) -> Generator[Any]:
-    """The records that a collator or a decoder makes. The `keys` must occur in the source."""
-    reader, collator = (
-        Reader(opened.data, settings),
-        maker if isinstance(maker, Collator) else Collator(maker),
-    )
+    """The records that the collator makes. The `keys` must occur in the source."""
+    reader = Reader(opened.data, settings)
     if keys:
         find_keys(reader.source, settings.framing, keys)
     with closing(reader.decoded(collator.decoder)) as parts:

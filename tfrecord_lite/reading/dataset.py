@@ -18,16 +18,15 @@ from ..errors import plural
 from ..order.shuffling import random_parts
 from ..records.decoding import decode_events, sizer_for
 from ..records.frame_reader import Framing
-from ..records.numbered import Records
+from ..records.numbered import Records, concatenated
 from ..records.sources import system_for
 from ..records.steps import open_steps
 from ..schema.dtypes import Array
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import File, Location
 from .collate import Collator, Transform, empty, require_callable, require_keys, sample_of, to_keys
-from .options import DatasetOptions, Reporter, Settings, to_settings
-from .reader import Reader
-from .sources import AnySource, Opened, OpenSource, Part, open_part, open_source
+from .options import DatasetOptions, Reporter, to_settings
+from .sources import AnySource, Opened, Part, open_part, open_source
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -135,7 +134,7 @@ class Dataset(Opened):
         return self._size
 
     def __iter__(self) -> Iterator[Any]:
-        for block in _all_blocks(self._part):
+        for block in self._part.decoded():
             yield from self._collator.records(block)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Array) -> Any:
@@ -228,12 +227,10 @@ class Dataset(Opened):
             raise TypeError(f"the filter must be callable, not {function!r}")
         part = self._part
         if keys is not None:
-            keys = [keys] if isinstance(keys, str) else list(keys)
-            part = part.only(
-                [key for key in keys if not (part.origin and key.startswith("origin:"))]
-            )
+            keys = [keys] if isinstance(keys, str) else keys
+            part = part.only([k for k in keys if not (part.origin and k.startswith("origin:"))])
         to_batch = Collator(part.decoder).batch
-        masks = [_to_mask(function(to_batch(block)), len(block)) for block in _all_blocks(part)]
+        masks = [_to_mask(function(to_batch(block)), len(block)) for block in part.decoded()]
         return self.select(np.concatenate([np.zeros(0, bool), *masks]))
 
     def random_split(self, fractions: Sequence[float], seed: int = 0) -> list[Dataset]:
@@ -308,27 +305,19 @@ class Dataset(Opened):
     def _decode(self, numbers: Array) -> Decoded:
         records, decoder, _, _, origin, _ = self._part
         sizer, framing = sizer_for(decoder), Framing(checks_payloads=records.checksums)
-        results: Any = decode_events(
-            records.read(numbers, sizer), decoder, framing, sizer, origin=origin
-        )
+        events = records.read(numbers, sizer)
+        results: Any = decode_events(events, decoder, framing, sizer, origin=origin)
         return concatenate([decoded for _, decoded in results] or [empty(decoder, origin)])
-
-
-def _all_blocks(part: Part) -> Iterator[Decoded]:
-    settings = Settings(checksums=part.records.checksums, origin=part.origin)
-    return Reader(part.records, settings).decoded(part.decoder)
 
 
 def _joined(parts: list[Part], transform: Transform | None) -> Part:
     """One dataset of the records of several."""
     first = parts[0]
-    if not all(first.decoder.is_like(p.decoder) and first.transform == p.transform for p in parts):
+    if not all(map(first.is_like, parts[1:])):
         raise ValueError("to be joined into one, Datasets need the same schema and transform")
     if transform is not None and first.transform is not None:
         raise ValueError("these records have a transform already: give one that does both")
-    data = OpenSource.of(parts).data
-    assert isinstance(data, Records)
-    return first._replace(records=data)
+    return first._replace(records=concatenated([part.records for part in parts]))
 
 
 def _to_integer(index: Any) -> int:
@@ -362,9 +351,9 @@ def _part_sizes(fractions: Sequence[float], records: int) -> list[int]:
     return sizes.tolist()
 
 
-def _index_files(index: Any, files: Sequence[File], storage_options: Any) -> list[File | None]:
+def _index_files(index: Any, files: Sequence[File], storage_options: Any) -> list[File]:
     if index is None:
-        return [None] * len(files)
+        return []
     names = [index] if isinstance(index, str | os.PathLike) else list(index)
     if len(names) != len(files):
         raise ValueError(f"give one index for each of the {len(files)} files, not {len(names)}")

@@ -17,9 +17,8 @@ from ..order.division import Schedule
 from ..order.epochs import EpochPlan, Start
 from ..order.state import Loop, Place, restore_state, save_state
 from ..progress import Progress
-from ..records.decoding import decode_events, sizer_for
 from ..records.frame_reader import raise_damage
-from ..records.numbered import Records, fingerprint
+from ..records.numbered import Records, concatenated, fingerprint
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from ..schema.schema import SchemaLike
@@ -40,11 +39,6 @@ from .sources import (
 if TYPE_CHECKING:
     from google.protobuf.message import Message
     from typing_extensions import Unpack
-
-_REFUSED = {
-    "shard": "records are divided by rank and world_size",
-    "epochs": "each pass is one epoch, so loop over it",
-}
 
 
 class Loader:
@@ -132,8 +126,10 @@ class Loader:
             raise ValueError(
                 "seed=None is refused: ranks, workers and a resumed run must agree on the order"
             )
-        for name in _REFUSED.keys() & options.keys():
-            raise ValueError(f"{name} is refused: {_REFUSED[name]}")
+        if "shard" in options:
+            raise ValueError("shard is refused: records are divided by rank and world_size")
+        if "epochs" in options:
+            raise ValueError("epochs is refused: each pass is one epoch, so loop over it")
         settings = replace(to_settings(options, LoaderOptions), shuffle=shuffle, seed=seed)
         # A callable stays here, out of the reader, since it need not be picklable.
         self._on_error, settings.on_error = settings.on_error, "skip" if settings.skips else "raise"
@@ -350,24 +346,18 @@ def _by_number(
         by_source[number] = parts
     plan.sizes = [sum(len(part.records) for part in each) for each in by_source.values()]
     if key := length_key:
-        plan.lengths = [_lengths(each, key, settings) for each in by_source.values()]
-    numbers = [number for number, parts in by_source.items() for _ in parts]
+        plan.lengths = [_lengths(each, key, settings.skips) for each in by_source.values()]
+    numbers = [number for number, parts in by_source.items() for _ in parts if plan.weights]
     parts = [part for parts in by_source.values() for part in parts]
-    return OpenSource.of(parts, numbers if plan.weights else None), damage
+    return OpenSource(concatenated([part.records for part in parts]), parts, numbers), damage
 
 
-def _lengths(parts: list[Part], key: str, settings: Settings) -> Array:
+def _lengths(parts: list[Part], key: str, skips: bool) -> Array:
     """One pass that decodes the key alone. A record that will be skipped has length 0."""
-    lengths = [np.zeros(0, np.uint32)]
+    lengths, zero = [np.zeros(0, np.uint32)], np.zeros(1, np.uint32)
     for part in (each.only([key]) for each in parts):
-        sizer = sizer_for(part.decoder)
-        events = Reader(part.records, Settings()).blocks(sizer)
-        with closing(decode_events(events, part.decoder, settings.framing, sizer)) as results:
-            for result in results:
-                if isinstance(result, CorruptRecordError):
-                    lengths.append(np.zeros(1, np.uint32))
-                else:
-                    lengths.append(_lengths_of(result[1].columns[0], key).astype(np.uint32))
+        for block in part.decoded((lambda _: lengths.append(zero)) if skips else "raise"):
+            lengths.append(_lengths_of(block.columns[0], key).astype(np.uint32))
     return np.concatenate(lengths)
 
 

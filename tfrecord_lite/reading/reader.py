@@ -264,22 +264,18 @@ class Reader:
             for positions in share.positions(at_a_time):
                 yield from cursor.pick(positions)
                 if cursor.is_spent:
-                    # Skipped records were counted too, so with `on_error` a stream may end early.
-                    if plan.size is not None and not skips:
-                        yield self._miscount_error("fewer")
-                    return
+                    break
+            # Skipped records were counted too, so with `on_error` a stream may end early.
+            is_short = cursor.is_spent and not skips
             # Some damage, such as a wrong gzip trailer, shows only after the last record.
             rest = cursor.take((plan.end or 0) - cursor.position)
             yield from (event for event in rest if not isinstance(event, Block))
-            if plan.size is not None and cursor.position > plan.size:
-                yield self._miscount_error("more")
-
-    def _miscount_error(self, how: str) -> TFRecordError:
-        return TFRecordError(
-            f"the files hold {how} records than were counted. They have changed since, or their "
-            "dataset_info.json or index is out of date.",
-            path=self.files[0].name if len(self.files) == 1 else None,
-        )
+        if plan.size is not None and (is_short or cursor.position > plan.size):
+            yield TFRecordError(
+                f"the files hold {'fewer' if is_short else 'more'} records than were counted. They "
+                "have changed since, or their dataset_info.json or index is out of date.",
+                path=self.files[0].name if len(self.files) == 1 else None,
+            )
 
     def _endless_stream(self, plan: StreamPlan, sizer: BlockSizer) -> Generator[Event]:
         """Pass after pass over a stream's files, from the position `plan.first` on."""
@@ -304,16 +300,14 @@ class Reader:
 
     def _known_count(self, files: list[int]) -> int:
         """The number of records in these files, or `UNCOUNTED` if that takes reading them."""
-        settings, total = self.settings, 0
-        for file in files:
+        settings, counts = self.settings, self.seen_counts
+        for file in (file for file in files if counts[file] < 0):
             # A stored count includes damaged records, which a stream that skips them does not.
-            if self.seen_counts[file] < 0 and not settings.skips:
-                stored = stored_count(self.files[file], settings.cache, settings.framing)
-                self.seen_counts[file] = -1 if stored is None else stored
-            if self.seen_counts[file] < 0:
+            arguments = self.files[file], settings.cache, settings.framing
+            if settings.skips or (stored := stored_count(*arguments)) is None:
                 return UNCOUNTED
-            total += self.seen_counts[file]
-        return total
+            counts[file] = stored
+        return sum(counts[file] for file in files)
 
     def _counted(
         self, events: Generator[Event], files: list[int], skip: int
@@ -337,8 +331,7 @@ class Reader:
         return total
 
     def _first_valid(self, decoder: Decoder) -> Decoded:
-        source = self.files if self.records is None else self.records
-        with first_records(source, self.settings.framing) as events:
+        with first_records(self.source, self.settings.framing) as events:
             cursor, options = BlockCursor(events), _decoding(self.settings)
             while not cursor.is_spent:
                 results = decode_events(cursor.take(_SUBSTITUTE_RECORDS), decoder, **options)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from ..codec.decode.decoder import Decoder, concatenate, is_message_class
+from ..codec.decode.decoder import Decoded, Decoder, concatenate, is_message_class
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..inference.schemas import decoder_for, is_declared, to_names
-from ..records.frame_reader import OnDamage
-from ..records.numbered import Concatenation, Records
+from ..records.frame_reader import Framing, OnDamage
+from ..records.numbered import Concatenation, Records, concatenated
 from ..records.opening import open_records
 from ..records.sources import Source
 from ..storage.files import File
 from .collate import Collator, Transform, apply_transform, require_keys, sample_of, to_keys
 from .mixtures import mixed
-from .options import Settings
+from .options import OnError, Settings
+from .reader import Reader
 
 # They say how to open files, which a Dataset has done already.
 _OPENING_OPTIONS = ("compression", "split", "max_record_bytes", "max_inflated_bytes", "checksums")
@@ -36,6 +37,15 @@ class Part(NamedTuple):
     origin: bool = False
     ragged: Sequence[str] = ()
 
+    def is_like(self, other: Part) -> bool:
+        """Whether the records of both can be decoded and transformed as one."""
+        return self.decoder.is_like(other.decoder) and self.transform == other.transform
+
+    def decoded(self, on_error: OnError = "raise") -> Iterator[Decoded]:
+        """All its records in order, in blocks, before any transform."""
+        settings = Settings(checksums=self.records.checksums, on_error=on_error, origin=self.origin)
+        return Reader(self.records, settings).decoded(self.decoder)
+
     def only(self, keys: Sequence[str]) -> Part:
         """The same records, with no transform, of which only these keys are decoded."""
         _require_all(keys, [column.name for column in self.decoder.columns], "the schema")
@@ -53,7 +63,7 @@ class Part(NamedTuple):
                     "a Dataset with steps or a transform is decoded by its own schema: give schema "
                     "to Dataset(...), or a list of keys here"
                 )
-            decoder = decoder_for(self.records, schema, Settings().framing, None)
+            decoder = decoder_for(self.records, schema, Framing(), None)
             return Part(self.records, decoder, origin=self.origin)
         keys = to_names(schema) or []
         if self.transform is None:
@@ -126,11 +136,6 @@ class OpenSource:
     parts: list[Part] = field(default_factory=list)
     numbers: list[int] | None = None
 
-    @classmethod
-    def of(cls, parts: list[Part], numbers: list[int] | None = None) -> OpenSource:
-        records = [part.records for part in parts]
-        return cls(records[0] if len(parts) == 1 else Concatenation(records), parts, numbers)
-
     def collator(
         self,
         schema: Any,
@@ -145,25 +150,26 @@ class OpenSource:
         The `options` are those of `Collator`.
         """
         parts, framing = [part.with_schema(schema) for part in self.parts], settings.framing
-        sources: list[Any] = [part[:3] for part in parts]
-        sources = sources or [(self.data, decoder_for(self.data, schema, framing, sample), None)]
-        for _, decoder, _ in sources if settings.origin else ():
-            require_keys(decoder)
+        if not parts:
+            files: Any = self.data  # Here they stand in for records, to be sampled.
+            parts = [Part(files, decoder_for(files, schema, framing, sample))]
+        for part in parts if settings.origin else ():
+            require_keys(part.decoder)
         # A further transform may rename what a Dataset's own has made.
         inherited = [key for part in parts for key in part.ragged if transform is None]
-        options["ragged"] = to_keys(ragged) + inherited
-        first_of = partial(sample_of, framing=framing, origin=settings.origin)
-        _, decoder, own = sources[0]
-        if all(decoder.is_like(other) and own == others for _, other, others in sources[1:]):
-            is_tried = (own is not None or transform is not None) and options.get("stack", True)
-            found = list(filter(None, (first_of(s[0], decoder) for s in sources[:8] if is_tried)))
-            tried = concatenate(found) if found else None
-            return Collator(decoder, own, transform, sample=tried, **options)
+        options["ragged"], first = to_keys(ragged) + inherited, parts[0]
+
+        def sampled(part: Part) -> Decoded | None:
+            return sample_of(part.records, part.decoder, framing, settings.origin)
+
+        if all(map(first.is_like, parts[1:])):
+            is_tried = (first.transform, transform) != (None, None) and options.get("stack", True)
+            samples = list(filter(None, map(sampled, parts[:8]))) if is_tried else []
+            tried = concatenate(samples) if samples else None
+            return Collator(first.decoder, first.transform, transform, sample=tried, **options)
         assert isinstance(self.data, Concatenation)
-        collators = [Collator(d, t, transform, sample=first_of(data, d)) for data, d, t in sources]
-        return mixed(
-            collators, self.numbers or range(len(parts)), self.data.part_of_file, **options
-        )
+        own = [Collator(p.decoder, p.transform, transform, sample=sampled(p)) for p in parts]
+        return mixed(own, self.numbers or range(len(parts)), self.data.part_of_file, **options)
 
 
 def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenSource:
@@ -173,7 +179,10 @@ def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenS
     """
     listed = list(source) if isinstance(source, list | tuple) else [source]
     if not (datasets := [each for each in listed if isinstance(each, Opened)]):
-        return OpenSource(settings.files(source))
+        files = settings.files(source)
+        if settings.epochs not in (0, 1):
+            require_repeatable(files, "a second epoch")
+        return OpenSource(files)
     if len(datasets) < len(listed):
         raise TypeError("a list holds files or Datasets, not both: open the files as a Dataset too")
     if settings.shuffle_buffer is not None:
@@ -186,7 +195,7 @@ def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenS
             raise ValueError(f"a Dataset is open already: give {name} to Dataset(...)")
     parts = list(map(_part_of, datasets))
     settings.origin |= any(part.origin for part in parts)
-    return OpenSource.of(parts)
+    return OpenSource(concatenated([part.records for part in parts]), parts)
 
 
 def _part_of(dataset: Opened) -> Part:

@@ -34,6 +34,7 @@ _CRC_POLYNOMIAL = 0x82F63B78
 
 HEAD_BYTES = 512
 _UNPACK = "Unpack it first."
+_COMPRESSED_TWICE = "It was compressed twice: unpack it once."
 _CONVERT = "`tfrecord-lite convert` can turn it into one."
 # A kind of file is listed only if people get it in place of TFRecord data: from a failed download,
 # as the archive around the data, or as another form of a dataset.
@@ -89,10 +90,7 @@ def _identify(head: bytes, compression: str) -> tuple[str, str] | None:
         return "text", f"It starts with {head[:60].decode(errors='replace')!r}."
     if inner := sniff(head):
         advice = Message(option_hint("compression", "auto", "Read it with {}."))
-        return (
-            f"{inner} data",
-            "It was compressed twice: unpack it once." if compression else advice,
-        )
+        return f"{inner} data", _COMPRESSED_TWICE if compression else advice
     if format := image_format(head):
         return f"a {format} image", "`tfrecord-lite convert` takes a folder of images."
     return None
@@ -110,7 +108,7 @@ def skip_to_next_frame(buffer: ReadBuffer) -> None:
     2. A run of inner frames ends four bytes, one checksum, before an outer frame or the end.
     3. A run of inner frames follows the protobuf tag and length of the value that holds it.
     """
-    found = _Search(buffer).next_frame()
+    found = _FrameSearch(buffer).next_frame()
     buffer.advance(len(buffer) if found is None else found - buffer.offset)
 
 
@@ -122,7 +120,7 @@ def _length_with_checksum(stored: int) -> int:
     return register ^ 0xFFFFFFFF
 
 
-class _Search:
+class _FrameSearch:
     """Positions are stream offsets. The buffer keeps a few bytes before the current candidate."""
 
     def __init__(self, buffer: ReadBuffer) -> None:

@@ -135,9 +135,8 @@ class _DecodeStep:
             elif len(item):
                 try:
                     decoded = self._decode(item)
-                    results.append(
-                        (item, decoded, self.finish(decoded) if self.finish else decoded)
-                    )
+                    finished = self.finish(decoded) if self.finish else decoded
+                    results.append((item, decoded, finished))
                 except TFRecordError as error:
                     if error.record is None or error.path is not None:
                         raise
@@ -197,12 +196,9 @@ def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: Tru
         return block
     added, spans = pack(entries)
     spans = spans[np.searchsorted(files, block.files)]
+    prepend = partial(_prepend_entries, added, spans)
     buffer, payloads = decode_with_fallback(
-        partial(_prepend_entries, added, spans),
-        block.buffer,
-        block.payloads,
-        wants_lists=True,
-        reject_other_messages=True,
+        prepend, block.buffer, block.payloads, wants_lists=True, reject_other_messages=True
     )
     return replace(block, buffer=buffer, payloads=payloads)
 
@@ -224,9 +220,8 @@ def _prepend_entries(
     features, _ = find_maps(buffer, payloads)
     has_features = (payloads.lengths > 0) & (buffer[payloads.starts] == CONTEXT_TAG)
     starts = np.where(has_features, features.starts, payloads.starts)
-    numbers = np.column_stack(
-        [np.full(len(starts), CONTEXT_TAG), entries.lengths + features.lengths]
-    )
+    tags = np.full(len(starts), CONTEXT_TAG)
+    numbers = np.column_stack([tags, entries.lengths + features.lengths])
     headers, header_sizes = encode_runs(numbers.ravel(), np.full(len(starts), 2))
     pieces = [
         (headers, Spans(splits_of(header_sizes)[:-1], header_sizes)),

@@ -280,6 +280,10 @@ class Concatenation(Records):
             yield part, places, numbers[places].astype(np.int64) - self._splits[part]
 
 
+def concatenated(parts: Sequence[Records]) -> Records:
+    return parts[0] if len(parts) == 1 else Concatenation(parts)
+
+
 def fingerprint(files: Sequence[File]) -> str:
     """Readable at a glance, and the same when the files move to another folder or machine."""
     digest = hashlib.sha256()

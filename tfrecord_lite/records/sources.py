@@ -12,14 +12,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import TFRecordError, did_you_mean, listing, plural, printable, quoted
-from ..storage.files import (
-    File,
-    Location,
-    inner_path,
-    is_url,
-    object_file,
-    public_name,
-)
+from ..storage.files import File, Location, inner_path, is_url, object_file, public_name
 from ..storage.local import local_file
 from ..storage.parallel import REQUESTS, ordered_map
 from .compression import holds_records
@@ -117,7 +110,7 @@ def resolve(
     """The files of a source. Having none is a FileNotFoundError. A slice may have to `count`."""
     if isinstance(source, list) and source and all(isinstance(file, File) for file in source):
         return list(source)  # Resolved already. A slice must not be taken twice.
-    search = _Search(storage_options)
+    search = _FileSearch(storage_options)
     if split is None:
         return search.files_of_split(source, None)
     if isinstance(source, Iterator) and not _is_file_object(source):
@@ -131,7 +124,7 @@ def resolve(
     return files
 
 
-class _Search:
+class _FileSearch:
     """One call's search. It keeps one system for each host, which remembers what it has listed."""
 
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
@@ -172,23 +165,19 @@ class _Search:
             )
         if not isinstance(source, Iterable):
             raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
-        parts, names = [], defaultdict(list)
+        # Names wait, so that a server is asked for them all at once.
+        parts, names = list[Any](), defaultdict(list)
         for part in sorted(source) if isinstance(source, set | frozenset) else source:
             if isinstance(part, Mapping) and not isinstance(source, list | tuple):
                 kind = type(source).__name__
                 raise TypeError(f"a source names files, but this {kind} gives records")
-            if not isinstance(part, str | os.PathLike):
-                part = self._files(part, split)  # Now, since an iterator may yield without end.
-            elif isinstance(part, str) and not part.endswith("/"):
+            if isinstance(part, str) and not part.endswith("/"):
                 names[self._system(part)].append(part)
-            parts.append(part)
+            # Anything else is checked now, since an iterator may yield without end.
+            parts += [part] if isinstance(part, str | os.PathLike) else self._files(part, split)
         for system, own in names.items():
             system.look_up(own)
-        return [
-            file
-            for part in parts
-            for file in (part if isinstance(part, list) else self._files(part, split))
-        ]
+        return [file for part in parts for file in self._files(part, split)]
 
 
 def _is_file_object(source: object) -> bool:

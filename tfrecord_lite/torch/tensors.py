@@ -107,9 +107,8 @@ class TensorRagged(Ragged, _Movable):
         splits = self.row_splits.to(values.device).long()
         if length is None:
             length = int(self.lengths.max()) if len(self) else 0
-        places = splits[:-1, None] + torch.arange(
-            whole_number("length", length), device=values.device
-        )
+        columns = torch.arange(whole_number("length", length), device=values.device)
+        places = splits[:-1, None] + columns
         is_value = places < splits[1:, None]
         dense = values.new_full((*places.shape, *values.shape[1:]), _as_fill(fill, values))
         dense[is_value] = values[places[is_value]]
@@ -125,10 +124,8 @@ class TensorSparse(Sparse, _Movable):
     def to_dense(self, fill: Any = None) -> Any:
         """A tensor with `fill` or zeros in the gaps. For strings, nested lists."""
         if isinstance(self.values, list):
-            sparse = Sparse(
-                self.indices.cpu().numpy(), np.array(self.values, object), self.dense_shape.tolist()
-            )
-            return sparse.to_dense(fill).tolist()
+            indices, values = self.indices.cpu().numpy(), np.array(self.values, object)
+            return Sparse(indices, values, self.dense_shape.tolist()).to_dense(fill).tolist()
         dense = self.values.new_full(self.dense_shape.tolist(), _as_fill(fill, self.values))
         dense[tuple(self.indices.T)] = self.values
         return dense
