@@ -17,22 +17,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .arguments import whole_number
-from .codec.arrays import decode_image
+from .codec.arrays import codec_for
 from .codec.arrays.signatures import CHANNEL_COUNTS, image_format, is_image_shape, to_pixels
 from .codec.arrays.tensors import parse_tensor
 from .codec.decode.schemaless import SchemalessDecoder
 from .codec.encode.values import leaves
+from .codec.wire.spans import pack
 from .conversion.formats.images import LABEL_KEYS
-from .errors import (
-    Hint,
-    Message,
-    SchemaError,
-    TFRecordError,
-    did_you_mean,
-    listing,
-    printable,
-    quoted,
-)
+from .errors import Hint, Message, SchemaError, did_you_mean, listing, printable, quoted
 from .inference.values import content_of
 from .reading.options import CheckOptions, Reporter, Settings, to_settings
 from .reading.reader import Reader
@@ -41,7 +33,7 @@ from .records.blocks import BlockCursor
 from .records.decoding import decode_events, sizer_for
 from .records.numbered import Records
 from .schema.dtypes import Array
-from .schema.features import Shape
+from .schema.features import ImageFeature, Shape
 from .storage.files import File
 from .tfds.folder import find_tfds_folder
 
@@ -237,14 +229,12 @@ class _Finder:
         )
 
     def _tile(self, record: dict[str, Any], images: list[bytes], step: int) -> Tile:
-        try:
-            pixels: Any = (
-                decode_image(images[step], "RGB")
-                if self._holds_encoded(images)
-                else _raw_pixels(images[step], record, self._raw_shape)
-            )
-        except TFRecordError as error:
-            raise type(error)(f"{quoted(str(self.key))}: {error}", record=0, key=self.key) from None
+        pixels: Any
+        if self._holds_encoded(images):
+            codec = codec_for(str(self.key), ImageFeature("RGB"))
+            (pixels,) = codec.decode(*pack([images[step]]), None)
+        else:
+            pixels = _raw_pixels(images[step], record, self._raw_shape)
         labels = record.get(self._label or self._find_caption_key(record), [])
         labels = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
         caption = ", ".join(map(_as_text, labels))

@@ -14,9 +14,10 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...errors import TFRecordError
 from ...schema import features
 from ...schema.dtypes import Array
-from ..wire.spans import Bytes, Spans
+from ..wire.spans import Bytes, Spans, pack
 
 _CODECS: dict[type[features.BlobFeature], str] = {
     features.RawFeature: "raw.RawCodec",
@@ -116,8 +117,12 @@ def decode_image(
     """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"decode_image takes the bytes of one image, not a {type(data).__name__}")
-    codec: Any = codec_for("data", features.ImageFeature(mode, size, **options))
-    return codec.decode_one(bytes(data))
+    codec = codec_for("data", features.ImageFeature(mode, size, **options))
+    try:
+        return codec.decode(*pack([bytes(data)]), None)[0]
+    except TFRecordError as error:
+        problem = error.args[0].removeprefix(repr(codec.key))  # A lone value has no key.
+        raise type(error)("the value" + problem) from error.__cause__
 
 
 def fits_shape(shape: Sequence[int], wanted: Sequence[int] | None) -> bool:

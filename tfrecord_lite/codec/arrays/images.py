@@ -1,4 +1,4 @@
-"""The codec of an ImageFeature, and the decoding of images. This loads Pillow.
+"""The values of an ImageFeature: image files, which are written as PNG or JPEG. This loads Pillow.
 
 With `backend="opencv"`, OpenCV resizes every image. It decodes only ordinary JPEGs, which it does
 faster than Pillow, and 16-bit colour, which Pillow cannot.
@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import io
 import math
+import os
+import struct
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,21 +37,13 @@ from ...errors import (
     option_hint,
     quoted,
 )
-from ...schema.dtypes import Array
+from ...schema.dtypes import Array, DType, out_of_range
 from ...schema.features import IMAGE_CHANNELS, ImageFeature, Shape
-from ..encode.values import given_bytes
+from ..encode.values import exact_cast, given_bytes, to_array
 from ..wire.spans import Bytes, Spans, to_bytes
 from . import BlobCodec, Shapes
-from .image_encoding import (
-    EIGHT_TO_SIXTEEN_BITS,
-    MODE_KEYWORD,
-    NAMED_MODES,
-    SIXTEEN_BIT_MODES,
-    encode_image,
-)
 from .signatures import image_format, jpeg_frame, pixel_count, without_png_metadata
 
-_Resize = Callable[[Image.Image], Array]
 # Opened by class, so that bytes from a file never reach Pillow's more exotic plugins.
 _READERS: dict[str, Any] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
@@ -59,6 +54,14 @@ _READERS: dict[str, Any] = {
 }
 _PNG_DEPTH_BYTE, _PNG_DEPTH_AND_COLOUR = 24, slice(24, 26)
 _16_BIT_COLOUR_MODES = {b"\x10\x02": "RGB", b"\x10\x04": "LA", b"\x10\x06": "RGBA"}
+# A PNG has no such modes. It takes their channels as they are, and a text chunk names the mode.
+# Other programs take them for RGBA or RGB.
+_NAMED_MODES = ("CMYK", "YCbCr", "HSV")
+_MODE_KEYWORD = "tfrecord_lite.mode"
+# The modes in which a 16-bit PNG can be read with all its bits.
+_SIXTEEN_BIT_MODES = (None, "L", "LA", "RGB", "RGBA")
+_EIGHT_TO_SIXTEEN_BITS = 257
+_PNG_COLOUR_TYPE_BY_CHANNELS = {1: 0, 2: 4, 3: 2, 4: 6}
 _JPEG_END = b"\xff\xd9"
 # ITU-R 601, which Pillow and TensorFlow use.
 _LUMA_WEIGHTS = np.array([0.299, 0.587, 0.114])
@@ -74,6 +77,8 @@ class ImageCodec(BlobCodec[ImageFeature]):
     def __init__(self, key: str, feature: ImageFeature) -> None:
         super().__init__(key, feature)
         self._mode = feature.mode or ("RGB" if feature.size else None)
+        self._channels = IMAGE_CHANNELS[feature.mode or "RGB"]
+        self._pixel_bytes = self._channels * feature.dtype.itemsize
         # How many of the resized images were not masks. With enough, no more are looked at.
         self._photographs = 0
 
@@ -86,7 +91,7 @@ class ImageCodec(BlobCodec[ImageFeature]):
         if size is None:
             column = np.empty(len(values), object)
         else:
-            column = np.empty((len(values), *size, self._channels()), self.feature.dtype)
+            column = np.empty((len(values), *size, self._channels), self.feature.dtype)
         for place, data in enumerate(images):
             try:
                 pixels = self._pixels(data, images)
@@ -95,12 +100,6 @@ class ImageCodec(BlobCodec[ImageFeature]):
                 raise type(error)(message, record=place, key=self.key) from error.__cause__
             column[place] = pixels if size else np.require(pixels, requirements=["C", "W"])
         return column
-
-    def decode_one(self, data: bytes) -> Array:
-        try:
-            return np.require(self._pixels(data, [data]), requirements=["C", "W"])
-        except TFRecordError as error:
-            raise type(error)("the value " + error.args[0]) from error.__cause__
 
     def _pixels(self, data: bytes, block: list[bytes]) -> Array:
         """An array `[H, W, C]`, which may be read-only. `block` has the images decoded with it."""
@@ -114,13 +113,14 @@ class ImageCodec(BlobCodec[ImageFeature]):
                 resample = "nearest"
             elif not feature.resample and feature.size not in (None, image.size[::-1]):
                 self._refuse_masks(image, block)
-            resize = partial(
-                _to_array,
-                size=None if is_opencv else feature.size,
-                resample=resample,
-                crop=feature.crop,
-            )
-            pixels = _pixels_by_pillow(image, data, mode, feature.dtype, resize)
+            image = _in_mode(image, data, mode, feature.dtype)
+            if feature.size and feature.size != image.size[::-1] and not is_opencv:
+                resize: Any = ImageOps.fit if feature.crop else Image.Image.resize
+                image = resize(image, feature.size[::-1], Image.Resampling[resample.upper()])
+            pixels = np.atleast_3d(np.asarray(image))
+            if image.mode == "F" and mode != "F":  # 16-bit grey. Bicubic overshoots at edges.
+                pixels = np.rint(pixels).clip(0, 65535).astype(np.uint16)
+                pixels = _in_mode_16_bit(pixels, mode or "L")
         if is_opencv and feature.size:
             pixels = _resize_by_opencv(pixels, feature.size, resample, feature.crop)
         return pixels if mode == "F" else _scaled(pixels, feature.dtype)
@@ -149,20 +149,14 @@ class ImageCodec(BlobCodec[ImageFeature]):
 
     def fixed_bytes(self) -> int | None:
         size = self.feature.size
-        return None if size is None else math.prod(size) * self._pixel_bytes()
+        return None if size is None else math.prod(size) * self._pixel_bytes
 
     def decoded_bytes(self, buffer: Bytes, values: Spans, shapes: Shapes) -> ArrayLike:
-        view, pixel_bytes = buffer.data, self._pixel_bytes()
+        view, pixel_bytes = buffer.data, self._pixel_bytes
         return [_count_pixels(view[start:end]) * pixel_bytes for start, end in values.bounds()]
 
     def declared_bytes(self, is_list: bool) -> int:
         return max(_MIN_IMAGE_BYTES, self.fixed_bytes() or 0) * (8 if is_list else 1)
-
-    def _channels(self) -> int:
-        return IMAGE_CHANNELS[self.feature.mode or "RGB"]
-
-    def _pixel_bytes(self) -> int:
-        return self._channels() * self.feature.dtype.itemsize
 
 
 def open_image(data: bytes, prepare: Callable[[Any], object] = lambda image: None) -> Image.Image:
@@ -178,7 +172,7 @@ def open_image(data: bytes, prepare: Callable[[Any], object] = lambda image: Non
         raise
     except Exception as error:  # Pillow's plugins raise whatever their parsing trips over.
         # Pillow refuses a PNG whose metadata is large or damaged. TensorFlow reads its pixels.
-        if name == "PNG" and (plain := without_png_metadata(data, MODE_KEYWORD)) != data:
+        if name == "PNG" and (plain := without_png_metadata(data, _MODE_KEYWORD)) != data:
             return open_image(plain, prepare)
         raise CorruptRecordError(f"is a broken {name} image ({error}).") from error
     return image
@@ -230,10 +224,10 @@ def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None) -> A
         return decode(data, flags | cv2.IMREAD_IGNORE_ORIENTATION)
     own_mode = _16_BIT_COLOUR_MODES.get(data[_PNG_DEPTH_AND_COLOUR], "")
     is_deep = own_mode and image_format(data) == "PNG" and feature.dtype != np.uint8
-    if not is_deep or mode not in SIXTEEN_BIT_MODES:
+    if not is_deep or mode not in _SIXTEEN_BIT_MODES:
         return None
     _check_pixel_limit(*open_image(data).size)
-    if (pixels := decode(without_png_metadata(data, MODE_KEYWORD), cv2.IMREAD_UNCHANGED)) is None:
+    if (pixels := decode(without_png_metadata(data, _MODE_KEYWORD), cv2.IMREAD_UNCHANGED)) is None:
         raise CorruptRecordError("is a broken PNG image.")
     swap = cv2.COLOR_BGRA2RGBA if pixels.shape[2] == 4 else cv2.COLOR_BGR2RGB
     return _in_mode_16_bit(cv2.cvtColor(pixels, swap), mode or own_mode)
@@ -258,10 +252,8 @@ def _resize_by_opencv(pixels: Array, size: Shape, resample: str, crop: str | Non
     return np.atleast_3d(_opencv().resize(pixels, size[::-1], interpolation=flag))
 
 
-def _pixels_by_pillow(
-    image: Image.Image, data: bytes, mode: str | None, dtype: np.dtype[Any], resize: _Resize
-) -> Array:
-    """The pixels at their stored depth."""
+def _in_mode(image: Image.Image, data: bytes, mode: str | None, dtype: DType) -> Image.Image:
+    """The image ready to resize. Grey that keeps its 16 bits is resized as floats."""
     is_16_bit = image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16
     is_grey_16_bit = is_16_bit and image.mode.startswith("I")
     if mode == "F":
@@ -270,17 +262,15 @@ def _pixels_by_pillow(
                 "is not an 8-bit RGBA PNG, so its pixels do not hold the floats of the mode 'F'. "
                 "For grey levels from 0 to 1, use ImageFeature('L', dtype='float32')."
             )
-        return resize(Image.frombytes("F", image.size, image.tobytes(), "raw", "F;32F"))
+        return Image.frombytes("F", image.size, image.tobytes(), "raw", "F;32F")
     if is_16_bit and dtype != np.uint8:
-        if not is_grey_16_bit or mode not in SIXTEEN_BIT_MODES:
+        if not is_grey_16_bit or mode not in _SIXTEEN_BIT_MODES:
             raise SchemaError(
                 "is a 16-bit PNG, which keeps its bits only if it is read as L, LA, RGB or RGBA, "
                 "and with backend='opencv' unless it is plain grey. For 8 bits, ask for "
                 "dtype='uint8'."
             )
-        floats = resize(Image.fromarray(np.asarray(image, np.float32)))
-        # Bicubic resampling overshoots at edges.
-        return _in_mode_16_bit(np.rint(floats).clip(0, 65535).astype(np.uint16), mode or "L")
+        return Image.fromarray(np.asarray(image, np.float32))
     if is_grey_16_bit:  # Pillow's own conversion would clip at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif is_16_bit and _16_BIT_COLOUR_MODES.get(data[_PNG_DEPTH_AND_COLOUR]) == "LA":
@@ -290,10 +280,9 @@ def _pixels_by_pillow(
     elif image.mode == "1":
         image = image.convert("L")
     try:
-        image = image if mode in (None, image.mode) else image.convert(mode)
+        return image if mode in (None, image.mode) else image.convert(mode)
     except ValueError as error:
         raise SchemaError(f"is an image of mode {image.mode} ({error}).") from error
-    return resize(image)
 
 
 def _check_pixel_limit(width: int, height: int) -> None:
@@ -313,8 +302,8 @@ def _load(data: bytes, draft_size: Shape | None = None) -> Image.Image:
         image.load()
 
     image = open_image(data, load)
-    named = image.info.get(MODE_KEYWORD)
-    if named in NAMED_MODES and len(image.getbands()) == IMAGE_CHANNELS[named]:
+    named = image.info.get(_MODE_KEYWORD)
+    if named in _NAMED_MODES and len(image.getbands()) == IMAGE_CHANNELS[named]:
         return Image.merge(named, image.split())
     return image
 
@@ -323,14 +312,9 @@ def _mask_votes(images: list[bytes]) -> list[bool]:
     """`_is_mask` of the first few images that are not blank."""
     votes: list[bool] = []
     for data in images:
-        try:
-            image = _load(data)
-        except CorruptRecordError:
-            continue  # It is reported when its turn comes.
-        if (is_mask := _is_mask(image)) is not None:
-            votes.append(is_mask)
-        if len(votes) == _JUDGED_IMAGES:
-            break
+        with suppress(CorruptRecordError):  # It is reported when its turn comes.
+            if len(votes) < _JUDGED_IMAGES and (is_mask := _is_mask(_load(data))) is not None:
+                votes.append(is_mask)
     return votes
 
 
@@ -346,14 +330,6 @@ def _is_mask(image: Image.Image) -> bool | None:
     pixels = image.height * image.width
     max_levels = min(_MAX_MASK_LEVELS, max(8, pixels // 256), pixels // 2)
     return None if levels == 1 else levels <= max_levels
-
-
-def _to_array(image: Image.Image, size: Shape | None, resample: str, crop: str | None) -> Array:
-    """The pixels as `[H, W, C]`, resized if there is a `size`."""
-    if size is not None and size != (image.height, image.width):
-        resize: Any = ImageOps.fit if crop else Image.Image.resize
-        image = resize(image, (size[1], size[0]), Image.Resampling[resample.upper()])
-    return np.atleast_3d(np.asarray(image))
 
 
 def _in_mode_16_bit(pixels: Array, mode: str) -> Array:
@@ -376,4 +352,89 @@ def _scaled(pixels: Array, dtype: np.dtype[Any]) -> Array:
         return pixels
     if dtype.kind == "f":
         return pixels / np.float32(np.iinfo(pixels.dtype).max)
-    return pixels.astype(dtype) * np.uint16(EIGHT_TO_SIXTEEN_BITS)
+    return pixels.astype(dtype) * np.uint16(_EIGHT_TO_SIXTEEN_BITS)
+
+
+def encode_image(value: Any, feature: ImageFeature) -> bytes:
+    """The file of an array or of a Pillow image, in the feature's format."""
+    image, is_jpeg = value, feature.format == "jpeg"
+    if not isinstance(value, Image.Image) or feature.mode == "F":
+        pixels = _to_pixels(value, feature)
+        if pixels.dtype == np.uint16 and (is_jpeg or pixels.shape[2] > 1 or feature.mode == "P"):
+            if feature.backend == "opencv" and feature.mode in _SIXTEEN_BIT_MODES and not is_jpeg:
+                return _png_of_16_bits(pixels)
+            pixels = _to_writable_depth(pixels, feature)
+        channels = pixels.shape[2]
+        image = Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
+        if feature.mode in _NAMED_MODES and channels == IMAGE_CHANNELS[feature.mode]:
+            image = Image.merge(feature.mode, image.split())
+    file, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    if is_jpeg and image.has_transparency_data:
+        raise SchemaError("has alpha, which a JPEG cannot hold. Remove it, or use format='png'.")
+    if is_jpeg and image.mode in ("P", "HSV"):
+        image = image.convert("RGB")
+    elif not is_jpeg and image.mode in _NAMED_MODES:
+        text.add_text(_MODE_KEYWORD, image.mode)
+        image = Image.merge("RGBA" if image.mode == "CMYK" else "RGB", image.split())
+    try:
+        # Each format passes over the other's option.
+        image.save(file, feature.format, pnginfo=text, quality=feature.quality)
+    except (OSError, ValueError, SystemError) as error:
+        problem = f"cannot be written as a {feature.format.upper()} ({error})."
+        raise SchemaError(f"{problem} Encode it and pass the bytes.") from None
+    return file.getvalue()
+
+
+def _png_of_16_bits(pixels: Array) -> bytes:
+    """Pillow writes no 16-bit colour, and OpenCV no grey with alpha."""
+    height, width, channels = pixels.shape
+    rows = pixels.astype(">u2", order="C").reshape(height, -1).view(np.uint8)
+    # Each row starts with the number of its filter, and 0 is none.
+    rows = np.pad(rows, [(0, 0), (1, 0)])
+    header = struct.pack(">IIBBxxx", width, height, 16, _PNG_COLOUR_TYPE_BY_CHANNELS[channels])
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes()), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
+def _to_pixels(value: Any, feature: ImageFeature) -> Array:
+    """An array `[H, W, C]` of uint8 or uint16."""
+    if isinstance(value, str | os.PathLike):
+        raise SchemaError("is a path or text, not an image. Read the file and pass its bytes.")
+    array, dtype = to_array(value), feature.dtype
+    if array.ndim not in (2, 3) or not array.size or (pixels := np.atleast_3d(array)).shape[2] > 4:
+        raise SchemaError(f"has the shape {list(array.shape)}, not [H, W] or [H, W, 1 to 4].")
+    if feature.mode == "F":
+        if pixels.shape[2] != 1:
+            raise SchemaError(f"has {pixels.shape[2]} channels, but the mode 'F' has one.")
+        return np.ascontiguousarray(exact_cast(pixels, np.dtype("<f4"))).view(np.uint8)
+    if pixels.dtype.name in ("uint8", "uint16"):
+        return pixels.astype(pixels.dtype.name, copy=False)
+    if pixels.dtype.kind in "iu" and dtype.kind == "u" and out_of_range(pixels, dtype) is None:
+        return pixels.astype(dtype)
+    if pixels.dtype.kind == dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
+        return np.rint(pixels.astype(np.float64) * 65535).astype(np.uint16)
+    raise SchemaError(
+        f"has {pixels.dtype} values that are not {dtype} pixels. Integers fill their dtype's "
+        "range, and floats, under dtype='float32', run from 0 to 1."
+    )
+
+
+def _to_writable_depth(pixels: Array, feature: ImageFeature) -> Array:
+    """Pillow writes 16 bits only in a PNG of plain grey. Most arrays that were read fit that."""
+    if not np.count_nonzero(pixels % _EIGHT_TO_SIXTEEN_BITS):
+        return (pixels >> 8).astype(np.uint8)
+    grey, mode = pixels[:, :, :1], feature.mode or ("RGB" if feature.size else "")
+    if feature.format == "png" and mode in ("LA", "RGB", "RGBA") and pixels.shape[2] == len(mode):
+        is_alpha = np.array([band == "A" for band in mode])
+        if np.array_equal(pixels, np.where(is_alpha, np.uint16(65535), grey)):
+            return grey
+    if feature.dtype.kind == "f":
+        return np.rint(pixels / _EIGHT_TO_SIXTEEN_BITS).astype(np.uint8)
+    if feature.format == "jpeg":
+        raise SchemaError("has 16 bits, and a JPEG holds 8. Use format='png'.")
+    raise SchemaError(
+        "is 16-bit colour, which Pillow cannot write. Pass backend='opencv', or use a RawFeature."
+    )

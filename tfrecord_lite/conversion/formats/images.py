@@ -89,7 +89,7 @@ def to_records(decoder: Decoder, decoded: Decoded) -> list[dict[str, Any]]:
 
 def _to_pngs(value: Any, depth: int) -> Iterator[bytes]:
     """An array of more than three dimensions is a series of images."""
-    from ...codec.arrays.image_encoding import encode_image  # This loads Pillow.
+    from ...codec.arrays.images import encode_image  # This loads Pillow.
 
     if depth or value.ndim > 3:
         for item in value:
