@@ -111,7 +111,8 @@ def read(
     require_callable("transform", transform)
     checked: Any = schema if is_message_class(schema) else _checked_schema(schema)
     if is_inferred(checked) and not opened.parts:
-        records = _records(opened, settings, Collator(SchemalessDecoder(checked)), checked)
+        decoder: Any = SchemalessDecoder(checked)
+        records = _records(opened, settings, Collator(decoder), checked)
     else:
         records = _records(opened, settings, opened.collator(checked, settings, None, stack=False))
     return records if transform is None else _transformed(records, transform, settings.threads)
@@ -340,7 +341,7 @@ def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) ->
         {'name': [b'n0']}
     """
     settings, opened = _prepare(filename, {})
-    decoder = SchemalessDecoder(name_filter(names), wants_lists=False)
+    decoder: Any = SchemalessDecoder(name_filter(names), wants_lists=False)
     records = _records(opened, replace(settings, origin=False), Collator(decoder))
     return ({key: value for key, value in record.items() if len(value)} for record in records)
 
