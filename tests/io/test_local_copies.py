@@ -135,6 +135,7 @@ def test_a_sample_of_trailers_settles_a_clear_case(server, share, is_copied):
     loader = tfr.Loader(urls, SCHEMA, batch_size=4, max_cache_bytes=cap)
     assert (loader.state_dict()["records"] is not None) == is_copied
     assert 0 < len(trailers) < 150
+    assert is_copied or server.requests.count("GET") < 150
 
 
 def test_many_unlike_gzip_files_that_just_fit_are_copied(tmp_path):

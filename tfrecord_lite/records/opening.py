@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -87,8 +88,12 @@ def _surely_too_large(files: Sequence[File], framing: Framing, max_bytes: int) -
     usual_ratio = functools.cache(lambda: compression_ratio(first, "gzip"))
 
     def stated_size(file: File) -> int:
-        is_gzip = file.access != "serial" and compression_of(file, framing.compression) == "gzip"
-        return gzip_trailer_size(file) or 0 if is_gzip and file.serves_ranges() else 0
+        if file.access == "serial" or not file.serves_ranges():
+            return 0
+        # The shards of one set are compressed alike, which saves half of the requests.
+        is_sibling = re.sub(r"\d", "", file.name) == re.sub(r"\d", "", first.name)
+        is_gzip = is_sibling or compression_of(file, framing.compression) == "gzip"
+        return gzip_trailer_size(file) or 0 if is_gzip else 0
 
     # In an order drawn by their sizes, the first files are a fair sample of the bytes.
     sizes = np.array([file.size or 1 for file in files])
