@@ -15,9 +15,9 @@ from .errors import CorruptRecordError
 from .progress import Progress
 from .reading.options import ScanOptions, Settings, to_settings
 from .records.blocks import SCAN_BLOCK_BYTES, Block, BlockSizer
+from .records.finding import Source
 from .records.frame_reader import raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
-from .records.sources import Source
 from .records.stream import stream
 from .storage.fetching import read_ahead
 from .storage.files import File, Location, Pipe, SeekableObject

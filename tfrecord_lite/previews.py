@@ -26,7 +26,7 @@ from .codec.wire.spans import pack
 from .conversion.formats.images import LABEL_KEYS
 from .errors import Hint, Message, SchemaError, did_you_mean, listing, printable, quoted
 from .inference.values import content_of
-from .reading.options import CheckOptions, Reporter, Settings, to_settings
+from .reading.options import CheckOptions, ErrorHandler, Settings, to_settings
 from .reading.reader import Reader
 from .reading.sources import AnySource, open_source
 from .records.blocks import BlockCursor
@@ -141,7 +141,7 @@ def find_tiles(
     finder = _Finder(key, label, shape, class_names)
     # One record at a time, so that no more images are decoded than are drawn.
     sizer = sizer_for(decoder, max_records=1)
-    with closing(reader.blocks(sizer)) as events, Reporter(settings.on_error) as report:
+    with closing(reader.blocks(sizer)) as events, ErrorHandler(settings.on_error) as report:
         results = decode_events(
             BlockCursor(events).take(limit + _EXTRA_RECORDS),
             decoder,

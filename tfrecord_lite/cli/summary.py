@@ -24,7 +24,7 @@ from ..inference.statistics import Key, Statistics, collect_statistics
 from ..inference.values import Content, Detail, Moments, ValueStats, content_of
 from ..progress import Progress
 from ..proto import Example
-from ..reading.options import Reporter, Settings
+from ..reading.options import ErrorHandler, Settings
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.compression import compression_of, compression_ratio
 from ..records.stream import stream
@@ -133,7 +133,7 @@ def summarize(sample: Sample) -> tuple[dict[str, Any], Schema | None]:
     """What the sample holds, as JSON values, and a schema if the records are Examples."""
     framing, detail = sample.settings.framing, Detail.SUMMARY
     statistics, schema, payload_bytes, message = Statistics(), None, None, None
-    with Reporter(sample.settings.on_error) as report:
+    with ErrorHandler(sample.settings.on_error) as report:
         if holds_examples(sample.files, framing):
             statistics = collect_statistics(
                 sample.events(), framing, detail=detail, allow_mixed=True, on_damage=report

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..arguments import whole_number
 from ..errors import Message, listing, option_hint
 from ..inference.values import Detail
-from ..reading.options import ReadOptions, Reporter, Settings, to_settings
-from ..reading.sources import AnySource, Opened
+from ..reading.options import ErrorHandler, ReadOptions, Settings, to_settings
+from ..reading.sources import AnySource, DatasetBase
 from ..records.compression import to_compression
 from ..records.names import compression_by_name, is_template
 from ..schema.features import ImageFeature
@@ -173,7 +173,7 @@ def run_conversion(
     with ExitStack() as stack:
         downloads = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfrecord_lite-"))
         listed = source if isinstance(source, list | tuple) else [source]
-        if any(isinstance(each, Opened) for each in listed):
+        if any(isinstance(each, DatasetBase) for each in listed):
             format, stored = TFRECORD, open_stored(source, declared, names, settings)
         else:
             format, files = find_files(source, settings, downloads)
@@ -193,7 +193,7 @@ def run_conversion(
             scratch = ScratchFolder(folder, url, settings.storage_options)
             stack.callback(scratch.remove_remote)
         # Both passes, and neighbouring tasks, may find the same damage.
-        report = stack.enter_context(Reporter(settings.on_error, once=True))
+        report = stack.enter_context(ErrorHandler(settings.on_error, once=True))
         workers = Workers(processes, executor, scratch, report, settings.progress)
         if format == TFRECORD:
             staged = convert_records(stored, spec, settings, workers)

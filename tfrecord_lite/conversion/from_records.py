@@ -30,7 +30,7 @@ from ..inference.schemas import (
 )
 from ..inference.statistics import Statistics, collect_statistics
 from ..inference.values import Detail
-from ..reading.options import Reporter, Settings
+from ..reading.options import ErrorHandler, Settings
 from ..reading.reader import Reader, decoded_blocks
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.compression import compression_of
@@ -309,7 +309,7 @@ class _Reading:
         if spec.as_records:
             stored = SchemalessDecoder(spec.names)
             return decode(stored, finish=lambda decoded: list(stored.to_records(decoded)))
-        blocks = map(self._as_copied, Reporter(settings.on_error).without_errors(events))
+        blocks = map(self._as_copied, ErrorHandler(settings.on_error).without_errors(events))
         return (
             Frames(*frame_all(b.payloads.lengths, partial(copy_spans, b.buffer, b.payloads)))
             for b in blocks

@@ -31,9 +31,9 @@ from .shuffling import (
 
 # A mixture's sources are put in order for about this many turns at a time.
 _TURNS_PER_CHUNK = 1 << 14
-# Records are sorted by length in windows of at least this many batches. Evenly spread lengths then
+# Records are sorted by length in pools of at least this many batches. Evenly spread lengths then
 # waste a fiftieth on padding, and a record still has other neighbours in each epoch.
-_BATCHES_PER_WINDOW = 50
+_BATCHES_PER_POOL = 50
 # A larger source is not shuffled in memory, which would delay each pass in every worker.
 MAX_SHUFFLED_RECORDS = 10_000_000
 
@@ -304,16 +304,16 @@ def _group_by_length(
     then the `rest`, which begins a batch.
     """
     batches, rest = divmod(len(order) - lead, batch_size)
-    windows = max(1, batches // _BATCHES_PER_WINDOW)
-    inner_bounds = lead + np.arange(1, windows) * batches // windows * batch_size
+    pools = max(1, batches // _BATCHES_PER_POOL)
+    inner_bounds = lead + np.arange(1, pools) * batches // pools * batch_size
     for start, end in pairwise([0, *inner_bounds.tolist(), len(order)]):
-        window = order[start:end]
-        window[:] = window[np.argsort(lengths[window], kind="stable")]
+        pool = order[start:end]
+        pool[:] = pool[np.argsort(lengths[pool], kind="stable")]
     if random is None:
         return
-    # Take the lead and the rest from random places in their windows. Otherwise the rest would be
+    # Take the lead and the rest from random places in their pools. Otherwise the rest would be
     # the longest records, and `drop_last` would drop the same ones in every epoch.
-    before, after = random.randint(batches // windows + 1, size=2, dtype=np.int64) * batch_size
+    before, after = random.randint(batches // pools + 1, size=2, dtype=np.int64) * batch_size
     head, tail = order[: lead + before], order[len(order) - rest - after :]
     head[:] = np.roll(head, lead)
     tail[:] = np.roll(tail, -rest)

@@ -49,8 +49,8 @@ class Loop:
     is_open: bool = False
 
 
-class Place:
-    """Where a loader is. It follows the loops over that."""
+class EpochTracker:
+    """Knows a loader's epoch and position, by following the loops over it."""
 
     def __init__(self, plan: EpochPlan) -> None:
         self._plan, self._choice, self._looks = plan, 0, 0
@@ -78,18 +78,18 @@ class Place:
         self._latest = Loop(start, self._choice, is_open=True)
         return self._latest
 
-    def advance(self, this: Loop, position: int | None = None) -> None:
+    def advance(self, loop: Loop, position: int | None = None) -> None:
         """Note that the loop takes a batch."""
-        this.batches, this.position = this.batches + 1, position
-        if this.choice == self._choice:
-            self._latest = this
-            if this.batches > 1:
-                self._running, self._looks = this, 0
+        loop.batches, loop.position = loop.batches + 1, position
+        if loop.choice == self._choice:
+            self._latest = loop
+            if loop.batches > 1:
+                self._running, self._looks = loop, 0
 
-    def end(self, this: Loop) -> None:
+    def end(self, loop: Loop) -> None:
         """Note that the loop has asked for a batch after the last."""
-        if this.choice == self._choice:
-            self.move_to(self._plan.start_of(this.start.epoch + 1, this.start))
+        if loop.choice == self._choice:
+            self.move_to(self._plan.start_of(loop.start.epoch + 1, loop.start))
 
     def move_to(self, start: Start) -> None:
         self._choice, self._looks = self._choice + 1, 0

@@ -29,7 +29,7 @@ from ..schema.schema import Schema, SchemaLike
 from ..storage.files import peeking
 from ..storage.parallel import ordered_map
 from .collate import Collator, Transform, apply_transform, empty, require_callable, to_keys
-from .options import CheckOptions, ReadOptions, Reporter, Settings, to_settings
+from .options import CheckOptions, ErrorHandler, ReadOptions, Settings, to_settings
 from .reader import Reader, decoded_blocks, in_batches
 from .sources import AnySource, OpenSource, is_inferred, open_source
 
@@ -275,7 +275,7 @@ def count_records(
     with (
         _left_in_place(opened),
         closing(Reader(opened.data, settings).blocks(sizer)) as events,
-        Reporter(settings.on_error) as report,
+        ErrorHandler(settings.on_error) as report,
         Progress(settings.progress, "counted") as progress,
     ):
         wanted = events if stop_at is None else BlockCursor(events).take(stop_at)
@@ -317,7 +317,7 @@ def infer_schema(
     sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
     events = Reader(opened.data, replace(settings, limit=sample)).blocks(sizer)
     keys = opened.parts[0].keys if opened.parts else None
-    with _left_in_place(opened), closing(events), Reporter(settings.on_error) as report:
+    with _left_in_place(opened), closing(events), ErrorHandler(settings.on_error) as report:
         sampled = warning_if_large(events, sample)
         return collect_statistics(sampled, settings.framing, keys, on_damage=report).schema(keys)
 

@@ -232,10 +232,10 @@ def empty(decoder: Decoder, origin: bool = False) -> Decoded:
 
 
 @contextmanager
-def seeded(place: tuple[int, ...]) -> Iterator[None]:
+def seeded(seed: tuple[int, ...]) -> Iterator[None]:
     """Seed `random`, `numpy.random` and torch from these numbers, and restore them afterwards."""
     # Each gets its own words. All three are Mersenne Twisters, and could draw the same numbers.
-    words = np.frombuffer(hashlib.sha256(repr(list(map(int, place))).encode()).digest(), "<u4")
+    words = np.frombuffer(hashlib.sha256(repr(list(map(int, seed))).encode()).digest(), "<u4")
     generator = getattr(sys.modules.get("torch"), "default_generator", None)
     states = random.getstate(), np.random.get_state(False), generator and generator.get_state()
     random.seed(int(words[0]) << 32 | int(words[1]))
@@ -269,21 +269,20 @@ def sample_of(
         and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
     ]
     lists = decoder.only(names[:_MOST_LISTS]) if names else PayloadDecoder()
-    parts, sample = list[Any](), list[Decoded]()
+    valid, sample = list[Any](), list[Decoded]()
     with suppress(TFRecordError), first_records(source, replace(framing, recovers=True)) as events:
         cursor = BlockCursor(events)
         taken = [*cursor.take(_FEWEST_CANDIDATES), *cursor.take(_CANDIDATES, _CANDIDATE_BYTES)]
-        parts.extend(decode_valid(taken, lists))
-    if parts:
-        block, columns = merge([part[0] for part in parts]), concatenate([p[1] for p in parts])
-        lengths = [
-            block.payloads.lengths,
-            *(c.lengths for c in columns.columns if isinstance(c, Ragged)),
-        ]
-        extremes = [row for each in lengths for row in (each.argmin(), each.argmax())]
-        rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, _OTHERS, dtype=int)])
-        with suppress(TFRecordError):
-            sample.extend(decoded for _, decoded in decode_valid([block[rows]], decoder, origin))
+        valid.extend(decode_valid(taken, lists))
+    if not valid:
+        return None
+    blocks, decoded = zip(*valid, strict=True)
+    block, columns = merge(blocks), concatenate(decoded).columns
+    lengths = [block.payloads.lengths, *(c.lengths for c in columns if isinstance(c, Ragged))]
+    extremes = [row for each in lengths for row in (each.argmin(), each.argmax())]
+    rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, _OTHERS, dtype=int)])
+    with suppress(TFRecordError):
+        sample.extend(each for _, each in decode_valid([block[rows]], decoder, origin))
     return concatenate(sample) if sample else None
 
 
@@ -318,9 +317,8 @@ def _layout(
         like = like.astype(np.int64)
     column = empty.values if empty else None
     # Arrays of open shape, such as images, whose column holds them as objects.
-    is_list = (
-        isinstance(column, np.ndarray) and column.ndim == 1 and isinstance(before[0], np.ndarray)
-    )
+    is_flat = isinstance(column, np.ndarray) and column.ndim == 1
+    is_list = is_flat and isinstance(before[0], np.ndarray)
     if empty and isinstance(empty.column, PaddedColumn) and _are_steps(after, empty.values):
         return empty
     if len({array.shape for array in arrays}) == 1 and not (is_ragged and like.ndim):
@@ -377,9 +375,8 @@ def _as_array(name: str, dtype: np.dtype[Any], items: list[Any]) -> Array:
 
 def _widened(array: Array, dtype: np.dtype[Any]) -> Array:
     """So that a key that is `1` in some records and `0.5` in others is floats in every batch."""
-    return (
-        array.astype(dtype) if array.dtype != dtype and np.can_cast(array.dtype, dtype) else array
-    )
+    is_narrower = array.dtype != dtype and np.can_cast(array.dtype, dtype)
+    return array.astype(dtype) if is_narrower else array
 
 
 def _as_ragged(name: str, like: Array, splits_dtype: Any, items: list[Any]) -> Ragged:
@@ -404,9 +401,8 @@ def _as_objects(items: list[Any]) -> Array:
 
 
 def _has_rows_like(array: Array, other: Array) -> bool:
-    return min(array.ndim, other.ndim) > 0 and (
-        array.shape[1:] == other.shape[1:] or not len(array)
-    )
+    have_rows = array.ndim > 0 and other.ndim > 0
+    return have_rows and (array.shape[1:] == other.shape[1:] or not len(array))
 
 
 def _are_steps(items: list[Any], empty: Ragged) -> bool:

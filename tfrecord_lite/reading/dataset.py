@@ -17,16 +17,16 @@ from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import plural
 from ..order.shuffling import random_parts
 from ..records.decoding import decode_events, sizer_for
+from ..records.finding import system_for
 from ..records.frame_reader import Framing
 from ..records.numbered import Records, concatenated
-from ..records.sources import system_for
 from ..records.steps import open_steps
 from ..schema.dtypes import Array
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import File, Location
 from .collate import Collator, Transform, empty, require_callable, require_keys, sample_of, to_keys
-from .options import DatasetOptions, Reporter, to_settings
-from .sources import AnySource, Opened, Part, open_part, open_source
+from .options import DatasetOptions, ErrorHandler, to_settings
+from .sources import AnySource, DatasetBase, Part, open_part, open_source
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -37,7 +37,7 @@ _KINDS_OF_INDEX = "an index is an int, a slice, a list of ints, or a mask with o
 _FEW_RECORDS = 4
 
 
-class Dataset(Opened):
+class Dataset(DatasetBase):
     """Random access to the records of any number of files.
 
     `d[i]` is a record; `d[slice]`, `d[indices]` and `d[mask]` are batches. It keeps 12 bytes for
@@ -92,7 +92,7 @@ class Dataset(Opened):
         else:
             indexes = _index_files(index, opened.data, settings.storage_options)
             # Damage is skipped while the files are mapped. After that, every number has its record.
-            with Reporter(settings.on_error) as report:
+            with ErrorHandler(settings.on_error) as report:
                 part = open_part(opened.data, schema, settings, sample, report, indexes=indexes)
         if settings.origin:
             require_keys(part.decoder)

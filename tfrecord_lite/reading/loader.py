@@ -15,7 +15,7 @@ from ..errors import CorruptRecordError, SchemaError, quoted
 from ..inference.schemas import is_declared, to_names
 from ..order.division import Schedule
 from ..order.epochs import EpochPlan, Start
-from ..order.state import Loop, Place, restore_state, save_state
+from ..order.state import EpochTracker, Loop, restore_state, save_state
 from ..progress import Progress
 from ..records.frame_reader import raise_damage
 from ..records.numbered import Records, concatenated, fingerprint
@@ -23,11 +23,11 @@ from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from ..schema.schema import SchemaLike
 from .collate import Transform
-from .options import LoaderOptions, Reporter, Settings, to_settings
+from .options import ErrorHandler, LoaderOptions, Settings, to_settings
 from .reader import Reader
 from .sources import (
     AnySource,
-    Opened,
+    DatasetBase,
     OpenSource,
     Part,
     is_inferred,
@@ -77,7 +77,7 @@ class Loader:
             where the last one stopped, and no record comes again before all have come. Streamed
             files need no counting then, and the promise holds within each stream.
         group_by_length: A key: a list, a string, or a whole number that states the length. Records
-            are sorted by it in windows of 50 batches, which are then shuffled. The key is read
+            are sorted by it in pools of 50 batches, which are then shuffled. The key is read
             once, when the loader is made. In a mixture, each batch is then of one source.
         stack: With False, a batch is a list of records.
         ragged: As for `read_batches`.
@@ -170,7 +170,7 @@ class Loader:
             batch_transform=batch_transform,
             stack=stack,
         )
-        self._plan, self._place, self._length_key = plan, Place(plan), group_by_length
+        self._plan, self._tracker, self._length_key = plan, EpochTracker(plan), group_by_length
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
@@ -197,13 +197,13 @@ class Loader:
             1
         """
         self._settle_rank()
-        epoch, plan, place = whole_number("epoch", epoch), self._plan, self._place
+        epoch, plan, tracker = whole_number("epoch", epoch), self._plan, self._tracker
         if skip_batches is None:
-            return place.set_epoch(epoch)
-        start = plan.start_of(epoch, place.present.start)
+            return tracker.set_epoch(epoch)
+        start = plan.start_of(epoch, tracker.present.start)
         self._reader.prepare(start, self._workers)  # The last steps depend on the count.
         position = plan.schedule(start).position_after(whole_number("skip_batches", skip_batches))
-        place.move_to(start._replace(position=position))
+        tracker.move_to(start._replace(position=position))
 
     def state_dict(self) -> dict[str, Any]:
         """Save the place after the last batch that the loop received.
@@ -220,9 +220,9 @@ class Loader:
             16
         """
         self._settle_rank()
-        this = self._place.present
-        position = this.start.position if this.position is None else this.position
-        return save_state(self._plan, self._choices, self._workers, this.start, position)
+        loop = self._tracker.present
+        position = loop.start.position if loop.position is None else loop.position
+        return save_state(self._plan, self._choices, self._workers, loop.start, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop go on from a saved place.
@@ -246,12 +246,12 @@ class Loader:
         """
         self._settle_rank()
         start = restore_state(self._plan, self._choices, self._workers, state)
-        self._place.move_to(start)
+        self._tracker.move_to(start)
         self._loaded = dict(state), start
 
     def __iter__(self) -> Iterator[Any]:
         self._settle_rank()
-        return self._batches(self._place.begin())
+        return self._batches(self._tracker.begin())
 
     def _batches(self, loop: Loop) -> Generator[Any]:
         try:
@@ -261,9 +261,9 @@ class Loader:
             with closing(self._reported(self._steps(loop.start))) as steps:
                 for step, (size, batch) in enumerate(steps, 1):
                     if size:
-                        self._place.advance(loop, schedule.position_after(step))
+                        self._tracker.advance(loop, schedule.position_after(step))
                         yield batch
-            self._place.end(loop)
+            self._tracker.end(loop)
         finally:
             loop.is_open = False
 
@@ -273,7 +273,7 @@ class Loader:
     def _reported(self, steps: Generator[Any]) -> Generator[tuple[int, Any]]:
         """The sizes and batches among the `steps`, with progress. The errors go to `on_error`."""
         progress = Progress(self._reader.settings.progress)
-        with Reporter(self._on_error) as report, progress, closing(steps):
+        with ErrorHandler(self._on_error) as report, progress, closing(steps):
             for step in report.without_errors(steps):
                 progress.add(step[0])
                 yield step
@@ -297,7 +297,7 @@ def _open_sources(
     """Each source that has a weight above 0, by its place in the user's list."""
     sources = {0: source}
     if weights is not None:
-        is_one = isinstance(source, str | bytes | Opened | Mapping | set | frozenset)
+        is_one = isinstance(source, str | bytes | DatasetBase | Mapping | set | frozenset)
         if is_one or hasattr(source, "read") or not isinstance(source, Iterable):
             raise TypeError("with weights, the source is a list with a source or Dataset for each")
         if not (listed := list(source)):
@@ -306,7 +306,7 @@ def _open_sources(
         # Rounded, so that [1, 3] and [0.1, 0.3] are the same weights to a saved state.
         plan.weights = [float(f"{share:.12g}") for share in shares[shares > 0] / shares.sum()]
         sources = {number: listed[number] for number in shares.nonzero()[0].tolist()}
-    is_alone = all(isinstance(each, Opened) for each in sources.values()) or weights is None
+    is_alone = all(isinstance(each, DatasetBase) for each in sources.values()) or weights is None
     opened = {n: open_source(each, settings, is_alone) for n, each in sources.items()}
     for each in opened.values():
         if not isinstance(each.data, Records):

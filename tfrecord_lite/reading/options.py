@@ -15,9 +15,9 @@ from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
 from ..order.shuffling import seed_or_new
 from ..records.cache import MAX_CACHE_BYTES, Cache
 from ..records.compression import to_compression
+from ..records.finding import Source, resolve
 from ..records.frame_reader import Framing
 from ..records.opening import count_files
-from ..records.sources import Source, resolve
 from ..storage.files import File, Location
 
 _Item = TypeVar("_Item")
@@ -159,7 +159,7 @@ def _checked_shard(shard: Any) -> tuple[int, int]:
     return index, count
 
 
-class Reporter:
+class ErrorHandler:
     """Raises an error, hands it to the user's callable, or keeps it for one warning per file.
 
     Warnings are given by `flush`, and on leaving a `with` block however that happens. A damaged
@@ -171,7 +171,7 @@ class Reporter:
         self._unreported: dict[str | None, list[CorruptRecordError]] = {}
         self._seen: set[tuple[str | None, int | None, str]] = set()
 
-    def __enter__(self) -> Reporter:
+    def __enter__(self) -> ErrorHandler:
         return self
 
     def __exit__(self, *_: object) -> None:

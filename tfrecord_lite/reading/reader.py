@@ -33,7 +33,7 @@ from ..schema.dtypes import Array
 from ..storage.files import File
 from ..storage.parallel import ordered_map
 from .collate import Collator
-from .options import Reporter, Settings
+from .options import ErrorHandler, Settings
 
 # Fewer streamed files than a window is filled from would be shuffled poorly.
 _MIN_SHUFFLED_FILES = 16
@@ -204,13 +204,13 @@ class Reader:
     ) -> Generator[tuple[int, Any] | CorruptRecordError]:
         """As `batches`, but each finished batch with its size. That is 0 if all were skipped."""
         threads = 1 if collator.keeps_columns else self.settings.threads
-        places, batch_size = self.places(start, worker, workers), self.plan.division.batch_size
+        batch_size = self.plan.division.batch_size
+        # The generators are global, so threads cannot each have their own seed.
+        seeds = self.seeds(start, worker, workers) if threads == 1 else repeat(None)
 
-        def placed(runs: list[Decoded] | CorruptRecordError) -> Iterable[Any]:
+        def with_seeds(runs: list[Decoded] | CorruptRecordError) -> Iterable[Any]:
             if isinstance(runs, CorruptRecordError):
                 return [runs]
-            # The generators are global, so threads cannot each have their own seed.
-            seeds = places if threads == 1 else repeat(None)
             return zip(slice_runs(runs, batch_size), seeds, strict=False)
 
         def finish(step: Any) -> tuple[int, Any] | CorruptRecordError:
@@ -219,9 +219,9 @@ class Reader:
             return len(step[0]), collator.batch(*step) if len(step[0]) else None
 
         with closing(self.batches(collator.decoder, start, worker, workers)) as results:
-            yield from ordered_map(finish, chain.from_iterable(map(placed, results)), threads)
+            yield from ordered_map(finish, chain.from_iterable(map(with_seeds, results)), threads)
 
-    def places(self, start: Start, worker: int = 0, workers: int = 1) -> Iterator[tuple[int, ...]]:
+    def seeds(self, start: Start, worker: int = 0, workers: int = 1) -> Iterator[tuple[int, ...]]:
         """For each of the `batches`, the numbers that seed its random transforms."""
         schedule, seed = self.plan.schedule(start), self.settings.seed or 0
         for step in count(worker, workers):
@@ -352,7 +352,7 @@ def decoded_blocks(
     """The result for each block, with progress. Skipped records go to `on_error`."""
     results = decode_events(events, decoder, sizer=sizer, finish=finish, **_decoding(settings))
     progress = Progress(settings.progress)
-    with closing(results), Reporter(settings.on_error) as report, progress:
+    with closing(results), ErrorHandler(settings.on_error) as report, progress:
         for block, decoded in report.without_errors(results):
             if not settings.shuffle:  # Earlier files are finished, so their warnings are complete.
                 report.flush(except_path=block.sources[block.files[0]].name)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 from ..codec.decode.decoder import Decoded, Decoder, concatenate, is_message_class
 from ..errors import SchemaError, did_you_mean, listing, quoted
 from ..inference.schemas import decoder_for, is_declared, to_names
+from ..records.finding import Source
 from ..records.frame_reader import Framing, OnDamage
 from ..records.numbered import Concatenation, Records, concatenated
 from ..records.opening import open_records
-from ..records.sources import Source
 from ..storage.files import File
 from .collate import Collator, Transform, apply_transform, require_keys, sample_of, to_keys
 from .mixtures import mixed
@@ -113,13 +113,13 @@ def open_part(
     return Part(records, decoder, keys=keys, origin=settings.origin)
 
 
-class Opened:
+class DatasetBase:
     """The base of `Dataset`, by which the readers know one."""
 
     _part: Part
 
 
-AnySource: TypeAlias = Source | Opened | Sequence[Opened]
+AnySource: TypeAlias = Source | DatasetBase | Sequence[DatasetBase]
 
 
 @dataclass
@@ -178,7 +178,7 @@ def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenS
     Unless `is_alone`, the settings are for other sources too, so a Dataset may leave some unused.
     """
     listed = list(source) if isinstance(source, list | tuple) else [source]
-    if not (datasets := [each for each in listed if isinstance(each, Opened)]):
+    if not (datasets := [each for each in listed if isinstance(each, DatasetBase)]):
         files = settings.files(source)
         if settings.epochs not in (0, 1):
             require_repeatable(files, "a second epoch")
@@ -198,7 +198,7 @@ def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenS
     return OpenSource(concatenated([part.records for part in parts]), parts)
 
 
-def _part_of(dataset: Opened) -> Part:
+def _part_of(dataset: DatasetBase) -> Part:
     for method in "__getitem__", "__getitems__", "__len__":
         if getattr(type(dataset), method).__module__ != f"{__package__}.dataset":
             raise TypeError(

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..errors import SchemaError, quoted
-from ..records.sources import system_for
+from ..records.finding import system_for
 from ..records.splits import read_json
 from ..storage.files import File, Location
 

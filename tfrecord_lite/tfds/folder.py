@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import TFRecordError, message_of, printable, warn
-from ..records.sources import system_for
+from ..records.finding import system_for
 from ..records.splits import INFO_NAME, read_info
 from ..storage.files import File, Location
 from .description import FEATURES_NAME, Leaf, read_leaves

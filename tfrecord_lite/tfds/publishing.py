@@ -16,8 +16,8 @@ from typing import Any
 from ..codec.decode.columns import DEFAULT_ADVICE
 from ..errors import Message, SchemaError, TFRecordError, did_you_mean, option_hint, quoted
 from ..records.compression import compression_of
+from ..records.finding import resolve
 from ..records.names import require_all_shards
-from ..records.sources import resolve
 from ..records.splits import DEFAULT_TEMPLATE, INFO_NAME, read_json
 from ..schema.features import Feature
 from ..schema.schema import to_schema

@@ -27,7 +27,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..arguments import whole_number
 from ..order.epochs import Start
-from ..order.state import Loop, Place
+from ..order.state import EpochTracker, Loop
 from ..reading.collate import Collator, Record, Transform
 from ..reading.loader import Loader
 from ..reading.options import LoaderOptions
@@ -121,9 +121,8 @@ class TFRecordDataset(IterableDataset[Any]):
         if workers:
             reader.require_shareable()
         is_together = self._follows_distributed and world_size > 1
-        reader.prepare(
-            Start(), max(1, workers), partial(_count_together, reader) if is_together else None
-        )
+        counter = partial(_count_together, reader) if is_together else None
+        reader.prepare(Start(), max(1, workers), counter)
         if reader.records is None and steps_per_epoch is not None:
             reader.seen_counts = SharedIntegers(reader.seen_counts)
         # Workers that are running would not see an attribute change.
@@ -154,7 +153,7 @@ class TFRecordDataset(IterableDataset[Any]):
             True
         """
         self._prepare_pass()
-        self._loader._place.set_epoch(whole_number("epoch", epoch))
+        self._loader._tracker.set_epoch(whole_number("epoch", epoch))
         self._tell_workers(epoch)
 
     def __len__(self) -> int:
@@ -177,16 +176,14 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _here(self, loop: Loop) -> Iterator[Any]:
         """All that matters of how far the loop gets is whether it asks for a second batch."""
-        place, sampler = (
-            self._loader._place,
-            getattr(_dataloader_iterator(), "_index_sampler", None),
-        )
+        tracker = self._loader._tracker
+        sampler = getattr(_dataloader_iterator(), "_index_sampler", None)
         with closing(self._items(loop.start)) as items:
-            place.advance(loop)
+            tracker.advance(loop)
             yield from islice(items, getattr(sampler, "batch_size", 1))
-            place.advance(loop)
+            tracker.advance(loop)
             yield from items
-        place.end(loop)
+        tracker.end(loop)
 
     def _in_worker(self) -> Iterator[Any]:
         """The epoch is read only at the first item, since workers start before their loop does."""
@@ -196,7 +193,7 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _begin_loop(self) -> Loop:
         self._settle_rank()
-        loop = self._loader._place.begin()
+        loop = self._loader._tracker.begin()
         self._tell_workers(loop.start.epoch)
         return loop
 
@@ -219,12 +216,8 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _items(self, start: Start) -> Generator[Any]:
         reader, collator = self._reader, self._loader._collator
-        share = start, *own_worker(reader)
-        steps = (
-            _runs(reader, collator, *share)
-            if self._gives_records
-            else reader.steps(collator, *share)
-        )
+        make_steps = partial(_runs, reader) if self._gives_records else reader.steps
+        steps = make_steps(collator, start, *own_worker(reader))
         with closing(self._loader._reported(steps)) as reported:
             for size, batch in reported:
                 if self._gives_records:
@@ -233,9 +226,9 @@ class TFRecordDataset(IterableDataset[Any]):
                     yield to_tensors(batch)
 
 
-def _runs(reader: Reader, collator: Collator, *share: Any) -> Generator[Any]:
+def _runs(reader: Reader, collator: Collator, start: Start, *worker: int) -> Generator[Any]:
     """As `Reader.steps`, with whole runs in place of batches of one record."""
-    with closing(reader.batches(collator.decoder, *share)) as results:
+    with closing(reader.batches(collator.decoder, start, *worker)) as results:
         for runs in results:
             yield from [(len(run), run) for run in runs] if isinstance(runs, list) else [runs]
 
@@ -340,9 +333,9 @@ def _before_starting_process() -> None:
     for instance in list(_instances):
         instance.share()
     iterator: Any = _dataloader_iterator() if _instances else None
-    is_new = iterator is not None and not isinstance(iterator, _Reporting)
+    is_new = iterator is not None and not isinstance(iterator, _TrackedIterator)
     if is_new and _datasets_in(iterator._dataset):
-        iterator.__class__ = type(type(iterator).__name__, (_Reporting, type(iterator)), {})
+        iterator.__class__ = type(type(iterator).__name__, (_TrackedIterator, type(iterator)), {})
 
 
 if hasattr(os, "register_at_fork"):
@@ -366,28 +359,29 @@ def _datasets_in(dataset: object, depth: int = 4) -> list[TFRecordDataset]:
     return list(dict.fromkeys(each for item in items for each in _datasets_in(item, depth - 1)))
 
 
-class _Reporting(_BaseDataLoaderIter):
+class _TrackedIterator(_BaseDataLoaderIter):
     """Mixed into the iterator of a DataLoader with workers, to tell our datasets of its loops."""
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._loops: list[tuple[Place, Loop]] = []
+        self._loops: list[tuple[EpochTracker, Loop]] = []
         super()._reset(loader, first_iter)
 
     def _next_index(self) -> Any:
         """Only now have all persistent workers left the last loop, which must not see this one."""
         if not self._loops:
-            self._loops = [(d._loader._place, d._begin_loop()) for d in _datasets_in(self._dataset)]
+            datasets = _datasets_in(self._dataset)
+            self._loops = [(each._loader._tracker, each._begin_loop()) for each in datasets]
         return super()._next_index()  # type: ignore[no-untyped-call]
 
     def __next__(self) -> Any:
         try:
             batch = super().__next__()
         except StopIteration:
-            for place, loop in self._loops:
-                place.end(loop)
+            for tracker, loop in self._loops:
+                tracker.end(loop)
             raise
-        for place, loop in self._loops:
-            place.advance(loop)
+        for tracker, loop in self._loops:
+            tracker.advance(loop)
         return batch
 
 

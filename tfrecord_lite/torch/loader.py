@@ -66,7 +66,7 @@ class _EpochSampler(Sampler[None]):
         if not should_ignore_sampler_epoch():
             self._loader._settle_rank()
             # Lightning calls `iter` first and names the epoch afterwards.
-            self._loader._place.set_epoch(whole_number("epoch", epoch), reaches_waiting=True)
+            self._loader._tracker.set_epoch(whole_number("epoch", epoch), reaches_waiting=True)
 
 
 class TFRecordLoader(Loader, DataLoader[Any]):
@@ -207,7 +207,7 @@ class TFRecordLoader(Loader, DataLoader[Any]):
         """Work out again what was worked out for one rank, if a process group has started since."""
         if (world_size := self.dataset._settle_rank()) != self._world_size:
             self._world_size, self._persistent = world_size, None
-            if self._place.present.start is self._loaded[1]:
+            if self._tracker.present.start is self._loaded[1]:
                 self.load_state_dict(self._loaded[0])
 
     @property
@@ -218,7 +218,7 @@ class TFRecordLoader(Loader, DataLoader[Any]):
         if (transport := self._persistent) is None:
             arguments = {n: getattr(self, n) for n in _WORKER_ARGUMENTS if hasattr(self, n)}
             # A DataLoader draws its workers' seed from this, or else from the caller's generator.
-            seed = hash(next(self._reader.places(start))) % 2**63
+            seed = hash(next(self._reader.seeds(start))) % 2**63
             arguments["generator"] = self.generator or torch.Generator().manual_seed(seed)
             transport = Transport(self._reader, self._collator, self._user_collate_fn, arguments)
             self._persistent = transport if self.persistent_workers else None

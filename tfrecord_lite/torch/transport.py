@@ -73,7 +73,7 @@ class _Responder(Dataset[Any]):
         if replies is not None:
             replies.close()
 
-    def _read(self, *share: Any) -> Generator[Any]:
+    def _read(self, start: Start, worker: int, workers: int) -> Generator[Any]:
         """The items of each reply: as the user will get them, or in a worker as they are sent."""
         reader, packer = self._reader, Packer() if get_worker_info() else None
         # The user's functions may be slow, may make large arrays, and may keep what they are given.
@@ -82,9 +82,9 @@ class _Responder(Dataset[Any]):
         can_share = not calls_user_code and reader.settings.threads == 1
         # What a `collate_fn` returns may be anything, so torch sends it, by way of /dev/shm.
         send = list if self._collate_fn else packer.pack if packer else to_tensors
-        places = reader.places(*share)
+        seeds, batch_size = reader.seeds(start, worker, workers), reader.plan.division.batch_size
         try:
-            with closing(reader.batches(self._collator.decoder, *share)) as results:
+            with closing(reader.batches(self._collator.decoder, start, worker, workers)) as results:
                 while True:
                     with using_allocator(packer.allocate if packer and can_share else None):
                         runs = next(results, None)
@@ -93,9 +93,7 @@ class _Responder(Dataset[Any]):
                     if isinstance(runs, CorruptRecordError):
                         yield [runs]
                         continue
-                    items = map(
-                        self._item, slice_runs(runs, reader.plan.division.batch_size), places
-                    )
+                    items = map(self._item, slice_runs(runs, batch_size), seeds)
                     for some in ([item] for item in items) if calls_user_code else [list(items)]:
                         yield send(some)
         except TFRecordError as error:
@@ -104,11 +102,11 @@ class _Responder(Dataset[Any]):
                 raise
             yield [End(error)]
 
-    def _item(self, decoded: Decoded, place: tuple[int, ...]) -> tuple[int, Any]:
+    def _item(self, decoded: Decoded, seed: tuple[int, ...]) -> tuple[int, Any]:
         """A batch whose records were all skipped has size 0."""
-        batch = self._collator.batch(decoded, place) if len(decoded) else None
+        batch = self._collator.batch(decoded, seed) if len(decoded) else None
         if self._collate_fn and batch is not None:
-            with seeded((*place, 1)):  # Not the draws that the transforms have had.
+            with seeded((*seed, 1)):  # Not the draws that the transforms have had.
                 batch = _collated(self._collate_fn, batch)
         return len(decoded), batch
 
@@ -137,10 +135,8 @@ class Transport:
         collate_fn: Callable[[Any], Any] | None,
         arguments: dict[str, Any],
     ) -> None:
-        self._responder, self._request = (
-            _Responder(reader, collator, collate_fn),
-            Request(-1, Start()),
-        )
+        self._responder = _Responder(reader, collator, collate_fn)
+        self._request = Request(-1, Start())
         requests = map(copy, repeat(self._request))  # Each as it stands when it is sent.
         self._loader = DataLoader(
             self._responder, None, sampler=requests, collate_fn=_unchanged, **arguments
