@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -21,8 +22,8 @@ from ..records.names import (
     is_ignored_folder,
     is_in_ignored_folder,
     label_partitions,
+    require_all_shards,
     require_one_set_per_name,
-    shard_name,
     shard_templates,
 )
 from ..records.splits import parse_split
@@ -56,9 +57,8 @@ def is_record_slice(split: str | None) -> bool:
 
 def _open(source: Any, settings: Settings, scratch: str) -> tuple[Format, list[File]]:
     folders = _folders(source, settings, scratch)
-    if len(found := {_folder_format(each.path) for each in folders}) == 1 and (
-        format := found.pop()
-    ):
+    found = {_folder_format(each.path) for each in folders}
+    if len(found) == 1 and (format := found.pop()):
         if settings.split is not None:
             raise TFRecordError(
                 f"a folder of {format.name} has no split {settings.split!r}. Name the split's own "
@@ -109,23 +109,16 @@ def _folders(source: Any, settings: Settings, scratch: str) -> list[LocalFile]:
 
 def _shard_folders(name: str) -> list[str]:
     """The npy shards that `name@N` or their parent folder stands for. All must be there."""
-    if os.path.isdir(name):
-        inner = [SHARD.fullmatch(each) for each in os.listdir(name) if not each.startswith(".")]
-        if all(inner):
-            require_one_set_per_name(os.path.join(name, shard[0]) for shard in inner if shard)
-        sets = {
-            f"{shard['stem']}@{int(shard['count'])}{shard['suffix'] or ''}" if shard else ""
-            for shard in inner
-        }
-        name = os.path.join(name, sets.pop()) if len(sets) == 1 else ""
-    count, templates = (not os.path.exists(name) and shard_templates(name)) or (0, [])
-    for template in templates:
-        present = glob.glob(glob.escape(template).replace(SHARD_PLACE, f"-*-of-{count:05}"))
-        if any(os.path.isfile(os.path.join(folder, METADATA_NAME)) for folder in present):
-            folders = [shard_name(template, number, count) for number in range(count)]
-            if missing := next((folder for folder in folders if not os.path.isdir(folder)), None):
-                raise FileNotFoundError(errno.ENOENT, "This shard is missing", missing)
-            return folders
+    patterns = [os.path.join(glob.escape(name), "*")]
+    if not os.path.exists(name) and (sharded := shard_templates(name)):
+        numbers = f"-*-of-{sharded[0]:05}"
+        patterns = [glob.escape(each).replace(SHARD_PLACE, numbers) for each in sharded[1]]
+    for paths in map(sorted, map(glob.glob, patterns)):
+        sets = {s and s.group("stem", "count", "suffix") for s in map(SHARD.fullmatch, paths)}
+        if all(sets) and any(Path(path, METADATA_NAME).is_file() for path in paths):
+            require_one_set_per_name(paths)
+            require_all_shards(paths)
+            return paths if len(sets) == 1 else []
     return []
 
 
@@ -210,9 +203,7 @@ def _file_format(file: File) -> Format:
     format = format_by_suffix(file.base_name)
     if format is None:
         head = file.read(0, 64)
-        matches = (
-            each for each in FORMATS.values() if each.signature and re.match(each.signature, head)
-        )
+        matches = (f for f in FORMATS.values() if f.signature and re.match(f.signature, head))
         format = next(matches, TFRECORD)
     if format.why_unreadable:
         raise TFRecordError(format.why_unreadable, path=file.name)
@@ -229,8 +220,7 @@ def local_copy(file: File, scratch: str) -> LocalFile:
         while data := read_fully(stream, 1 << 20):
             copy.write(data)
     if metadata := file.beside(metadata_name(file.base_name)):
-        with open(os.path.join(folder, metadata_name(name)), "wb") as copy:
-            copy.write(metadata.read())
+        Path(folder, metadata_name(name)).write_bytes(metadata.read())
     local = LocalFile(path, os.path.getsize(path))
     local.name, local.partitions = file.name, file.partitions
     return local

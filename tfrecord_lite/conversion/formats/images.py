@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -199,7 +198,11 @@ def _classes_of_other_splits(folder: str) -> set[str]:
 def _read_folder(
     folder: str, names: list[str], labels: dict[str, int], wanted: list[str]
 ) -> Batches:
-    images = ((name, Path(folder, name).read_bytes()) for name in names)
+    def load(name: str) -> tuple[str, bytes]:
+        with open(os.path.join(folder, name), "rb") as file:
+            return name, file.read()
+
+    images = map(load, names)
     # Even a tiny image has a name and a label.
     for group in map(dict, in_groups(images, lambda item: len(item[1]) + 256, _BATCH_BYTES)):
         classes = list(map(_class_of, group))
