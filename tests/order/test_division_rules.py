@@ -13,7 +13,7 @@ from tfrecord_lite.order.division import (
     WorkerId,
     bundles,
     deal_files,
-    record_ranges,
+    ranges_between,
     stream_bounds,
     worker_groups,
 )
@@ -105,7 +105,7 @@ def test_record_ranges_are_a_slice_of_the_files_laid_end_to_end():
     counts, order = [3, 0, 1, 4, 0], [3, 1, 0, 2, 4]
     laid_out = [(file, record) for file in order for record in range(counts[file])]
     for start, end in product(range(9), repeat=2):
-        parts = record_ranges(order, counts, start, end)
+        parts = ranges_between(order, counts, start, end)
         found = [(file, n) for file, first, stop in parts for n in range(counts[file])[first:stop]]
         assert found == laid_out[start:end]
 

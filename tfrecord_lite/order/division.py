@@ -197,7 +197,7 @@ def stream_bounds(needs: list[int], available: int, is_spread: bool) -> list[int
     return [*(start + spare * group // len(needs) for group, start in starts), available]
 
 
-def record_ranges(order: list[int], counts: list[int], start: int, end: int) -> list[RecordRange]:
+def ranges_between(order: list[int], counts: list[int], start: int, end: int) -> list[RecordRange]:
     """The parts of files that make up positions `start` to `end` when laid out in this order."""
     found, position, total = [], 0, sum(counts)
     for file in order:

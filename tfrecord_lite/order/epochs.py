@@ -197,7 +197,7 @@ class EpochPlan:
             return share, StreamPlan(list(map(RecordRange, files)), number, 0, end, None)
         needs = [each.records for each in groups]
         bounds = division.stream_bounds(needs, sum(self.counts), self.seed is not None)
-        parts = division.record_ranges(files, self.counts, bounds[number], bounds[number + 1])
+        parts = division.ranges_between(files, self.counts, bounds[number], bounds[number + 1])
         return share, StreamPlan(parts, number, 0, end, bounds[number + 1] - bounds[number])
 
 

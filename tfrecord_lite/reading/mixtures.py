@@ -21,15 +21,6 @@ from ..schema.ragged import Ragged, Sparse
 from .collate import Collator, EmptyColumn, Trial, leaves, with_origin
 
 
-def mixed(
-    sources: list[Collator], places: Sequence[int], source_of_file: Array, **options: Any
-) -> Collator:
-    """One collator for sources that have their own. Errors name them by their `places`."""
-    _require_same_columns(sources, places)
-    decoder = _MixtureDecoder([each.decoder for each in sources], source_of_file)
-    return _MixtureCollator(decoder, sources, **options)
-
-
 class _MixtureDecoder(Decoder):
     """Gives two columns: the number of each record's source, and the record."""
 
@@ -73,10 +64,14 @@ class _MixtureDecoder(Decoder):
             yield self._decoders[source], (self._sources == source).nonzero()[0]
 
 
-class _MixtureCollator(Collator):
-    """Has each record transformed by the collator of its source."""
+class MixtureCollator(Collator):
+    """Has each record transformed by its source's collator. Errors name sources by `places`."""
 
-    def __init__(self, decoder: Decoder, sources: Sequence[Collator], **options: Any) -> None:
+    def __init__(
+        self, sources: list[Collator], places: Sequence[int], source_of_file: Array, **options: Any
+    ) -> None:
+        _require_same_columns(sources, places)
+        decoder = _MixtureDecoder([source.decoder for source in sources], source_of_file)
         super().__init__(decoder, **options)
         self._sources, self._makes_records = sources, True
 

@@ -16,7 +16,7 @@ from ..records.numbered import Concatenation, Records, concatenated
 from ..records.opening import open_records
 from ..storage.files import File
 from .collate import Collator, Transform, apply_transform, require_keys, sample_of, to_keys
-from .mixtures import mixed
+from .mixtures import MixtureCollator
 from .options import OnError, Settings
 from .reader import Reader
 
@@ -169,7 +169,8 @@ class OpenSource:
             return Collator(first.decoder, first.transform, transform, sample=tried, **options)
         assert isinstance(self.data, Concatenation)
         own = [Collator(p.decoder, p.transform, transform, sample=sampled(p)) for p in parts]
-        return mixed(own, self.numbers or range(len(parts)), self.data.part_of_file, **options)
+        places = self.numbers or range(len(parts))
+        return MixtureCollator(own, places, self.data.part_of_file, **options)
 
 
 def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenSource:

@@ -148,9 +148,8 @@ class ReadBuffer:
 
     def recover(self) -> bool:
         """Read on after a `failure`, if there is one and the stream can get past it."""
-        if not (
-            self.failure and isinstance(self._stream, _Decompressor) and self._stream.recover()
-        ):
+        stream = self._stream
+        if not (self.failure and isinstance(stream, _Decompressor) and stream.recover()):
             return False
         self.is_drained, self.failure = False, None
         return True

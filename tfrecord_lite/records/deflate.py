@@ -85,8 +85,8 @@ def inflate_past_damage(compression: str, raw: Readable) -> Pieces:
     while search.read(start, 1):
         member, position, problem = zlib.decompressobj(WINDOW_BITS[compression]), start, ""
         while not (member.eof or problem):
-            data = search.read(position, min(CHUNK_BYTES, _FIRST_INPUT_BYTES + position - start))
-            before = member.copy()
+            size = min(CHUNK_BYTES - position % CHUNK_BYTES, _FIRST_INPUT_BYTES + position - start)
+            data, before = search.read(position, size), member.copy()
             try:
                 output = member.decompress(data, MAX_OUTPUT_BYTES)
             except zlib.error as error:
@@ -142,17 +142,18 @@ class _MemberSearch:
 
     def __init__(self, raw: Readable, compression: str) -> None:
         self._raw, self._magic, self._bits = raw, _MAGIC[compression], WINDOW_BITS[compression]
-        # The stream from `_offset` on, which is as far back as any search may go.
-        self._kept, self._offset = bytearray(), 0
-        self._spent = 0
+        # The latest chunks by their numbers, as far back as any search may go.
+        self._chunks: dict[int, bytes] = {}
+        self._chunks_read = self._spent = 0
 
     def read(self, start: int, size: int) -> bytes:
-        if (missing := start + size - self._offset - len(self._kept)) > 0:
-            self._kept += read_fully(self._raw, missing)
-        if (stale := start - 2 * _HISTORY_BYTES - self._offset) > 0:
-            del self._kept[:stale]
-            self._offset += stale
-        return memoryview(self._kept)[start - self._offset :][:size].tobytes()
+        numbers = range(start // CHUNK_BYTES, (start + size - 1) // CHUNK_BYTES + 1)
+        while self._chunks_read < numbers.stop:
+            self._chunks[self._chunks_read] = read_fully(self._raw, CHUNK_BYTES)
+            self._chunks.pop(self._chunks_read - 2 * _HISTORY_BYTES // CHUNK_BYTES, None)
+            self._chunks_read += 1
+        skips = ((self._chunks[number], start - number * CHUNK_BYTES) for number in numbers)
+        return b"".join([chunk[max(0, skip) : skip + size] for chunk, skip in skips])
 
     def after_padding(self, position: int) -> int:
         """Tapes and block devices pad a file with zeros."""

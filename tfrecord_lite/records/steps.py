@@ -174,7 +174,11 @@ class _Steps(Records):
         errors = {}
         for row in np.flatnonzero(is_changed.any(axis=1)).tolist():
             key = keys[row_holding(columns, is_changed[row].argmax())].request.key
-            errors[row] = block.locate(_changed_error(key, steps[row]), row)
+            problem = (
+                f"the bytes of {quoted(key)} for step {steps[row]} are not those that were "
+                "indexed, so the file has been damaged or changed since."
+            )
+            errors[row] = block.locate(CorruptRecordError(problem, key=key), row)
             errors[row].kind, errors[row].size = "payload", int(block.payloads.lengths[row])
         return in_order(block, np.arange(len(block)), errors)
 
@@ -196,21 +200,16 @@ class _Steps(Records):
         stored = self._decoder.stored
         firsts, counts = self._first_cells[episodes, None], self._counts[episodes, None]
         repeated = sum(key.storage == "repeated" for key, _ in stored)
-        return [
-            firsts + n
-            if n < repeated
-            else firsts
-            + repeated
-            + (n - repeated) * counts
-            + self._within(episodes, steps, stored[n][1])
-            for n in self._wanted
-        ]
+        # An episode has one cell for each repeated key, and then one a step for each other key.
+        by_key = [firsts + n for n in self._wanted if n < repeated]
+        for n in self._wanted[len(by_key) :]:
+            within = self._within(episodes, steps, stored[n][1])
+            by_key.append(firsts + repeated + (n - repeated) * counts + within)
+        return by_key
 
     def _read_cells(self, numbers: Array, origins: Origins) -> tuple[Bytes, Spans, Array]:
         """Read each cell once. Returns a buffer, and each cell's span and whether it changed."""
-        distinct, firsts, places = np.unique(
-            numbers.ravel(), return_index=True, return_inverse=True
-        )
+        distinct, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
         cells, rows = self._cells[distinct], firsts // numbers.shape[1]
         files, lengths = origins.files[rows], cells["length"].astype(np.int64)
         stored = Spans(origins.offsets[rows] + HEADER_BYTES + cells["start"], lengths)
@@ -222,11 +221,3 @@ class _Steps(Records):
         is_changed[order] = checksums(buffer, spans[order]) != cells["crc"][order]
         places = places.reshape(numbers.shape)
         return buffer, spans[places], is_changed[places]
-
-
-def _changed_error(key: str, step: int) -> CorruptRecordError:
-    return CorruptRecordError(
-        f"the bytes of {quoted(key)} for step {step} are not those that were indexed, so the file "
-        "has been damaged or changed since.",
-        key=key,
-    )

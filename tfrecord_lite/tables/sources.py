@@ -18,11 +18,11 @@ from ..errors import SchemaError
 from ..inference.schemas import Names, declared_decoder, is_declared, to_names
 from ..reading.collate import Collator
 from ..reading.options import Settings
-from ..reading.sources import Part, open_source, require_repeatable
+from ..reading.sources import Part, open_source
 from ..records.blocks import Event, Origins
 from ..records.decoding import decode_events
 from ..records.frame_reader import Framing
-from ..records.numbered import Concatenation, Records
+from ..records.numbered import Records, concatenated
 from ..schema.dtypes import Array
 from ..schema.schema import Schema, to_schema
 from ..storage.files import File
@@ -71,8 +71,6 @@ def open_stored(
     """The call's `schema` and `names` have the last word over those of a `Dataset`."""
     opened = open_source(source, settings := replace(settings))
     if not (parts := opened.parts):
-        if settings.epochs not in (0, 1):
-            require_repeatable(opened.data, "a second epoch")  # type: ignore[arg-type]
         return StoredSource(opened.data, schema, names, origin=settings.origin)
     own = [None if part.decoder.is_inferred else part.decoder.schema for part in parts]
     # Where their schemas differ, only the stored values are common to them all.
@@ -86,8 +84,7 @@ def open_stored(
             for part in parts
         ]
         features = merged_schemas(declared or Schema(), schema or Schema())
-        data = Concatenation(records) if len(records) > 1 else records[0]
-        return StoredSource(data, features=features, parts=parts)
+        return StoredSource(concatenated(records), features=features, parts=parts)
     if schema is None and declared:
         schema = parts[0].with_schema(names).decoder.schema
     names = parts[0].keys if names is None else names
