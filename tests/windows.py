@@ -34,7 +34,7 @@ def main():
         "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b",
         "LANG": "C.UTF-8",
     }
-    variables.setdefault("TFRECORD_EXAMPLES", "15")
+    variables.setdefault("TFRECORD_EXAMPLES", "3")  # Files are slow to open under Wine.
     if not (FOLDER / "ready").exists():
         shutil.rmtree(FOLDER, ignore_errors=True)
         install_python(python)

@@ -105,6 +105,8 @@ def test_a_change_is_found_in_a_file_that_was_not_read_through(path, change, pad
 @changes
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle_buffer": 100}], ids=str)
 def test_reading_on_gives_old_records_and_then_an_error(path, change, options):
+    if change is replace and os.name == "nt":
+        pytest.skip("Windows cannot replace a file that is being read")
     path.write_bytes(content(OLD, 4000))
     batches = tfr.read_batches(path, SCHEMA, batch_size=100, epochs=2, on_error="skip", **options)
     seen = next(batches)["id"].tolist()
