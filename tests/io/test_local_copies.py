@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 from support import wire
-from support.http_server import serving
+from support.http_server import serving, wait_for_downloads
 from support.record_files import SCHEMA, ids, write_numbered
 
 import tfrecord_lite as tfr
@@ -117,6 +117,19 @@ def test_remote_files_above_the_cap_are_streamed_and_downloaded_once(server, tmp
     urls = serve(server)
     assert len(shuffled(urls, max_cache_bytes=100_000, cache_dir=tmp_path / "cache")) == 16_000
     assert server.sent < 1.1 * stored_bytes(server) and not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_short_epochs_above_the_cap_go_on_near_where_they_stopped(server, monkeypatch, shuffle):
+    monkeypatch.setattr("tfrecord_lite.order.division._BUNDLE_BYTES", 1)
+    urls, options = serve(server, files=48, records=10), {"max_cache_bytes": 0, "shuffle": shuffle}
+    loader = tfr.Loader(urls, SCHEMA, batch_size=10, steps_per_epoch=24, **options)
+    first = [number for batch in loader for number in batch["id"]]
+    wait_for_downloads()
+    server.settle()
+    server.traffic()
+    assert sorted(first + [number for batch in loader for number in batch["id"]]) == [*range(480)]
+    assert server.sent < (0.7 if shuffle else 0.55) * stored_bytes(server)
 
 
 def test_gzip_trailers_show_that_files_are_above_the_cap(tmp_path):

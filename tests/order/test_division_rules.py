@@ -76,7 +76,7 @@ def test_endless_streams_get_like_shares_of_the_bytes():
 def test_bundles_are_large_enough_to_mix():
     files, sizes = list(range(40)), [100 << 20] * 40
     assert list(map(len, bundles(files, sizes, is_shuffled=True))) == [16, 24]
-    assert list(map(len, bundles(files[:10], sizes, is_shuffled=False))) == [3, 3, 4]
+    assert list(map(len, bundles(files[:10], sizes, is_shuffled=False))) == [1] * 10
     assert list(bundles(files, [1000] * 40, is_shuffled=True)) == [files]
 
 

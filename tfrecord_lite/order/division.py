@@ -29,8 +29,8 @@ from ..schema.splits import ranges
 UNCOUNTED = 1 << 60
 # Workers share a stream until each stream has this many files to mix.
 _FILES_PER_STREAM = 4
-# A bundle has at least this many bytes, and if it is shuffled at least this many files.
-_BUNDLE_BYTES = 256 << 20
+# A shuffled bundle has at least this many files, and the bytes of a window.
+_BUNDLE_BYTES = 64 << 20
 _BUNDLE_FILES = 16
 
 
@@ -225,17 +225,20 @@ def deal_files(sizes: Sequence[int], streams: int) -> list[list[int]]:
     return list(map(sorted, dealt))
 
 
-def bundles(files: list[int], sizes: Sequence[int], is_shuffled: bool) -> Iterator[list[int]]:
+def bundles(
+    files: list[int], sizes: Sequence[int], is_shuffled: bool, shuffle_buffer: int | None = None
+) -> Iterator[list[int]]:
     """Cut a pass of an endless stream into *bundles*: runs of files that are mixed together.
 
     A reader that starts in the middle of the pass leaves out the bundles before that place, if it
     knows how many records they hold.
     """
-    least_files = _BUNDLE_FILES if is_shuffled else 1
+    least_files, least_bytes = (_BUNDLE_FILES, _BUNDLE_BYTES) if is_shuffled else (1, 0)
+    least_bytes *= 4 if shuffle_buffer else 1  # Such a window's bytes are not known.
     start, size, rest = 0, 0, sum(sizes[file] for file in files)
     for end, file in enumerate(files, 1):
         size, rest = size + sizes[file], rest - sizes[file]
-        if min(size, rest) >= _BUNDLE_BYTES and min(end - start, len(files) - end) >= least_files:
+        if min(size, rest) >= least_bytes and min(end - start, len(files) - end) >= least_files:
             yield files[start:end]
             start, size = end, 0
     yield files[start:]

@@ -9,6 +9,7 @@ only when their batches are used, since a block can hold tens of thousands of sm
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, partial
@@ -28,7 +29,7 @@ from ..records.blocks import BLOCK_RECORDS, Block, BlockCursor, BlockSizer, Even
 from ..records.decoding import decode_events, sizer_for
 from ..records.numbered import Records
 from ..records.opening import count_files, open_records, records_if_they_fit, stored_count
-from ..records.stream import stream, stream_shuffled
+from ..records.stream import downloading, stream, stream_shuffled
 from ..schema.dtypes import Array
 from ..storage.files import File
 from ..storage.parallel import ordered_map
@@ -237,17 +238,19 @@ class Reader:
         if len(share.group.members) > 1:  # The records of others are passed over without decoding.
             sizer.large_records = None
         if self.plan.steps_per_epoch is None:
-            events = self._stream(plan.ranges, sizer, start.epoch, plan.number)
+            events = self._stream(self.files, plan.ranges, sizer, start.epoch, plan.number)
         else:
             events = self._endless_stream(plan, sizer)
         return share, self._pick(events, plan, share, at_a_time)
 
-    def _stream(self, ranges: list[RecordRange], sizer: BlockSizer, *counters: int) -> Any:
+    def _stream(
+        self, files: Sequence[File], ranges: Iterable[RecordRange], sizer: BlockSizer, *keys: int
+    ) -> Generator[Event]:
         framing, window = self.settings.framing, self.settings.shuffle_buffer
         if self.plan.seed is None:
-            return stream(self.files, framing, sizer, ranges)
-        random = generator(self.plan.seed, Purpose.WINDOWS, *counters)
-        return stream_shuffled(self.files, framing, sizer, ranges, window, random)
+            return stream(files, framing, sizer, ranges)
+        random = generator(self.plan.seed, Purpose.WINDOWS, *keys)
+        return stream_shuffled(files, framing, sizer, ranges, window, random)
 
     def _pick(
         self, events: Generator[Event], plan: StreamPlan, share: Share, at_a_time: int
@@ -282,13 +285,18 @@ class Reader:
         files, skip, number = [each.file for each in plan.ranges], plan.first, 0
         seed, everything = self.plan.seed, list(range(len(self.files)))
         while True:
-            total, order = 0, file_order(files, seed, number)
-            for place, bundle in enumerate(bundles(order, self.plan.file_sizes, seed is not None)):
-                if not skip or (size := self._known_count(bundle)) > skip:
+            order, window = file_order(files, seed, number), self.settings.shuffle_buffer
+            ahead = deque(enumerate(bundles(order, self.plan.file_sizes, seed is not None, window)))
+            total = 0
+            while ahead and skip and (size := self._known_count(ahead[0][1])) <= skip:
+                total, skip, _ = total + size, skip - size, ahead.popleft()
+            wanted = [file for _, bundle in ahead for file in bundle]
+            with downloading(self.files, wanted, seed is not None, window) as sources:
+                for place, bundle in ahead:
                     counters = (number, plan.number, place) if place else (number, plan.number)
-                    events = self._stream(list(map(RecordRange, bundle)), sizer, *counters)
+                    events = self._stream(sources, map(RecordRange, bundle), sizer, *counters)
                     size = yield from self._counted(events, bundle, skip)
-                total, skip = total + size, max(0, skip - size)
+                    total, skip = total + size, max(0, skip - size)
             if total:
                 whole_passes, skip = divmod(skip, total)
                 number += 1 + whole_passes

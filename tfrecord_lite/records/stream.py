@@ -7,8 +7,8 @@ open files, which take *turns*, so that files sorted by class still mix.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -88,6 +88,18 @@ def stream_shuffled(
             if failure:
                 yield failure
                 return
+
+
+@contextmanager
+def downloading(
+    files: Sequence[File], order: list[int], shuffles: bool, window_records: int | None
+) -> Iterator[list[File]]:
+    """The files to give to several streams in a row, so that each is fetched during the last."""
+    width = min(len(order), _OPEN_FILES) if shuffles else 1
+    window = WINDOW_BYTES if shuffles and not window_records else 0
+    with read_ahead([files[number] for number in order], width, window, index_ends) as upcoming:
+        readers = dict(zip(order, upcoming, strict=True))
+        yield [readers.get(number, file) for number, file in enumerate(files)]
 
 
 def _in_turns(

@@ -98,7 +98,8 @@ def read_ahead(
         prepare: Called in the background for each remote file, with the last of its parts. It is
             for look-ups that the file remembers, such as `beside`. Its errors are ignored.
     """
-    if not any(file.access == "remote" for file in files):
+    # Those that have a download come from an outer call.
+    if not any(file.access == "remote" and not getattr(file, "download", None) for file in files):
         yield iter(files)
         return
     with closing(_Pass(open_files, needed_bytes, prepare)) as downloads:
