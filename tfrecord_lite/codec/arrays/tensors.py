@@ -16,7 +16,7 @@ from ...limits import MAX_DIMENSIONS, MAX_RECORD_BYTES, check_expansion
 from ...proto.tensor_pb2 import TensorProto
 from ...schema.dtypes import Array, DType, array_dtype, dtype_name, object_array
 from ...schema.features import TensorFeature
-from ..encode.values import exact_cast, given_bytes, is_masked, naming, to_even_array, to_flat
+from ..encode.values import exact_cast, given_bytes, naming, to_even_array, to_flat
 from ..wire.fields import NonCanonicalError
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from ..wire.varints import decode_runs
@@ -58,7 +58,7 @@ class TensorCodec(BlobCodec[TensorFeature]):
     def encode(self, value: Any) -> bytes:
         dtype, shape = self.feature.dtype, self.feature.shape
         if not isinstance(dtype, np.dtype):
-            array = value if is_masked(value) else to_even_array(value)
+            array = to_even_array(value)
             if dtype is not None and array.size and not isinstance(array.flat[0], bytes | str):
                 raise SchemaError(f"is a tensor of strings, not of {array.dtype}.")
             if dtype is not None:
@@ -147,12 +147,10 @@ def serialize_tensor(array: Any) -> bytes:
         array([b'a', b'bc'], dtype=object)
     """
     with naming("array"):
-        return _serialized(array if is_masked(array) else to_even_array(array))
+        return _serialized(to_even_array(array))
 
 
 def _serialized(array: Array) -> bytes:
-    if is_masked(array):
-        raise SchemaError("has masked values, which a tensor cannot store.")
     if array.dtype.name not in _NUMBERS:
         raise SchemaError(f"holds {array.dtype}, which a tensor cannot.")
     if array.nbytes > MAX_RECORD_BYTES:
@@ -191,13 +189,10 @@ def _as_declared(array: Array, feature: TensorFeature) -> Array:
         try:
             array = object_array([item.decode() for item in array.flat]).reshape(array.shape)
         except UnicodeDecodeError:
-            raise SchemaError(
-                "the tensor's strings are not UTF-8. Use the dtype 'string'."
-            ) from None
+            raise SchemaError("the tensor is not UTF-8. Use the dtype 'string'.") from None
     elif feature.dtype is not None and array_dtype(feature.dtype).name != array.dtype.name:
-        raise SchemaError(
-            f"the tensor's dtype is {dtype_name(dtype)}, not {dtype_name(feature.dtype)}."
-        )
+        found, wanted = dtype_name(dtype), dtype_name(feature.dtype)
+        raise SchemaError(f"the tensor's dtype is {found}, not {wanted}.")
     if not fits_shape(array.shape, feature.shape):
         raise SchemaError(
             f"the tensor's shape is {list(array.shape)}, not {list(feature.shape or ())}. A "

@@ -65,13 +65,10 @@ class FlatColumn:
         if len(bounds) == 2:
             yield self
             return
-        row_bounds = bounds if self.rows is None else self.rows.searchsorted(bounds)
-        list_bounds = (
-            row_bounds if self.step_counts is None else splits_of(self.step_counts)[row_bounds]
-        )
-        levels = np.column_stack(
-            [bounds, row_bounds, list_bounds, splits_of(self.counts)[list_bounds]]
-        )
+        # The same bounds, counted in the rows that have the key, in their lists and in values.
+        in_rows = bounds if self.rows is None else self.rows.searchsorted(bounds)
+        in_lists = in_rows if self.step_counts is None else splits_of(self.step_counts)[in_rows]
+        levels = np.column_stack([bounds, in_rows, in_lists, splits_of(self.counts)[in_lists]])
         for starts, ends in pairwise(levels.tolist()):
             _, rows, lists, values = map(slice, starts, ends)
             yield FlatColumn(
@@ -150,11 +147,8 @@ def _values_and_counts(column: Any) -> tuple[Any, Offsets] | None:
             for row in column:
                 refuse_typed_pair(row)
         return items, np.fromiter(map(len, column), np.int64, len(column))
-    if (
-        types == {np.ndarray}
-        and len({row.dtype for row in column}) == 1
-        and column[0].dtype != object
-    ):
+    dtypes = {row.dtype for row in column} if types == {np.ndarray} else ()
+    if len(dtypes) == 1 and column[0].dtype != object:
         sizes = np.array([row.size for row in column], np.int64)
         return np.concatenate(list(column), axis=None), sizes
     return None
@@ -228,13 +222,9 @@ def each_row(column: Any) -> list[Any]:
 
 def all_steps(column: Any) -> tuple[Any, Offsets]:
     """The steps of all records as one column, and the number of steps in each record."""
-    if (
-        type(column) is list
-        and len(column) == 1
-        and type(column[0]) is np.ndarray
-        and column[0].ndim
-    ):
-        return column[0], np.array([len(column[0])], np.int64)
+    lone = column[0] if type(column) is list and len(column) == 1 else None
+    if type(lone) is np.ndarray and lone.ndim:
+        return lone, np.array([len(lone)], np.int64)
     if isinstance(column, Sparse):
         column = sparse_to_ragged(column)
     if isinstance(column, Ragged):
@@ -258,7 +248,8 @@ def all_steps(column: Any) -> tuple[Any, Offsets]:
 
 def unpadded(column: Any, lengths: Any) -> Ragged:
     """The first `lengths[i]` steps of each row `i` of a padded array `[N, T, ...]`."""
-    padded, lengths = to_even_array(column), np.asarray(lengths)
+    padded = to_even_array(column.data if is_masked(column) else column)
+    lengths = np.asarray(lengths)
     fits = padded.ndim > 1 and lengths.shape == padded.shape[:1] and lengths.dtype.kind in "iu"
     if not fits or np.count_nonzero((lengths < 0) | (lengths > padded.shape[1])):
         raise SchemaError(f"has the shape {list(padded.shape)}, which its lengths do not fit.")

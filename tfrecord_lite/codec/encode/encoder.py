@@ -405,8 +405,7 @@ def _holds_steps(column: Any) -> bool:
     if not holds_objects(values):
         return _is_nested(values)
     # An empty array does not show whether it would have held steps.
-    rows = (row for row in values if type(row) is not np.ndarray or row.size)
-    return _is_steps(_first(rows))
+    return _is_steps(_first(row for row in values if type(row) is not np.ndarray or row.size))
 
 
 def _is_padded(column: Any) -> bool:

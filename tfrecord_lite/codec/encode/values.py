@@ -206,6 +206,8 @@ def to_array(value: Any) -> Array:
 
 def to_even_array(value: Any) -> Array:
     """Nested lists as an array. Strings stay objects, as dtype S drops trailing zero bytes."""
+    if is_masked(value):
+        raise SchemaError("has masked values, which an array cannot store.")
     try:
         array = np.asarray(value)
     except ValueError:
@@ -291,8 +293,6 @@ def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """The value as an array of this dtype. Floats may round; nothing else may change."""
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
-    if is_masked(value):
-        raise SchemaError("has masked values, which an array cannot store.")
     if (array := to_even_array(value)).dtype == dtype:
         return array
     if not isinstance(value, np.ndarray) and dtype.kind in "iu" and array.dtype.kind in "fO":
