@@ -33,6 +33,10 @@ class Described:
     def __init_subclass__(cls) -> None:
         parameters = inspect.signature(cls).parameters
         cls._defaults = {name: each.default for name, each in parameters.items()}
+        # A pickle from before an argument was added lacks it, and finds the default in the class.
+        for name, default in cls._defaults.items():
+            if default is not inspect.Parameter.empty:
+                setattr(cls, name, default)
 
     def _arguments(self) -> dict[str, Any]:
         """Plain values by parameter name. Those left at their defaults are omitted."""
@@ -63,10 +67,6 @@ class Described:
 
     def __hash__(self) -> int:
         return hash(repr(self))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from before an argument was added lacks it.
-        vars(self).update(self._defaults | state)
 
 
 def _plain(value: Any) -> Any:
@@ -514,4 +514,4 @@ class ImageFeature(BlobFeature):
         # Version 0.1 had no `format`, and stored "bilinear" where no `resample` was given.
         if "format" not in state and state.get("resample") == "bilinear":
             state = state | {"resample": None}
-        super().__setstate__(state)
+        vars(self).update(state)
