@@ -225,7 +225,7 @@ def test_a_misshapen_state_is_refused(paths, change):
 
 
 def draw(record):
-    return {"id": np.random.randint(2**40)}
+    return {"id": np.random.randint(2**40, dtype=np.int64)}
 
 
 def test_ranks_and_epochs_draw_their_own_numbers_and_a_resumed_run_the_same(paths):
