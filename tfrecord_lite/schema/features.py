@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import math
 import operator
@@ -37,6 +38,9 @@ class Described:
         for name, default in cls._defaults.items():
             if default is not inspect.Parameter.empty:
                 setattr(cls, name, default)
+        # Users change one argument with `dataclasses.replace`.
+        cls.__annotations__ = dict.fromkeys(parameters, Any)
+        dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
 
     def _arguments(self) -> dict[str, Any]:
         """Plain values by parameter name. Those left at their defaults are omitted."""
