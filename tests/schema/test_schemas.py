@@ -1,5 +1,6 @@
 """Features, casts, the forms of a Schema, and the containers for uneven rows."""
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Mapping
@@ -279,3 +280,11 @@ def test_dense_forms():
     assert tfr.Sparse([[1, 0]], [5], [2, 2]).to_dense(9).tolist() == [[9, 9], [5, 9]]
     with pytest.raises(tfr.SchemaError, match="not a value of dtype"):
         NESTED.to_dense(np.nan)
+
+
+def test_one_argument_can_be_replaced():
+    image = dataclasses.replace(tfr.ImageFeature("RGB", (4, 6), sequence=True), backend="opencv")
+    assert image == tfr.ImageFeature("RGB", (4, 6), sequence=True, backend="opencv")
+    rows = [tfr.RaggedFeature.UniformRowLength(2)]
+    ragged = dataclasses.replace(tfr.RaggedFeature("int64", partitions=rows), dtype="int32")
+    assert ragged == tfr.RaggedFeature("int32", partitions=rows)
