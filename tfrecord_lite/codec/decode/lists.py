@@ -1,8 +1,8 @@
 """From `Feature` messages to the values of their lists, and from those to a schema's dtype.
 
-`read_kinds` and `decode_lists` handle every canonical Feature. `decode_if_simple` is a fast path
-for *simple* Features: empty, or with one *run* (packed numbers or a single string) of less than
-about 16 KB. It makes records of many scalars a tenth faster.
+`read_kinds` and `decode_lists` handle every canonical Feature. The `decode_if_*` functions are fast
+paths for *simple* Features: empty, or with one *run* (packed numbers or a single string) of less
+than about 16 KB. They make records of many scalars, or of equal steps, a tenth faster.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ from ..wire.fields import (
     ITEM_TAG,
     LENGTH_DELIMITED,
     raise_if_noncanonical,
+    read_bodies,
     read_sole_field,
+    split_evenly,
     split_items,
 )
 from ..wire.spans import LOW_BYTES, Bytes, Offsets, Spans, join, read_rows, to_bytes
-from ..wire.varints import decode_runs
+from ..wire.varints import decode_runs, encode_varint
 
 # For a run below this size, each length in its header takes at most two bytes.
 _SIMPLE_RUN_BYTES = 16_000
@@ -113,6 +115,32 @@ def decode_if_simple(
     words = words_at(4).view("<u4").reshape(-1, 2) if longest <= 12 else None
     values, counts = _decode_numbers(buffer, kind, runs, int_dtype, words)
     return Lists(kinds, counts, values)
+
+
+def decode_if_uniform(
+    buffer: Bytes, kind: Kind, bodies: Spans, int_dtype: str = "int64"
+) -> tuple[Lists, Offsets] | None:
+    """Decode FeatureLists whose steps are all simple and of one size, or else return None.
+
+    Returns the steps and their number in each FeatureList. The header before a step's run,
+    `0A length kind length 0A length`, is the same in all of them.
+    """
+    if not np.count_nonzero(bodies.lengths):
+        return None
+    first = bodies.starts[bodies.lengths.argmax()]
+    length, headers = int(read_bodies(buffer, first[None]).lengths[0]), _simple_headers(kind)
+    simple = int(headers[length]).to_bytes(8, "little") if length < len(headers) else b"\0"
+    if not 2 < (header_size := simple[-1]) < _NO_SUCH_LENGTH:
+        return None
+    header = bytes([ITEM_TAG]) + encode_varint(length) + simple[:header_size]
+    if not (found := split_evenly(buffer, bodies, header, length - header_size)):
+        return None
+    runs, step_counts = found
+    kinds = np.full(len(runs), kind, np.uint8)
+    if kind == Kind.BYTES:
+        return Lists(kinds, np.ones(len(runs), np.int64), runs), step_counts
+    values, counts = _decode_numbers(buffer, kind, runs, int_dtype)
+    return Lists(kinds, counts, values), step_counts
 
 
 def _decode_numbers(

@@ -17,7 +17,14 @@ from ...schema.dtypes import KIND_NAMES, Kind
 from ...schema.splits import row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical, split_items
 from ..wire.spans import Bytes, Offsets, Spans
-from .lists import Lists, decode_if_simple, decode_lists, read_kinds, rows_holding
+from .lists import (
+    Lists,
+    decode_if_simple,
+    decode_if_uniform,
+    decode_lists,
+    read_kinds,
+    rows_holding,
+)
 from .scan import Entries, KeyIndex, find_maps, have_same_layout, key_names, scan, scan_in_slices
 
 ABSENT_LENGTH = -1
@@ -130,9 +137,10 @@ class FeatureTable:
     def steps(self, request: KeyRequest) -> Steps:
         """One list per step."""
         cells = self.cells(request)
-        features, counts = split_items(
-            self.buffer, Spans(cells.starts, np.maximum(cells.lengths, 0))
-        )
+        bodies = Spans(cells.starts, np.maximum(cells.lengths, 0))
+        if uniform := decode_if_uniform(self.buffer, request.kind, bodies, request.int_dtype):
+            return Steps(*uniform, cells.lengths == ABSENT_LENGTH)
+        features, counts = split_items(self.buffer, bodies)
         with rows_holding(counts):
             return Steps(self._decode([request], features), counts, cells.lengths == ABSENT_LENGTH)
 
@@ -163,8 +171,10 @@ class FeatureTable:
         """The value of each wanted key in each record, as `Spans` of shape `[keys, records]`."""
         key_count, index = len(self._requested.rows[has_steps]), self._requested.indexes[has_steps]
         is_complete = self._requested.is_complete
-        # One more row takes the entries whose keys are not wanted.
-        shape = (key_count + 1, size)
+        # One more row takes the entries whose keys are not wanted. Rows that lay a multiple of
+        # 4 KiB apart, as batch sizes would have them, would evict each other from the CPU cache.
+        stride = size | 8 if size > 64 else size
+        shape = (key_count + 1, stride)
         cells = Spans(np.zeros(shape, np.int64), np.full(shape, ABSENT_LENGTH))
         for first, entries in slices:
             keys, values, counts = entries.keys, entries.values, entries.counts
@@ -180,12 +190,12 @@ class FeatureTable:
                 entry = int(cell_ids.argmax())
                 (key,) = key_names(self.buffer, keys[entry : entry + 1])
                 raise SchemaError(f"the key {quoted(key)} is new.", record=records[entry], key=key)
-            cell_ids *= size
+            cell_ids *= stride
             cell_ids += records
             # If a record repeats a key, the last assignment wins. Protobuf also keeps the last.
             cells.starts.reshape(-1)[cell_ids] = values.starts
             cells.lengths.reshape(-1)[cell_ids] = values.lengths
-        return cells
+        return cells[:, :size]
 
     def _decode_group(self, group: list[KeyRequest]) -> None:
         rows = [self._requested.rows[False][request.key] for request in group]

@@ -22,7 +22,7 @@ import numpy as np
 
 from ...schema.dtypes import Array
 from ...schema.splits import lengths_of, ranges, splits_of
-from .spans import Bytes, Offsets, Spans, all_below_128
+from .spans import LOW_BYTES, Bytes, Offsets, Spans, all_below_128, read_rows
 
 # A tag is `field number << 3 | wire type`.
 LENGTH_DELIMITED = 2
@@ -130,7 +130,7 @@ def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
         return firsts, present.astype(np.int64)
     if (length := firsts.shared_length()) is not None and buffer[filled.starts[0]] == ITEM_TAG:
         header = buffer[filled.starts[0] : firsts.starts[0]].tobytes()
-        if even := _split_evenly(buffer, bodies, header, length):
+        if even := split_evenly(buffer, bodies, header, length):
             return even
     positions, counts = find_items(buffer, bodies)
     return read_items(buffer, positions), counts
@@ -143,21 +143,26 @@ def read_items(buffer: Bytes, positions: Offsets) -> Spans:
     return items
 
 
-def _split_evenly(
+def split_evenly(
     buffer: Bytes, bodies: Spans, header: bytes, length: int
 ) -> tuple[Spans, Offsets] | None:
-    """As `split_items` if all items consist of this header and `length` more bytes, or else None.
+    """Split bodies whose items all consist of this header and `length` more bytes.
 
-    Without this function, reading long lists of equal steps takes about 1.6 times as long.
+    Returns what follows each header and the number of items in each body, or None if the bodies
+    are not of that form. A header has at most 16 bytes.
     """
     stride = len(header) + length
     counts, rest = np.divmod(bodies.lengths, stride)
     if np.count_nonzero(rest):
         return None
+    wanted = np.frombuffer(header.ljust(16, b"\0"), "<u8")
+    masks = LOW_BYTES.take([len(header), len(header) - 8], mode="clip")
 
     def all_have_header(positions: Offsets) -> bool:
-        return all(
-            (buffer[place:].take(positions) == byte).all() for place, byte in enumerate(header)
+        words = read_rows(buffer, positions, 16).view("<u8").T
+        return not any(
+            np.count_nonzero(words[place] & masks[place] != wanted[place])
+            for place in masks.nonzero()[0]
         )
 
     # Checking only each body's last item is cheap, and rejects most bodies of another form.
