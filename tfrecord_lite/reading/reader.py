@@ -136,7 +136,7 @@ class Reader:
         finish: Callable[[Any], Any] | None = None,
     ) -> Generator[Any]:
         """The `blocks`, decoded. Where it can, a block ends where a batch does."""
-        sizer = sizer_for(decoder, batch_size)
+        sizer = sizer_for(decoder, batch_size, threads=self.settings.threads)
         with closing(self.blocks(sizer)) as events:
             yield from decoded_blocks(events, decoder, self.settings, sizer, finish)
 

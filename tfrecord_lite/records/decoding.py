@@ -36,12 +36,21 @@ ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP = "origin:path", "origin:record", "origi
 
 
 def sizer_for(
-    decoder: BlockDecoder[Any], batch_size: int = 1, max_records: int | None = None
+    decoder: BlockDecoder[Any],
+    batch_size: int = 1,
+    max_records: int | None = None,
+    threads: int = 1,
 ) -> BlockSizer:
     """A sizer for one pass of this decoder. Give it to the fetch step and to `decode_events`."""
-    records = min(decoder.block_records, max_records or decoder.block_records)
-    target_bytes = decoder.block_bytes or BLOCK_BYTES
+    records = decoder.block_records * _block_scale(threads)
+    records = min(records, max_records or records)
+    target_bytes = decoder.block_bytes or BLOCK_BYTES * _block_scale(threads)
     return BlockSizer(batch_size, records, target_bytes, decoder.for_large_records(), decoder.wants)
+
+
+def _block_scale(threads: int) -> int:
+    """Threads take turns at the interpreter between NumPy calls, so longer calls gain a sixth."""
+    return 2 if threads > 1 else 1
 
 
 def decode_events(
@@ -80,7 +89,8 @@ def decode_events(
                 if not isinstance(result, TFRecordError):
                     block, decoded, finished = result
                     if isinstance(decoded, Decoded):  # Small ints grow eightfold when decoded.
-                        sizer.max_records = min(max_records, decoded.records_per_block())
+                        fitting = decoded.records_per_block() * _block_scale(threads)
+                        sizer.max_records = min(max_records, fitting)
                     yield block, finished
                 elif framing.recovers and isinstance(result, CorruptRecordError):
                     yield result
