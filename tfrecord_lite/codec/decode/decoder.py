@@ -45,7 +45,7 @@ COLUMN_TYPES: dict[type, type[Column[Any]]] = {
 _BLOCK_OUTPUT_BYTES = 16 << 20
 _BLOCK_CELLS = 1 << 18
 # What a string counts for. Making `bytes` slows down once those of a block outgrow the CPU cache.
-_OBJECT_BYTES = 128
+_OBJECT_BYTES = 32
 
 
 class BlockDecoder(Generic[_Output]):
