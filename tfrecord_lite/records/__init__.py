@@ -1,1 +1,1 @@
-"""The records of files, from start to end or by number. Nothing here decodes a payload."""
+"""The records of files, from start to end or by number, and the loop that decodes them."""

@@ -1,4 +1,4 @@
-"""`ordered_map`, the one way in which the package runs things at once.
+"""`ordered_map`, by which the package runs things at once. Only torch's workers do without it.
 
 It has threads of its own because a `ThreadPoolExecutor` gives no results in a forked process, and
 because Python waits for one at exit, however long a server takes to answer.
