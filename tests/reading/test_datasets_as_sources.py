@@ -13,7 +13,7 @@ def dataset(tmp_path):
 
 
 def doubled(record):
-    return {"id": 2 * record["id"], "name": record["name"]}
+    return {"id": record["id"] + record["id"], "name": record["name"]}
 
 
 def test_every_reader_gives_the_records_of_a_subset(dataset):
