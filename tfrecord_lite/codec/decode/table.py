@@ -171,9 +171,10 @@ class FeatureTable:
         """The value of each wanted key in each record, as `Spans` of shape `[keys, records]`."""
         key_count, index = len(self._requested.rows[has_steps]), self._requested.indexes[has_steps]
         is_complete = self._requested.is_complete
-        # One more row takes the entries whose keys are not wanted. Rows that lay a multiple of
-        # 4 KiB apart, as batch sizes would have them, would evict each other from the CPU cache.
+        # Rows that lie a multiple of 4 KiB apart evict each other from the CPU cache, and blocks of
+        # whole batches often have such a size. Setting bit 3 pads those rows by one cache line.
         stride = size | 8 if size > 64 else size
+        # One more row takes the entries whose keys are not wanted.
         shape = (key_count + 1, stride)
         cells = Spans(np.zeros(shape, np.int64), np.full(shape, ABSENT_LENGTH))
         for first, entries in slices:
