@@ -9,7 +9,8 @@ from __future__ import annotations
 import importlib
 import sys
 import warnings
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
@@ -184,6 +185,28 @@ def placed(
     moved = type(error)(error.args[0], path=path, record=record, offset=offset, key=error.key)
     moved.__cause__ = error.__cause__
     return moved
+
+
+@contextmanager
+def renumbering(to_record: Callable[[int], int]) -> Iterator[None]:
+    """Change an error's `record`, for a caller that passed on only some of its records."""
+    try:
+        yield
+    except TFRecordError as error:
+        if error.record is not None:
+            error.record = int(to_record(error.record))
+        raise
+
+
+def error_about(key: str, problem: str, record: int | None = None) -> SchemaError:
+    """The error for a key's values. The `problem` is the rest of a sentence: "has 3 values."."""
+    return SchemaError(f"{quoted(key)} " + problem, record=record, key=key)
+
+
+def no_such_key(problem: str, key: str, known: Collection[str]) -> SchemaError:
+    """`the schema has no key 'lable'. It has 'id' and 'label'. Did you mean 'label'?`"""
+    choices = f"It has {listing(known) or 'none'}.{did_you_mean(key, known)}"
+    return SchemaError(f"{problem} {quoted(key)}. {choices}", key=key)
 
 
 def warn(message: str) -> None:

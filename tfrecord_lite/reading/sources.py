@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from ..codec.decode.decoder import Decoded, Decoder, concatenate, is_message_class
-from ..errors import SchemaError, did_you_mean, listing, quoted
+from ..errors import no_such_key
 from ..inference.schemas import decoder_for, is_declared, to_names
 from ..records.finding import Source
 from ..records.frame_reader import Framing, OnDamage
@@ -86,11 +86,7 @@ def _keeping(keys: list[str], transform: Transform, record: Any) -> dict[str, An
 def _require_all(keys: Sequence[str], names: list[str], owner: str) -> None:
     for key in keys:
         if key not in names:
-            raise SchemaError(
-                f"{owner} has no key {quoted(key)}. It has {listing(names) or 'none'}."
-                f"{did_you_mean(key, names)}",
-                key=key,
-            )
+            raise no_such_key(f"{owner} has no key", key, names)
 
 
 def open_part(
