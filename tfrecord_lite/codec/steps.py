@@ -20,8 +20,8 @@ from crc32c import crc32c
 from ..errors import SchemaError, did_you_mean, listing, plural, quoted
 from ..schema import features
 from ..schema.dtypes import Array, Kind
+from ..schema.ragged import ranges, row_ids, splits_of
 from ..schema.schema import Schema
-from ..schema.splits import ranges, row_ids, splits_of
 from .decode.columns import (
     BlobColumn,
     Column,

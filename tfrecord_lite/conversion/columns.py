@@ -22,9 +22,8 @@ from ..inference.values import Detail, ValueStats
 from ..limits import check_expansion
 from ..schema.dtypes import Array, object_array
 from ..schema.features import Feature, FixedLenFeature, ImageFeature, RaggedFeature
-from ..schema.ragged import Ragged, unchecked_ragged
+from ..schema.ragged import Ragged, splits_of, unchecked_ragged
 from ..schema.schema import Schema
-from ..schema.splits import splits_of
 from ..tables import ColumnBatch, ColumnMetadata, Metadata, Presence, image_feature
 
 

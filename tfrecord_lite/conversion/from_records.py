@@ -39,7 +39,7 @@ from ..records.frame_reader import WHOLE_FILE, ByteRange, map_file
 from ..records.numbered import Records
 from ..records.stream import stream
 from ..schema.dtypes import Array
-from ..schema.splits import row_holding, splits_of
+from ..schema.ragged import row_holding, splits_of
 from ..storage.files import File
 from ..storage.local import LocalFile
 from ..tables.sources import StoredSource

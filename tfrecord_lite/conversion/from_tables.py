@@ -34,9 +34,8 @@ from ..records.frame_reader import Framing
 from ..records.splits import record_ranges
 from ..schema.dtypes import Array
 from ..schema.features import BlobFeature, FixedLenFeature, ImageFeature, RaggedFeature
-from ..schema.ragged import Ragged
+from ..schema.ragged import Ragged, lengths_of, row_holding
 from ..schema.schema import Schema
-from ..schema.splits import lengths_of, row_holding
 from ..storage.local import LocalFile
 from ..tables import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
 from ..tables.sources import StoredSource

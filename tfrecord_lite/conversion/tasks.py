@@ -26,7 +26,7 @@ import numpy as np
 from ..errors import CorruptRecordError
 from ..progress import Progress
 from ..schema.dtypes import Array
-from ..schema.splits import splits_of
+from ..schema.ragged import splits_of
 from ..storage.folders import RemoteFolder
 from ..storage.parallel import ordered_map
 from ..tables import TableDecoder

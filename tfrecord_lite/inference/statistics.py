@@ -38,8 +38,8 @@ from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP, decode_e
 from ..records.frame_reader import Framing
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.features import Feature, FixedLenFeature, RaggedFeature
+from ..schema.ragged import row_ids
 from ..schema.schema import Schema
-from ..schema.splits import row_ids
 from .values import Detail, ValueStats, values_by_key
 
 # A stored key, and whether it is that of a feature list.

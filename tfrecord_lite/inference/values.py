@@ -18,7 +18,7 @@ from ..codec.decode.schemaless import DecodedMap
 from ..codec.wire.spans import Bytes, Offsets, Spans, each_bytes, join, to_bytes
 from ..errors import TFRecordError
 from ..schema.dtypes import Array, Kind
-from ..schema.splits import splits_of
+from ..schema.ragged import splits_of
 
 # Identifying a value can mean parsing it, so only this many are identified for each key.
 _CONTENT_SAMPLES = 64

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..schema.dtypes import Array
-from ..schema.splits import ranges
+from ..schema.ragged import ranges
 
 # Stands in for a number of records that nobody has had to count.
 UNCOUNTED = 1 << 60

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..schema.dtypes import Array
-from ..schema.splits import ranges, row_ids, splits_of
+from ..schema.ragged import ranges, row_ids, splits_of
 from . import division
 from .division import UNCOUNTED, Group, RecordRange, Schedule, Share, WorkerId
 from .shuffling import (

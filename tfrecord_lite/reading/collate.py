@@ -30,8 +30,7 @@ from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..schema.dtypes import Array, object_array
 from ..schema.features import BlobFeature
-from ..schema.ragged import Ragged, Sparse
-from ..schema.splits import row_ids
+from ..schema.ragged import Ragged, Sparse, row_ids
 
 Transform: TypeAlias = Callable[[Any], Any]
 Layout: TypeAlias = Callable[[list[Any]], Any]

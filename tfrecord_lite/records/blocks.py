@@ -20,7 +20,7 @@ from ..codec.decode.large import LargeRecordDecoder
 from ..codec.wire.frames import FRAMING_BYTES
 from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
 from ..errors import TFRecordError, placed
-from ..schema.splits import splits_of
+from ..schema.ragged import splits_of
 from ..storage.files import File
 
 BLOCK_BYTES = 8 << 20

@@ -27,7 +27,7 @@ from ..codec.wire.spans import Bytes, Spans, copy_spans, new_buffer, pack
 from ..codec.wire.varints import encode_runs
 from ..errors import CorruptRecordError, SchemaError, TFRecordError
 from ..schema.dtypes import Array, object_array
-from ..schema.splits import splits_of
+from ..schema.ragged import splits_of
 from ..storage.parallel import ordered_map
 from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, join_small_blocks
 from .frame_reader import Framing

@@ -22,7 +22,7 @@ from ..codec.wire.spans import Spans, windows
 from ..errors import CorruptRecordError, printable
 from ..order.shuffling import number_dtype
 from ..schema.dtypes import Array
-from ..schema.splits import row_holding, splits_of
+from ..schema.ragged import row_holding, splits_of
 from ..storage.fetching import read_spans
 from ..storage.files import File, RecordSlice
 from ..storage.parallel import ordered_map

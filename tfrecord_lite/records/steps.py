@@ -34,7 +34,7 @@ from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, quoted
 from ..progress import SILENT_SECONDS, Progress
 from ..schema.dtypes import Array
-from ..schema.splits import row_holding, splits_of
+from ..schema.ragged import row_holding, splits_of
 from ..storage.fetching import read_spans
 from ..storage.parallel import ordered_map
 from .blocks import Block, BlockSizer, Event, Origins, in_order

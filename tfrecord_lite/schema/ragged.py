@@ -1,7 +1,10 @@
-"""The containers for rows of uneven length: `Ragged`, `Sparse` and `StepList`.
+"""Rows of uneven length: `Ragged`, `Sparse`, `StepList`, and arithmetic on row splits.
 
-The first two hold NumPy arrays, and the PyTorch adapter subclasses them to hold tensors. Users'
-pickles name this module and their attributes, so neither may be renamed.
+The splits `[0, 2, 2, 5]` describe rows of 2, 0 and 3 values. The functions validate nothing:
+lengths must not be negative, and splits must be sorted and start at 0.
+
+`Ragged` and `Sparse` hold NumPy arrays, and the PyTorch adapter subclasses them to hold tensors.
+Users' pickles name this module and their attributes, so neither may be renamed.
 """
 
 from __future__ import annotations
@@ -17,7 +20,34 @@ import numpy as np
 from ..arguments import whole_number
 from ..errors import SchemaError, plural
 from .dtypes import Array, to_default
-from .splits import lengths_of, ranges, splits_of
+
+
+def splits_of(lengths: Array) -> Array:
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=splits[1:])
+    return splits
+
+
+def lengths_of(splits: Array) -> Array:
+    return splits[1:] - splits[:-1]
+
+
+def row_holding(splits: Array, position: int | Array) -> Array:
+    """The row that the value at `position` belongs to."""
+    return np.searchsorted(splits, position, side="right") - 1  # type: ignore[return-value]
+
+
+def row_ids(lengths: Array) -> Array:
+    """The row of each value: lengths `[2, 0, 3]` give `[0, 0, 2, 2, 2]`."""
+    return np.arange(len(lengths)).repeat(lengths)
+
+
+def ranges(starts: Array | int, lengths: Array) -> Array:
+    """The ranges laid end to end: starts `[7, 3]` and lengths `[2, 3]` give `[7, 8, 3, 4, 5]`."""
+    splits = splits_of(lengths)
+    positions = (starts - splits[:-1]).repeat(lengths)
+    positions += np.arange(splits[-1])
+    return positions
 
 
 class Ragged:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 import numpy as np
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, new_buffer
-from ..schema.splits import lengths_of, splits_of
+from ..schema.ragged import lengths_of, splits_of
 from .files import File
 from .local import LocalFile
 from .parallel import REQUESTS, ordered_map

@@ -13,7 +13,7 @@ from ..codec.wire.spans import Bytes, Offsets, Spans, join
 from ..errors import printable
 from ..records.deflate import WINDOW_BITS
 from ..records.index import INDEX_SUFFIX, format_lines
-from ..schema.splits import lengths_of, row_holding, splits_of
+from ..schema.ragged import lengths_of, row_holding, splits_of
 from ..storage.folders import NotRestoredError
 from ..storage.staging import PartialFile, send_all
 from .targets import Target

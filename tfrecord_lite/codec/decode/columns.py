@@ -18,8 +18,15 @@ from ...errors import SchemaError, plural, quoted
 from ...limits import check_expansion
 from ...schema import features
 from ...schema.dtypes import Array, DType, Kind, array_dtype, dtype_name, kind_of, zero_of
-from ...schema.ragged import Ragged, Sparse, unchecked_ragged
-from ...schema.splits import lengths_of, ranges, row_ids, splits_of
+from ...schema.ragged import (
+    Ragged,
+    Sparse,
+    lengths_of,
+    ranges,
+    row_ids,
+    splits_of,
+    unchecked_ragged,
+)
 from ..arrays import BlobCodec, Shapes, codec_for
 from ..wire.spans import Offsets, Spans
 from .lists import Lists, cast, rows_holding

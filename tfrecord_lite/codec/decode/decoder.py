@@ -17,9 +17,8 @@ import numpy as np
 from ...errors import SchemaError, TFRecordError, quoted
 from ...schema import features
 from ...schema.dtypes import Array, object_array
-from ...schema.ragged import Ragged, unchecked_ragged
+from ...schema.ragged import Ragged, splits_of, unchecked_ragged
 from ...schema.schema import Schema
-from ...schema.splits import splits_of
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from . import columns
 from .columns import LENGTH_SUFFIX, BlobColumn, Column, Values, copy_values, narrow_splits

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...errors import SchemaError, TFRecordError, placed, quoted
 from ...schema.dtypes import Array, DType, Kind, object_array, out_of_range
-from ...schema.splits import row_holding, splits_of
+from ...schema.ragged import row_holding, splits_of
 from ..wire.fields import (
     BYTES_LIST_TAG,
     FLOAT_LIST_TAG,

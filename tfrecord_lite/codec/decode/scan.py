@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...schema.dtypes import Array
-from ...schema.splits import splits_of
+from ...schema.ragged import splits_of
 from ..wire.fields import (
     CONTEXT_TAG,
     FEATURE_LISTS_TAG,

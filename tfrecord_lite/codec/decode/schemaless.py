@@ -15,8 +15,7 @@ import numpy as np
 
 from ...errors import SchemaError, quoted
 from ...schema.dtypes import KIND_NAMES, Array, Kind, object_array
-from ...schema.ragged import StepList
-from ...schema.splits import row_ids, splits_of
+from ...schema.ragged import StepList, row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical, split_items
 from ..wire.spans import Bytes, Offsets, Spans, each_bytes, to_bytes
 from .decoder import BlockDecoder, Decoded

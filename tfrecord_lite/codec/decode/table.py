@@ -14,7 +14,7 @@ import numpy as np
 
 from ...errors import SchemaError, did_you_mean, listing, quoted
 from ...schema.dtypes import KIND_NAMES, Kind
-from ...schema.splits import row_ids, splits_of
+from ...schema.ragged import row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical, split_items
 from ..wire.spans import Bytes, Offsets, Spans
 from .lists import (

@@ -15,7 +15,7 @@ import numpy as np
 from ...errors import SchemaError
 from ...limits import MAX_RECORD_BYTES
 from ...schema.dtypes import Kind
-from ...schema.splits import lengths_of, splits_of
+from ...schema.ragged import lengths_of, splits_of
 from ..wire import fields
 from ..wire.fields import ITEM_TAG
 from ..wire.frames import FRAMING_BYTES, frame_all

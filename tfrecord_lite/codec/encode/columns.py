@@ -16,8 +16,7 @@ import numpy as np
 
 from ...errors import SchemaError
 from ...schema.dtypes import Array, DType, Kind
-from ...schema.ragged import Ragged, Sparse, unchecked_ragged
-from ...schema.splits import lengths_of, row_holding, splits_of
+from ...schema.ragged import Ragged, Sparse, lengths_of, row_holding, splits_of, unchecked_ragged
 from ..wire.spans import Offsets
 from .values import (
     FLOAT_TYPES,

@@ -11,8 +11,7 @@ import numpy as np
 from ...errors import SchemaError, import_extra, quoted
 from ...limits import check_expansion
 from ...schema.dtypes import object_array
-from ...schema.ragged import Sparse, unchecked_ragged
-from ...schema.splits import splits_of
+from ...schema.ragged import Sparse, splits_of, unchecked_ragged
 from .columns import WithNulls
 from .values import naming, to_array
 

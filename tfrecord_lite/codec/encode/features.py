@@ -19,8 +19,7 @@ import numpy as np
 from ...errors import SchemaError, plural
 from ...schema import features
 from ...schema.dtypes import Array, Kind, kind_of
-from ...schema.ragged import Ragged, Sparse
-from ...schema.splits import lengths_of, ranges, splits_of
+from ...schema.ragged import Ragged, Sparse, lengths_of, ranges, splits_of
 from ..arrays import BlobCodec, codec_for
 from ..decode.lists import rows_holding
 from ..wire.spans import Offsets

@@ -21,7 +21,7 @@ import numpy as np
 
 from ...proto import Int64List
 from ...schema.dtypes import Array, DType, Kind, kind_of
-from ...schema.splits import splits_of
+from ...schema.ragged import splits_of
 from ..wire.fields import CONTEXT_TAG, FEATURE_LISTS_TAG, ITEM_TAG, VALUE_TAG
 from ..wire.varints import encode_varint
 from .batch import encode_steps, field_header, key_field, list_tag, require_record_size

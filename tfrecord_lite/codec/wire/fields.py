@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.dtypes import Array
-from ...schema.splits import lengths_of, ranges, splits_of
+from ...schema.ragged import lengths_of, ranges, splits_of
 from .spans import LOW_BYTES, Bytes, Offsets, Spans, all_below_128, read_rows
 
 # A tag is `field number << 3 | wire type`.

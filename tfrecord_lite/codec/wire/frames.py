@@ -18,7 +18,7 @@ import numpy as np
 from crc32c import crc32c
 
 from ...schema.dtypes import Array
-from ...schema.splits import splits_of
+from ...schema.ragged import splits_of
 from .spans import Bytes, Offsets, Spans, new_buffer, windows
 
 LENGTH_BYTES = 8

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...schema.dtypes import Array, object_array
-from ...schema.splits import splits_of
+from ...schema.ragged import splits_of
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Offsets: TypeAlias = NDArray[np.int64]

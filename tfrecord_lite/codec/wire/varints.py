@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...schema.dtypes import Array, out_of_range
-from ...schema.splits import lengths_of, row_holding, splits_of
+from ...schema.ragged import lengths_of, row_holding, splits_of
 from .fields import ITEM_TAG, NonCanonicalError, raise_if_noncanonical
 from .spans import (
     LOW_BYTES,

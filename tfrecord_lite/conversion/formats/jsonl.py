@@ -27,8 +27,7 @@ from ...errors import WITH_SCHEMA, SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import Array, object_array
 from ...schema.features import BlobFeature
-from ...schema.ragged import Ragged, unchecked_ragged
-from ...schema.splits import splits_of
+from ...schema.ragged import Ragged, splits_of, unchecked_ragged
 from ...tables import ColumnBatch, Metadata, Presence
 from ...writing.targets import metadata_name
 from . import Batches, ColumnSelection, LocalSource, OutputSpec, in_groups

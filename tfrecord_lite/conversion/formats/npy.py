@@ -35,8 +35,7 @@ from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS, check_expansion
 from ...schema.dtypes import Array, object_array
 from ...schema.features import Feature, FixedLenSequenceFeature
-from ...schema.ragged import Ragged, unchecked_ragged
-from ...schema.splits import splits_of
+from ...schema.ragged import Ragged, splits_of, unchecked_ragged
 from ...storage.files import File
 from ...tables import ColumnBatch, Metadata, Presence, holds_strings
 from ...writing.targets import METADATA_NAME
