@@ -14,7 +14,7 @@ from support.record_files import plain, write_uneven
 
 import tfrecord_lite as tfr
 from tfrecord_lite.proto import Example
-from tfrecord_lite.storage.local import LocalFile
+from tfrecord_lite.storage.files import LocalFile
 
 Ragged, Uniform, Lengths = (
     tfr.RaggedFeature,

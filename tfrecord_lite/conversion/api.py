@@ -18,8 +18,7 @@ from ..records.compression import to_compression
 from ..records.names import compression_by_name, is_template
 from ..schema.features import ImageFeature
 from ..schema.schema import SchemaLike
-from ..storage.files import Location
-from ..storage.local import LocalFile
+from ..storage.files import LocalFile, Location
 from ..tables.sources import StoredSource, open_stored, split_schema
 from ..writing.targets import Target, metadata_name
 from ..writing.writer import check_sharding

@@ -28,8 +28,7 @@ from ..records.names import (
 )
 from ..records.splits import parse_split
 from ..storage.fetching import read_ahead
-from ..storage.files import File, is_url, public_name, read_fully
-from ..storage.local import LocalFile
+from ..storage.files import File, LocalFile, is_url, public_name, read_fully
 from ..writing.targets import METADATA_NAME, metadata_name
 from .formats import FORMATS, IMAGES, NPY, TFRECORD, Format, format_by_suffix
 from .formats.file_names import escaped, is_image_name, is_split_name, walk

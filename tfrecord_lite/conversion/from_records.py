@@ -40,8 +40,7 @@ from ..records.numbered import Records
 from ..records.stream import stream
 from ..schema.dtypes import Array
 from ..schema.ragged import row_holding, splits_of
-from ..storage.files import File
-from ..storage.local import LocalFile
+from ..storage.files import File, LocalFile
 from ..tables.sources import StoredSource
 from .formats import IMAGES, TFRECORD, OutputSpec, images
 from .formats.tfrecord import Frames

@@ -36,7 +36,7 @@ from ..schema.dtypes import Array
 from ..schema.features import BlobFeature, FixedLenFeature, ImageFeature, RaggedFeature
 from ..schema.ragged import Ragged, lengths_of, row_holding
 from ..schema.schema import Schema
-from ..storage.local import LocalFile
+from ..storage.files import LocalFile
 from ..tables import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
 from ..tables.sources import StoredSource
 from .columns import ColumnFitter, concatenate, leaves, narrowed, take, with_constants

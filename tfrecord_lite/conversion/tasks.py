@@ -27,10 +27,10 @@ from ..errors import CorruptRecordError
 from ..progress import Progress
 from ..schema.dtypes import Array
 from ..schema.ragged import splits_of
-from ..storage.folders import RemoteFolder
 from ..storage.parallel import ordered_map
+from ..storage.staging import RemoteFolder
 from ..tables import TableDecoder
-from ..writing.shards import cuts_by_size
+from ..writing.writer import cuts_by_size
 from .formats import OutputSpec
 from .formats.tfrecord import Frames
 

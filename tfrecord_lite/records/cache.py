@@ -25,8 +25,7 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 from ..errors import CorruptRecordError, printable
 from ..progress import SILENT_SECONDS, Progress
 from ..storage.fetching import read_ahead
-from ..storage.files import File, Location, is_url
-from ..storage.local import LocalFile
+from ..storage.files import File, LocalFile, Location, is_url
 from ..storage.parallel import ordered_map
 from ..storage.staging import PARTIAL_SUFFIX, create, unique_partial_name
 from ..storage.work_folder import WorkFolder, random_key, sweep

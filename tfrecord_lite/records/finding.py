@@ -12,8 +12,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import TFRecordError, did_you_mean, listing, plural, printable, quoted
-from ..storage.files import File, Location, inner_path, is_url, object_file, public_name
-from ..storage.local import local_file
+from ..storage.files import File, Location, inner_path, is_url, local_file, object_file, public_name
 from ..storage.parallel import REQUESTS, ordered_map
 from .compression import holds_records
 from .index import INDEX_SUFFIX

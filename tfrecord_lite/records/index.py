@@ -16,8 +16,7 @@ from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES, val
 from ..codec.wire.spans import Offsets
 from ..errors import printable
 from ..schema.dtypes import Array
-from ..storage.files import File, read_fully
-from ..storage.local import LocalFile, read_at
+from ..storage.files import File, LocalFile, read_at, read_fully
 from .compression import compression_of, gzip_trailer_size
 
 INDEX_SUFFIX = ".idx"

@@ -27,8 +27,7 @@ from ..codec.wire.spans import Offsets, Spans, new_buffer
 from ..errors import SchemaError
 from ..limits import MAX_RECORD_BYTES
 from ..storage.fetching import any_uncached
-from ..storage.files import File
-from ..storage.local import LocalFile, LocalStream
+from ..storage.files import File, LocalFile, LocalStream
 from .blocks import Block, BlockSizer, Origins
 from .frame_reader import WHOLE_FILE, ByteRange, Framing
 

@@ -20,8 +20,7 @@ import numpy as np
 
 from ..codec.wire.spans import Bytes, Offsets, Spans, new_buffer
 from ..schema.ragged import lengths_of, splits_of
-from .files import File
-from .local import LocalFile
+from .files import File, LocalFile
 from .parallel import REQUESTS, ordered_map
 
 if TYPE_CHECKING:  # Importing it takes asyncio, which local reading has no use for.

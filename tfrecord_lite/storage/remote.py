@@ -21,8 +21,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..errors import CorruptRecordError
-from .files import File, Readable, changed_error, public_name, read_fully
-from .local import local_file
+from .files import File, Readable, changed_error, local_file, public_name, read_fully
 from .parallel import REQUESTS, ordered_map, waiting
 from .stores import (
     VERSION_KEYS,

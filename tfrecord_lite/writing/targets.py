@@ -21,8 +21,17 @@ from ..records.compression import compression_of, holds_records
 from ..records.index import INDEX_SUFFIX, valid_bounds
 from ..records.names import SHARD, SHARD_PLACE, around_numbers, is_template, shard_name
 from ..storage.files import File, Location, is_url
-from ..storage.folders import LOCAL_SCHEMES, LocalFolder, RemoteFolder, without_local_scheme
-from ..storage.staging import create, mode_of, partial_name, staging_path, sync_file
+from ..storage.staging import (
+    LOCAL_SCHEMES,
+    LocalFolder,
+    RemoteFolder,
+    create,
+    mode_of,
+    partial_name,
+    staging_path,
+    sync_file,
+    without_local_scheme,
+)
 
 # Given a way to get a file in a folder and the names of all its files, those that we wrote.
 WrittenFiles: TypeAlias = Callable[[Callable[[str], File | None], list[str]], Iterable[str]]

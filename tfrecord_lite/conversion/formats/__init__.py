@@ -22,7 +22,7 @@ from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
 from ...schema.features import Feature, ImageFeature
 from ...schema.schema import Schema
 from ...tables import ColumnBatch, Metadata
-from ...writing.shards import Sink
+from ...writing.writer import Sink
 
 # The records of one source, each batch with the metadata that the source has stored, if any.
 Batches: TypeAlias = "Generator[ColumnBatch]"
