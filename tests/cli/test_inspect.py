@@ -16,7 +16,7 @@ from support.wire import (
 )
 
 import tfrecord_lite as tfr
-from tfrecord_lite.cli import summary as summary_module
+from tfrecord_lite.cli import inspect
 
 
 def test_inspect_describes_each_key(run, data):
@@ -68,7 +68,7 @@ def test_public_files_are_inspected_and_shown(run, corpus_entry):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_large_dataset_is_sampled_and_says_so(run, monkeypatch, pack):
-    monkeypatch.setattr(summary_module, "_SMALL_BYTES", 100)
+    monkeypatch.setattr(inspect, "_SMALL_BYTES", 100)
     for shard in range(20):
         Path(f"part-{shard:02}").write_bytes(pack(numbered(2000, start=1000)))
     Path("part-19").write_bytes(

@@ -21,9 +21,8 @@ from ..tfds.publishing import write_tfds_metadata
 from ..writing.targets import Target
 from . import common
 from .common import DAMAGE, KEYS, SOURCES, at_least, command, either, flag, switch, target
-from .head import first_records, print_records
-from .inspect import summary_lines
-from .summary import Sample, summarize
+from .head import print_records, read_head
+from .inspect import summarize, summary_lines
 
 _MAX_SHOWN_PER_FILE = 20
 _REPORT_AS_JSON = switch("--json", "print the whole report as JSON")
@@ -53,8 +52,8 @@ def _inspect(options: Namespace) -> None:
         files = settings.files(common.sources(options))
     except SplitNeededError:  # This command is how one finds out which splits there are.
         files = replace(settings, split="all").files(common.sources(options))
-    found, schema = summarize(Sample(files, settings, options.sample))
-    print(json.dumps(found, indent=2) if options.json else "\n".join(summary_lines(found, schema)))
+    found = summarize(files, settings, options.sample)
+    print(json.dumps(found, indent=2) if options.json else "\n".join(summary_lines(found)))
 
 
 @command(
@@ -72,7 +71,7 @@ def _head(options: Namespace) -> None:
     are not Examples are shown by field number, as by protoc --decode_raw.
     """
     reading = common.read_options(options)
-    records = first_records(common.sources(options), options.keys, options.limit, reading)
+    records = read_head(common.sources(options), options.keys, options.limit, reading)
     print_records(records, options.json)
 
 

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from ..conversion.formats.jsonl import dumps
-from ..errors import SchemaError, did_you_mean, listing, plural, printable, quoted
-from ..inference.schemas import holds_examples
+from ..errors import plural, printable
+from ..inference.schemas import find_keys, holds_examples
 from ..inference.values import content_of
 from ..reading.api import read, read_records
 from ..reading.options import to_settings
@@ -32,32 +32,15 @@ _FIXED64, _DELIMITED, _GROUP, _FIXED32 = 1, 2, 3, 5
 _KEY_SEARCH_RECORDS = 1000
 
 
-def first_records(source: Any, keys: list[str] | None, limit: int, reading: Any) -> Iterator[Any]:
+def read_head(source: Any, keys: list[str] | None, limit: int, reading: Any) -> Iterator[Any]:
     """Dicts, or bytes if the records are not Examples. `reading` has the options of `read`."""
     settings = to_settings(reading)
     files: Any = settings.files(source)
-    if not keys:
-        reader: Any = read if holds_examples(files, settings.framing) else read_records
-        return reader(files, limit=limit, **reading)
-
-    def select(record: dict[str, Any]) -> dict[str, Any]:
-        return {key: record[key] for key in record if {key, key.removesuffix(":steps")} & {*keys}}
-
-    # Passing the keys to `read` would search a whole dataset for one that is mistyped.
-    records = read(files, limit=max(limit, _KEY_SEARCH_RECORDS), **reading)
-    searched: list[Any] = []
-    seen: set[str] = set()
-    for record in records:
-        searched.append(select(record) if len(searched) < limit else None)
-        seen.update(record)
-        if seen.issuperset(keys):
-            break
-    if searched and (missing := [key for key in keys if key not in seen]):
-        raise SchemaError(
-            f"no feature {quoted(missing[0])} in the first {plural(len(searched), 'record')}. "
-            f"Found {listing(sorted(seen)) or 'none'}.{did_you_mean(missing[0], seen)}"
-        )
-    return islice(chain(searched, map(select, records)), limit)
+    if keys:  # `read` alone would search a whole dataset for one that is mistyped.
+        find_keys(files, settings.framing, keys, limit=max(limit, _KEY_SEARCH_RECORDS))
+    elif not holds_examples(files, settings.framing):
+        return read_records(files, limit=limit, **reading)
+    return read(files, keys, limit=limit, **reading)
 
 
 def print_records(records: Iterator[Any], as_json: bool) -> None:

@@ -204,9 +204,7 @@ class ColumnFitter:
             with naming(name):
                 column.add(rows, presence, given.shape[1:] if isinstance(given, np.ndarray) else ())
             if self._detail and values.dtype == object and len(values):
-                found = ValueStats()
-                found.measure_bytes(*pack(values.tolist()), self._detail, 0)
-                column.values.merge(found)
+                column.values.measure(*pack(values.tolist()), self._detail)
         return added
 
     def metadata(self, images: ImageFeature | None, is_dense: bool) -> Metadata:

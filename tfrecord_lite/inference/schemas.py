@@ -1,6 +1,6 @@
 """From a user's `schema` argument to a decoder, inferring the schema if none is declared.
 
-`first_records` is how everything looks at data before it reads it: inference, `convert`, the
+`open_cursor` is how everything looks at data before it reads it: inference, `convert`, the
 commands, and the collator that tries a transform.
 """
 
@@ -16,20 +16,27 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..codec.decode.columns import BlobColumn
-from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, columns_of, is_message_class
+from ..codec.decode.decoder import (
+    BlockDecoder,
+    Decoded,
+    Decoder,
+    PayloadDecoder,
+    columns_of,
+    is_message_class,
+)
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.encode.values import leaves
 from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event
-from ..records.decoding import decode_valid
+from ..records.decoding import decode_events, decode_valid
 from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..records.stream import stream
 from ..schema.features import ImageFeature
 from ..schema.schema import Schema, to_schema
 from ..storage.files import File, peeking
-from .statistics import Statistics, collect_statistics, statistics_of
+from .statistics import KeyStats, Statistics, collect_statistics, statistics_of
 from .values import Detail
 
 # The keys to read, or None for all.
@@ -40,19 +47,42 @@ FilesOrRecords: TypeAlias = Sequence[File] | Records
 _LARGE_SAMPLE_BYTES = 256 << 20
 # A search for keys stops after this many bytes, provided that it has found them.
 _KEY_SEARCH_BYTES = 16 << 20
-_ALL_RECORDS = 1 << 62
+ALL_RECORDS = 1 << 62
 
 
 @contextmanager
-def first_records(source: FilesOrRecords, framing: Framing) -> Iterator[Generator[Event]]:
-    """The records in order, without consuming them: even a pipe can be read again afterwards."""
+def open_cursor(
+    source: FilesOrRecords, framing: Framing, consumes: bool = False
+) -> Iterator[BlockCursor]:
+    """A cursor, whose `take` gives the next records up to a number of them and of bytes.
+
+    Unless it `consumes` them, even a pipe can be read again afterwards.
+    """
     sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
     if isinstance(source, Records):
         with closing(_in_growing_reads(source, sizer)) as events:
-            yield events
+            yield BlockCursor(events)
     else:
-        with peeking(source), closing(stream(source, framing, sizer)) as events:
-            yield events
+        with peeking([] if consumes else source), closing(stream(source, framing, sizer)) as events:
+            yield BlockCursor(events)
+
+
+def first_decoded(
+    source: FilesOrRecords,
+    framing: Framing,
+    decoder: BlockDecoder[Any],
+    count: int = ALL_RECORDS,
+    max_bytes: int | None = None,
+    **options: Any,
+) -> Generator[Any]:
+    """The first records, decoded with the `options` of `decode_events`.
+
+    Damage is passed over, since the read that follows reports it.
+    """
+    framing = replace(framing, recovers=True)
+    with open_cursor(source, framing) as cursor:
+        results = decode_events(cursor.take(count, max_bytes), decoder, framing, **options)
+        yield from (result[1] for result in results if isinstance(result, tuple))
 
 
 def _in_growing_reads(records: Records, sizer: BlockSizer) -> Generator[Event]:
@@ -65,11 +95,11 @@ def _in_growing_reads(records: Records, sizer: BlockSizer) -> Generator[Event]:
 
 def holds_examples(source: FilesOrRecords, framing: Framing) -> bool:
     """False if the first record has valid checksums but is some other type of message."""
-    with first_records(source, framing) as events:
-        first = next(events, None)
+    with open_cursor(source, framing) as cursor:
+        first = next(cursor.take(1), None)
     try:
         if isinstance(first, Block):
-            list(decode_valid([first[:1]], SchemalessDecoder()))
+            list(decode_valid([first], SchemalessDecoder()))
     except SchemaError:
         return False
     return True
@@ -127,10 +157,9 @@ def offer_first_images(decoder: Decoder, source: FilesOrRecords, framing: Framin
 
 def _first_bytes(source: FilesOrRecords, framing: Framing, key: str) -> list[bytes]:
     """The bytes values of a key in the first few records."""
-    decoder, framing = SchemalessDecoder([key]), replace(framing, recovers=True)
-    with first_records(source, framing) as events:
-        blocks = list(decode_valid(BlockCursor(events).take(16, _KEY_SEARCH_BYTES), decoder))
-    lists = [list(record.values()) for _, block in blocks for record in decoder.to_records(block)]
+    decoder = SchemalessDecoder([key])
+    blocks = first_decoded(source, framing, decoder, 16, _KEY_SEARCH_BYTES)
+    lists = [list(record.values()) for block in blocks for record in decoder.to_records(block)]
     return [value for value in leaves(lists) if isinstance(value, bytes)]
 
 
@@ -195,19 +224,25 @@ def read_and_infer(
             raise event
         kept.append(event)
     statistics = collect_statistics(kept, framing, names)
-    statistics.add_absent_keys(requested)  # With `limit` or `shard`, a rare key may not occur.
+    for key, stats in requested.keys.items():  # With `limit` or `shard`, a rare key may not occur.
+        statistics.keys.setdefault(key, KeyStats(kinds=stats.kinds_with_values or stats.kinds))
     statistics.check_column_size(statistics.records)
     return InferredDecoder(statistics, names), (kept.popleft() for _ in range(len(kept)))
 
 
 def find_keys(
-    source: FilesOrRecords, framing: Framing, names: Names, sample: int = 16
+    source: FilesOrRecords,
+    framing: Framing,
+    names: Names,
+    sample: int = 16,
+    limit: int = ALL_RECORDS,
 ) -> Statistics:
     """The statistics of enough of the first records to include every one of the names.
 
-    Raises `SchemaError` for a name that no record has, so that a typing error is found at once.
+    Raises `SchemaError` for a name that none of the first `limit` records has, so that a typing
+    error is found at once.
     """
-    return sample_statistics(source, framing, names, sample, keys_only=True)
+    return sample_statistics(source, framing, names, sample, keys_only=True, limit=limit)
 
 
 def sample_statistics(
@@ -217,6 +252,7 @@ def sample_statistics(
     sample: int | None,
     detail: Detail = Detail.NONE,
     keys_only: bool = False,
+    limit: int = ALL_RECORDS,
 ) -> Statistics:
     """The statistics of the first `sample` records, and of more if a name is not among those.
 
@@ -224,18 +260,21 @@ def sample_statistics(
     `keys_only`, no schema will be made from the result, so a key may hold several kinds, and fewer
     records are read if they are large.
     """
-    statistics, count = Statistics(), _ALL_RECORDS if sample is None else sample
+    statistics, count = Statistics(), ALL_RECORDS if sample is None else sample
     try:
-        with first_records(source, framing) as events:
-            cursor = BlockCursor(events)
-            while not cursor.is_spent and (not statistics.records or statistics.missing(names)):
+        with open_cursor(source, framing) as cursor:
+            while (
+                count
+                and not cursor.is_spent
+                and (not statistics.records or statistics.missing(names))
+            ):
                 taken = cursor.take(count, _KEY_SEARCH_BYTES if keys_only else None)
                 if not (keys_only or statistics.records):
                     taken = warning_if_large(taken, sample)
                 collect_statistics(
                     taken, framing, names, detail=detail, allow_mixed=keys_only, into=statistics
                 )
-                count = min(4 * count, 1 << 16)
+                count = min(4 * count, 1 << 16, limit - cursor.position)
     except CorruptRecordError as damage:
         if statistics.records and statistics.missing(names):
             raise
@@ -247,7 +286,8 @@ def sample_statistics(
                 return sample_statistics(source, skipping, names, sample, detail)
     if statistics.records and (missing := statistics.missing(names)):
         files = source.files if isinstance(source, Records) else source
-        absent = find_keys(source, framing, None, 100).no_such_key(missing[0])
+        where = "" if count else f" in the first {plural(limit, 'record')}"
+        absent = find_keys(source, framing, None, 100).no_such_key(missing[0], where)
         absent.path = files[0].name if len(files) == 1 else None
         raise absent
     return statistics
@@ -266,3 +306,10 @@ def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Ev
                     "To start sooner, pass a schema or a smaller sample=."
                 )
         yield event
+
+
+@contextmanager
+def first_records(source: FilesOrRecords, framing: Framing) -> Iterator[Iterator[Event]]:
+    """The events of `open_cursor`."""
+    with open_cursor(source, framing) as cursor:
+        yield cursor.take(ALL_RECORDS)

@@ -1,16 +1,17 @@
 """Statistics of what the records hold under each key, and the schema that they imply.
 
-Schema inference, conversion and the `inspect` command all get theirs from `collect_statistics`.
+Schema inference, conversion and the `inspect` command all get theirs from `statistics_of`.
 `Statistics` can be merged and pickled, so blocks, threads and processes can each compute a part.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from ..errors import (
     Message,
     SchemaError,
     did_you_mean,
+    error_about,
     listing,
     quoted,
 )
@@ -38,9 +40,9 @@ from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP, decode_e
 from ..records.frame_reader import Framing
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.features import Feature, FixedLenFeature, RaggedFeature
-from ..schema.ragged import row_ids
+from ..schema.ragged import splits_of
 from ..schema.schema import Schema
-from .values import Detail, ValueStats, values_by_key
+from .values import Detail, ValueStats
 
 # A stored key, and whether it is that of a feature list.
 Key = tuple[str, bool]
@@ -99,34 +101,26 @@ class Statistics:
 
     records: int = 0
     payload_bytes: int = 0
-    context: dict[str, KeyStats] = field(default_factory=dict)
-    feature_lists: dict[str, KeyStats] = field(default_factory=dict)
+    keys: dict[Key, KeyStats] = field(default_factory=dict)
     values: dict[Key, ValueStats] = field(default_factory=dict)
 
     def group(self, has_steps: bool) -> dict[str, KeyStats]:
-        return self.feature_lists if has_steps else self.context
+        """The features, or else the feature lists. They are sorted, as stored order is random."""
+        return {
+            key: self.keys[key, steps] for key, steps in sorted(self.keys) if steps == has_steps
+        }
 
     def merge(self, other: Statistics) -> None:
         """Add the statistics of some other records to these."""
         self.records += other.records
         self.payload_bytes += other.payload_bytes
-        for own, new in self._paired_groups(other):
-            own |= {key: own[key].merged(new[key]) if key in own else new[key] for key in new}
+        for key, stats in other.keys.items():
+            self.keys[key] = self.keys[key].merged(stats) if key in self.keys else stats
         for key, values in other.values.items():
             self.values.setdefault(key, ValueStats()).merge(values)
 
-    def add_absent_keys(self, other: Statistics) -> None:
-        """Add the keys that only `other` has, as keys that none of these records has."""
-        for own, new in self._paired_groups(other):
-            for key in new.keys() - own.keys():
-                own[key] = KeyStats(kinds=new[key].kinds_with_values or new[key].kinds)
-
-    def _paired_groups(self, other: Statistics) -> Iterable[tuple[dict[str, KeyStats], ...]]:
-        return (self.context, other.context), (self.feature_lists, other.feature_lists)
-
     def mixed_keys(self) -> list[str]:
-        pairs = [*self.context.items(), *self.feature_lists.items()]
-        return [key for key, stats in pairs if stats.is_mixed]
+        return [key for (key, _), stats in self.keys.items() if stats.is_mixed]
 
     def image_keys(self) -> list[Key]:
         """The keys whose bytes values are all encoded images. Needs `Detail.IMAGE_SHAPES`."""
@@ -137,51 +131,50 @@ class Statistics:
         return [
             name
             for name in names or ()
-            if name not in self.context
-            and name not in self.feature_lists
-            and name.removesuffix(STEPS_SUFFIX) not in self.feature_lists
+            if self.keys.keys().isdisjoint(
+                [(name, False), (name, True), (name.removesuffix(STEPS_SUFFIX), True)]
+            )
         ]
 
-    def no_such_key(self, name: str) -> SchemaError:
-        keys = sorted({*self.context, *self.feature_lists})
+    def no_such_key(self, name: str, where: str = "") -> SchemaError:
+        keys = sorted({key for key, _ in self.keys})
         advice = did_you_mean(name, keys)
         if name in (ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP):
             advice = " Leave it out of the keys: origin=True adds it."
         return SchemaError(
-            f"no record has a feature {quoted(name)}. The first ones have "
+            f"no record has a feature {quoted(name)}{where}. The first ones have "
             f"{listing(keys) or 'none'}.{advice}",
             key=name,
         )
 
     def mixed_kinds_error(self, other: Statistics) -> SchemaError | None:
         """The error to raise if merging `other` would give a key values of two kinds."""
-        for own, new in self._paired_groups(other):
-            for key, stats in new.items():
-                earlier = own[key].kinds_with_values if key in own else 0
-                if (kinds := earlier | stats.kinds_with_values).bit_count() > 1:
-                    names = [KIND_NAMES[kind] for kind in KeyStats(kinds=kinds).found_kinds()]
-                    message = Message(
-                        f"{quoted(key)} has held both {listing(names)} values by now, and a column "
-                        "has one dtype. Leave it out by naming the other keys",
-                        WITH_KEYS,
-                        Hint(", or use read, which gives each record as stored.", "."),
-                    )
-                    return SchemaError(message, key=key)
+        for (key, has_steps), stats in other.keys.items():
+            kinds = (
+                stats.kinds_with_values | self.keys.get((key, has_steps), stats).kinds_with_values
+            )
+            if kinds.bit_count() > 1:
+                names = [KIND_NAMES[kind] for kind in KeyStats(kinds=kinds).found_kinds()]
+                problem = Message(
+                    f"has held both {listing(names)} values by now, and a column has one dtype. "
+                    "Leave it out by naming the other keys",
+                    WITH_KEYS,
+                    Hint(", or use read, which gives each record as stored.", "."),
+                )
+                return error_about(key, problem)
         return None
 
     def schema(self, requested: Collection[str] | None = None) -> Schema:
-        """The schema that fits these records. Keys are sorted, as their stored order is random."""
-        names = {
-            key: steps_name(key, self.context, self.feature_lists, requested or ())
-            for key in sorted(self.feature_lists)
-        }
+        """The schema that fits these records."""
+        context, lists = self.group(False), self.group(True)
+        names = {key: steps_name(key, context, lists, requested or ()) for key in lists}
         return Schema(
-            {key: self._feature(key, False, key) for key in sorted(self.context)},
+            {key: self._feature(key, False, key) for key in context},
             {name: self._feature(key, True, name) for key, name in names.items()},
         )
 
     def _feature(self, key: str, has_steps: bool, name: str) -> Feature:
-        stats = self.group(has_steps)[key]
+        stats = self.keys[key, has_steps]
         kind = next(iter(stats.found_kinds()), Kind.FLOAT)
         dtype = "string" if kind == Kind.BYTES else KIND_NAMES[kind]
         if has_steps or stats.records < self.records or not 0 < stats.shortest == stats.longest:
@@ -197,11 +190,10 @@ class Statistics:
 
         That happens when there are very many keys and each record has only a few of them.
         """
-        keys = len(self.context) + len(self.feature_lists)
         check_expansion(
-            8 * keys * records,
+            8 * len(self.keys) * records,
             self.payload_bytes * records // max(1, self.records),
-            f"{keys:,} columns of {records:,} records",
+            f"{len(self.keys):,} columns of {records:,} records",
             Message(
                 "Name the keys that you need",
                 WITH_KEYS,
@@ -234,7 +226,7 @@ def collect_statistics(
         threads: How many blocks to measure at once.
     """
     total = Statistics() if into is None else into
-    decoder, finish = SchemalessDecoder(names), partial(statistics_of, detail=detail, total=total)
+    decoder, finish = SchemalessDecoder(names), partial(statistics_of, detail=detail)
     results = decode_events(events, decoder, framing, finish=finish, threads=threads)
     with closing(results):
         for result in results:
@@ -252,39 +244,55 @@ def collect_statistics(
     return total
 
 
-def statistics_of(
-    stored: SchemalessBlock, detail: Detail = Detail.NONE, total: Statistics | None = None
-) -> Statistics:
-    """The statistics of one block. The running `total` tells what a key no longer needs."""
-    block, earlier_values = Statistics(stored.size), total.values if total else {}
-    kinds = KIND_NAMES if Detail.SUMMARY in detail else [Kind.BYTES]
-    for has_steps, entries in (False, stored.context), (True, stored.feature_lists):
-        if not entries.keys:
-            continue
-        kept = _last_entries(entries)
-        rows, row_keys = _lists_of(entries, kept)
-        block.group(has_steps).update(_key_stats(entries, kept, rows, row_keys))
-        for name, kind, values in values_by_key(entries, rows, row_keys, kinds) if detail else ():
-            key, lists = (name, has_steps), block.group(has_steps)[name]
-            stats = block.values.setdefault(key, ValueStats())
-            earlier = earlier_values.get(key, stats)
-            if earlier.counts is None:
-                stats.counts = None
-            if kind == Kind.BYTES:
-                stats.measure_bytes(stored.buffer, values, detail, earlier.contents.total())
-            else:
-                list_size = lists.longest if lists.shortest == lists.longest else 1
-                stats.measure_numbers(kind, values, list_size)
+def statistics_of(stored: SchemalessBlock, detail: Detail = Detail.NONE) -> Statistics:
+    """The statistics of one block."""
+    block = Statistics(stored.size)
+    for entries in stored.context, stored.feature_lists:
+        if entries.keys:
+            block.keys |= _key_stats(entries)
+    if detail:
+        for key, _, values in values_by_key(stored, [Kind.BYTES]):
+            block.values.setdefault(key, ValueStats()).measure(stored.buffer, values, detail)
     return block
 
 
-def _last_entries(entries: DecodedMap) -> Offsets:
-    """The entries that protobuf keeps: where a record repeats a key, only the last."""
-    cells = entries.records * len(entries.keys) + entries.key_ids
+def values_by_key(
+    stored: SchemalessBlock, kinds: Iterable[Kind]
+) -> Iterator[tuple[Key, Kind, Any]]:
+    """All the values of each key and kind in a block: an array of numbers, or `Spans` of bytes."""
+    for kind, entries in product(kinds, [stored.context, stored.feature_lists]):
+        lists, size = entries.lists, len(entries.keys)
+        if kind not in lists.values:
+            continue
+        # NumPy's stable sort takes linear time for integers of up to 16 bits.
+        list_keys = _key_ids(entries)[1].astype(np.min_scalar_type(size))
+        is_of_kind = lists.kinds == kind
+        value_keys = list_keys[is_of_kind].repeat(lists.counts[is_of_kind])
+        order = value_keys.argsort(kind="stable")
+        splits = splits_of(np.bincount(value_keys, minlength=size)).tolist()
+        for key, (start, end) in zip(entries.keys, pairwise(splits), strict=False):
+            if start < end:
+                yield (
+                    (key, entries.step_counts is not None),
+                    kind,
+                    lists.values[kind][order[start:end]],
+                )
+
+
+def _key_ids(entries: DecodedMap) -> tuple[Offsets, Offsets]:
+    """The key of each entry, and of each list.
+
+    Where a record repeats a key, protobuf keeps only the last entry. The others get a spare id, one
+    past the last key.
+    """
+    ids, spare = entries.key_ids, len(entries.keys)
+    cells = entries.records * spare + ids
     # Keys are rarely repeated, and a plain sort shows that several times faster than `np.unique`.
-    if np.diff(np.sort(cells)).all():
-        return np.arange(len(cells))
-    return np.sort(len(cells) - 1 - np.unique(cells[::-1], return_index=True)[1])
+    if not np.diff(np.sort(cells)).all():
+        last = len(cells) - 1 - np.unique(cells[::-1], return_index=True)[1]
+        ids = np.full(len(cells), spare)
+        ids[last] = entries.key_ids[last]
+    return ids, ids if entries.step_counts is None else ids.repeat(entries.step_counts)
 
 
 def _range_by_key(key_ids: Offsets, counts: Offsets, size: int) -> tuple[list[int], list[int]]:
@@ -295,23 +303,12 @@ def _range_by_key(key_ids: Offsets, counts: Offsets, size: int) -> tuple[list[in
     return smallest.tolist(), largest.tolist()
 
 
-def _lists_of(entries: DecodedMap, kept: Offsets) -> tuple[Offsets, Offsets]:
-    """The rows of `entries.lists` that belong to the kept entries, and the key id of each."""
-    if entries.step_counts is None:
-        return kept, entries.key_ids[kept]
-    step_entries = row_ids(entries.step_counts)
-    rows = np.isin(step_entries, kept).nonzero()[0]
-    return rows, entries.key_ids[step_entries[rows]]
-
-
-def _key_stats(
-    entries: DecodedMap, kept: Offsets, rows: Offsets, list_keys: Offsets
-) -> dict[str, KeyStats]:
-    entry_keys, size = entries.key_ids[kept], len(entries.keys)
+def _key_stats(entries: DecodedMap) -> dict[Key, KeyStats]:
+    entry_keys, list_keys = _key_ids(entries)
+    kinds, lengths, size = entries.lists.kinds, entries.lists.counts, len(entries.keys) + 1
     fewest_steps = most_steps = [0] * size
     if entries.step_counts is not None:
-        fewest_steps, most_steps = _range_by_key(entry_keys, entries.step_counts[kept], size)
-    kinds, lengths = entries.lists.kinds[rows], entries.lists.counts[rows]
+        fewest_steps, most_steps = _range_by_key(entry_keys, entries.step_counts, size)
 
     # `counts[key, has_values, kind]` is a number of lists.
     cells = list_keys * 8 + (lengths > 0) * 4 + kinds
@@ -328,4 +325,5 @@ def _key_stats(
         fewest_steps,
         most_steps,
     )
-    return dict(zip(entries.keys, map(KeyStats, *fields), strict=True))
+    keys = [(key, entries.step_counts is not None) for key in entries.keys]
+    return dict(zip(keys, map(KeyStats, *fields), strict=False))

@@ -192,7 +192,7 @@ def inferred_metadata(statistics: Statistics, images: features.ImageFeature | No
     image_keys = set(statistics.image_keys())
     for column in columns_of(schema):
         key, has_steps = _stored_key(column)
-        stats = statistics.group(has_steps)[key]
+        stats = statistics.keys[key, has_steps]
         occurs = {
             Presence.LIST: stats.fewest_steps == 0 if has_steps else stats.empties,
             Presence.NULL: stats.nulls and not has_steps,
@@ -237,7 +237,7 @@ def open_metadata(statistics: Statistics) -> Metadata:
         key, has_steps = _stored_key(column)
         group = schema.sequences if has_steps else schema.features
         group[column.name] = features.RaggedFeature(column.feature.dtype, value_key=key)
-        is_scalar = not has_steps and _is_scalar(statistics.context[key])
+        is_scalar = not has_steps and _is_scalar(statistics.keys[key, False])
         columns[column.name] = ColumnMetadata(list(Presence), is_scalar)
     return Metadata(schema, columns)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,11 @@ from .. import tables
 from ..arguments import optional_number
 from ..codec.decode.decoder import Decoded
 from ..errors import SchemaError
-from ..inference.schemas import first_records, offer_first_images, sample_statistics
+from ..inference.schemas import first_decoded, offer_first_images, sample_statistics
 from ..inference.values import Detail
 from ..reading.options import ReadOptions, to_settings
 from ..reading.reader import Reader
 from ..reading.sources import AnySource
-from ..records.decoding import decode_events
 from ..schema.schema import Schema, SchemaLike
 from .sources import open_stored, split_schema
 
@@ -92,13 +91,8 @@ def read_arrow(
     def to_arrow(decoded: Decoded) -> Any:
         return arrow.to_record_batch(decoder.to_table(decoded))
 
-    def first_batches() -> Generator[Any]:
-        quiet = replace(framing, recovers=True)  # The read that follows reports any damage.
-        with first_records(reader.source, quiet) as events:
-            results = decode_events(events, decoder, quiet, finish=to_arrow, origin=stored.origin)
-            yield from (result[1] for result in results if isinstance(result, tuple))
-
-    with closing(first_batches()) as first:
+    first = first_decoded(reader.source, framing, decoder, finish=to_arrow, origin=stored.origin)
+    with closing(first):
         types = arrow.settled_types(to_arrow(decoder.empty()).schema, first)
 
     def batches() -> Iterator[Any]:

@@ -48,9 +48,9 @@ def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) 
     declared = {**schema.features, **schema.sequences} if schema else {}
     arrays = [key for key in declared if key not in images and _is_pixels(declared[key])]
     images += arrays
-    if label is not None and statistics.records and label not in statistics.context:
+    if label is not None and statistics.records and label not in statistics.group(False):
         raise statistics.no_such_key(label)
-    singles = [key for key, stats in statistics.context.items() if stats.longest == 1]
+    singles = [key for key, stats in statistics.group(False).items() if stats.longest == 1]
     label = label or next((key for key in LABEL_KEYS if key in singles), None)
     file_name = next((key for key in _NAME_KEYS if key in singles), None)
     wanted = [*images, *filter(None, [label, file_name])]
