@@ -1,6 +1,5 @@
 """Folders of arrays and images behind a URL, on a file system in memory."""
 
-import errno
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,6 +51,18 @@ def test_remote_splits_agree_on_their_classes(tmp_path, url):
     assert tfr.load(paths)["label"].tolist() == [0, 2]
 
 
+def test_remote_images_are_those_of_the_same_local_folder(tmp_path, url):
+    for number, name in enumerate(
+        ["top.png", "cat/b.png", "cat/deep/a", "cat/.a.png", "dog/c.png"]
+    ):
+        (path := tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1), number).save(path, "PNG")
+        memory.MemoryFileSystem().pipe_file(f"{url}/pets/{name}", path.read_bytes())
+    local = records_in(*tfr.convert(tmp_path / "pets", tmp_path / "local.tfrecord"))
+    assert len(local) == 4
+    assert records_in(*tfr.convert(f"{url}/pets", tmp_path / "remote.tfrecord")) == local
+
+
 class BusyError(Exception):
     status = 503
 
@@ -78,7 +89,7 @@ def fail(monkeypatch, method, error, times):
 
 @pytest.mark.parametrize(
     ("method", "error"),
-    [("find", BusyError()), ("get_file", BusyError()), ("get_file", ConnectionResetError())],
+    [("ls", BusyError()), ("_open", BusyError()), ("_open", ConnectionResetError())],
 )
 def test_the_download_of_a_folder_is_retried(tmp_path, arrays, monkeypatch, method, error):
     pending = fail(monkeypatch, method, error, times=2)
@@ -88,12 +99,6 @@ def test_the_download_of_a_folder_is_retried(tmp_path, arrays, monkeypatch, meth
 
 
 def test_a_download_that_keeps_failing_names_its_file(tmp_path, arrays, monkeypatch):
-    fail(monkeypatch, "get_file", ConnectionResetError(), times=100)
+    fail(monkeypatch, "_open", ConnectionResetError(), times=100)
     with pytest.raises(ConnectionError, match=r"/arrays/.+: reading failed \d times"):
-        tfr.convert(arrays, tmp_path / "back.tfrecord")
-
-
-def test_a_full_disk_is_not_blamed_on_the_connection(tmp_path, arrays, monkeypatch):
-    fail(monkeypatch, "get_file", OSError(errno.ENOSPC, "No space left on device"), times=100)
-    with pytest.raises(OSError, match="No space left"):
         tfr.convert(arrays, tmp_path / "back.tfrecord")

@@ -24,12 +24,13 @@ from fuzz_oracles import array_columns, array_rows, json_records, leaves
 from support import wire
 
 import tfrecord_lite as tfr
-from tfrecord_lite.conversion.formats import FORMATS, ColumnSelection, LocalSource
+from tfrecord_lite.conversion.formats import FORMATS, ColumnSelection, naming_file
 from tfrecord_lite.conversion.formats.tfrecord import TableEncoder
 from tfrecord_lite.order.division import Schedule
 from tfrecord_lite.order.epochs import EpochPlan
 from tfrecord_lite.order.state import restore_state
 from tfrecord_lite.proto import SequenceExample
+from tfrecord_lite.storage.files import LocalFile
 
 SEPARATOR = b"\xef\xef"
 METADATA = "tfrecord_lite.json"
@@ -71,8 +72,8 @@ def check(data):
 def imported(format, path):
     """The records that `convert` would write, or None after an error of ours."""
     try:
-        source, data, left = LocalSource(str(path), str(path), format), b"", MOST_RECORDS
-        with source.named_in_errors():
+        source, data, left = LocalFile(str(path), path.stat().st_size), b"", MOST_RECORDS
+        with naming_file(source.name):
             (batches,) = FORMATS[format].read([source], ColumnSelection())
             for frames, bounds in chain.from_iterable(map(TableEncoder().frames, batches)):
                 data += frames[: bounds[: left + 1][-1]].tobytes()

@@ -18,7 +18,7 @@ from ..records.compression import to_compression
 from ..records.names import compression_by_name, is_template
 from ..schema.features import ImageFeature
 from ..schema.schema import SchemaLike
-from ..storage.files import LocalFile, Location
+from ..storage.files import Location
 from ..tables.sources import StoredSource, open_stored, split_schema
 from ..writing.targets import Target, metadata_name
 from ..writing.writer import check_sharding
@@ -197,7 +197,7 @@ def run_conversion(
         if format == TFRECORD:
             staged = convert_records(stored, spec, settings, workers)
         else:
-            local = [f if isinstance(f, LocalFile) else local_copy(f, folder) for f in stored.files]
+            local = [local_copy(file, folder) for file in stored.files]
             table = TableSource(format, local, declared, names, settings)
             staged = convert_table(table, spec, workers.on_this_disk())
         return staged._replace(paths=_publish(target, staged, options.overwrite))

@@ -36,12 +36,12 @@ from ..schema.dtypes import Array
 from ..schema.features import BlobFeature, FixedLenFeature, ImageFeature, RaggedFeature
 from ..schema.ragged import Ragged, lengths_of, row_holding
 from ..schema.schema import Schema
-from ..storage.files import LocalFile
+from ..storage.files import File, LocalFile
 from ..tables import ColumnBatch, Metadata, TableDecoder, declared_metadata, may_be_text
 from ..tables.sources import StoredSource
 from .columns import ColumnFitter, concatenate, leaves, narrowed, take, with_constants
 from .detect import is_record_slice
-from .formats import IMAGES, TFRECORD, ColumnSelection, Format, LocalSource, OutputSpec
+from .formats import IMAGES, TFRECORD, ColumnSelection, Format, OutputSpec, naming_file
 from .formats.tfrecord import Frames, TableEncoder
 from .from_records import convert_records
 from .tasks import (
@@ -66,7 +66,7 @@ class TableSource:
     """Local files or folders of one format. Once they are read, `splits` divides their records."""
 
     format: Format
-    files: Sequence[LocalFile]
+    files: Sequence[File]
     schema: Schema | None
     names: Names
     settings: Settings
@@ -82,18 +82,17 @@ class TableSource:
         self, selection: ColumnSelection, use: Callable[[ColumnBatch], Iterable[Any]]
     ) -> Generator[Any]:
         """What `use` makes of each batch. Its errors get their file and record."""
-        sources = [LocalSource(file.name, file.path, self.format.name) for file in self.files]
         partitions = {key for file in self.files for key in file.partitions}
         selection = replace(selection, optional=selection.optional | partitions)
         # A schema or a list of keys gets the keys of `key=value` folders only by naming them.
         named = selection.names if selection.schema is None else selection.schema
         limit = None if self.is_rearranged else self.settings.limit
-        each_source = zip(self.files, sources, self.format.read(sources, selection), strict=True)
+        each_source = zip(self.files, self.format.read(self.files, selection), strict=True)
         with Progress(self.settings.progress, "read") as progress:
-            for file, source, batches in each_source:
+            for file, batches in each_source:
                 added = {k: v for k, v in file.partitions.items() if named is None or k in named}
                 self.splits.append(first := self.splits[-1])
-                with source.named_in_errors(), closing(batches):
+                with naming_file(file.name), closing(batches):
                     for batch in batches:
                         if limit is not None:
                             batch = take(batch, slice(limit - self.splits[-1]))

@@ -7,7 +7,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from ..storage.remote import Remote
 
 Source: TypeAlias = Location | IO[bytes] | Iterable["Source"]
-_System: TypeAlias = "_Local | Remote"
+System: TypeAlias = "_Local | Remote"
 
 _METADATA = re.compile(
     r"_.*|(README|LICEN[CS]E|NOTICE|CITATION|(MD5|SHA\d*)SUMS|Thumbs\.db|desktop\.ini).*"
@@ -84,6 +84,10 @@ class _Local:
         with os.scandir(_expanded(folder)) as entries:
             return [entry.path for entry in entries if not entry.is_dir()]
 
+    def subfolders(self, folder: str) -> list[str]:
+        with os.scandir(_expanded(folder)) as entries:
+            return [entry.path for entry in entries if entry.is_dir()]
+
     def look_up(self, names: Sequence[str]) -> None:
         """Only requests gain by being made ahead."""
 
@@ -92,7 +96,7 @@ def _expanded(path: str) -> str:
     return os.path.expanduser(path) if path[:1] == "~" and not os.path.exists(path) else path
 
 
-def system_for(name: str, storage_options: Mapping[str, Any] | None) -> _System:
+def system_for(name: str, storage_options: Mapping[str, Any] | None) -> System:
     if not is_url(name):
         return _Local()
     from ..storage.remote import Remote
@@ -109,83 +113,72 @@ def resolve(
     """The files of a source. Having none is a FileNotFoundError. A slice may have to `count`."""
     if isinstance(source, list) and source and all(isinstance(file, File) for file in source):
         return list(source)  # Resolved already. A slice must not be taken twice.
-    search = _FileSearch(storage_options)
-    if split is None:
-        return search.files_of_split(source, None)
-    if isinstance(source, Iterator) and not _is_file_object(source):
-        source = list(source)
-    assert count is not None
-    files = []
-    for term in parse_split(split):
-        files += take_slice(search.files_of_split(source, term.name), term, count)
-    if not files:
-        raise TFRecordError(f"the split {quoted(split)} is empty: it selects no record.")
-    return files
+    parts, by_host = source_parts(source), defaultdict(list)
+    for name in (part for part in parts if isinstance(part, str)):
+        by_host[_host(name)].append(name)
+    # Each system remembers what it has listed, and its server is asked for all its names at once.
+    systems = {host: system_for(names[0], storage_options) for host, names in by_host.items()}
+    for host, names in by_host.items():
+        systems[host].look_up([name for name in names if not name.endswith("/")])
 
-
-class _FileSearch:
-    """One call's search. It keeps one system for each host, which remembers what it has listed."""
-
-    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
-        self._options = storage_options
-        self._systems: dict[str, _System] = {}
-
-    def _system(self, name: str) -> _System:
-        host = "" if not is_url(name) else name if "::" in name else "/".join(name.split("/")[:3])
-        if host not in self._systems:
-            self._systems[host] = system_for(name, self._options)
-        return self._systems[host]
-
-    def files_of_split(self, source: Source, split: str | None) -> list[File]:
-        files = self._files(source, split)
+    def files_of(split: str | None) -> list[File]:
+        files = []
+        for part in parts:
+            if isinstance(part, str):
+                files += _resolve_name(systems[_host(part)], part, split)
+            else:
+                files.append(part if isinstance(part, File) else object_file(part))
         if not files:
             raise FileNotFoundError("the source is an empty list: it names no file")
         label_partitions(files)
         label_shards(files, may_be_custom=split is not None)
         return files if split is None else choose_split(files, split)
 
-    def _files(self, source: Any, split: str | None) -> list[File]:
-        if isinstance(source, File):
-            return [source]
-        if _is_file_object(source):
-            return [object_file(source)]
-        # No path holds a zero byte, and every frame does.
-        is_data = isinstance(source, bytes) and (b"\0" in source or not source)
-        if is_data or isinstance(source, bytearray | memoryview):
-            raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
-        if isinstance(source, str | bytes | os.PathLike):
-            name = _expanded(os.fsdecode(source))
-            return _resolve_name(self._system(name), name, split)
-        if isinstance(source, Mapping):
-            raise TypeError(
-                "a source cannot be a dict, whose values would be ignored. To read files in turn, "
-                "give a list. To draw by weight, give a loader a list and weights=, or use "
-                "mix([read(a), read(b)], weights)."
-            )
-        if not isinstance(source, Iterable):
-            raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
-        # Names wait, so that a server is asked for them all at once.
-        parts, names = list[Any](), defaultdict(list)
-        for part in sorted(source) if isinstance(source, set | frozenset) else source:
-            if isinstance(part, Mapping) and not isinstance(source, list | tuple):
-                kind = type(source).__name__
-                raise TypeError(f"a source names files, but this {kind} gives records")
-            if isinstance(part, str) and not part.endswith("/"):
-                names[self._system(part)].append(part)
-            # Anything else is checked now, since an iterator may yield without end.
-            parts += [part] if isinstance(part, str | os.PathLike) else self._files(part, split)
-        for system, own in names.items():
-            system.look_up(own)
-        return [file for part in parts for file in self._files(part, split)]
+    if split is None:
+        return files_of(None)
+    assert count is not None
+    files = [
+        file for term in parse_split(split) for file in take_slice(files_of(term.name), term, count)
+    ]
+    if not files:
+        raise TFRecordError(f"the split {quoted(split)} is empty: it selects no record.")
+    return files
 
 
-def _is_file_object(source: object) -> bool:
+def _host(name: str) -> str:
+    if not is_url(name):
+        return ""
+    return name if "::" in name else "/".join(name.split("/")[:3])
+
+
+def source_parts(source: Any) -> list[Any]:
+    """A source as one flat list of names, `File`s and file objects."""
+    # No path holds a zero byte, and every frame does.
+    is_data = isinstance(source, bytes) and (b"\0" in source or not source)
+    if is_data or isinstance(source, bytearray | memoryview):
+        raise TypeError("to read records from bytes in memory, wrap them in io.BytesIO")
     # Some classes of path have a `read` too, which gives the whole file as text.
-    is_path = isinstance(source, os.PathLike)
-    return hasattr(source, "readinto") or (hasattr(source, "read") and not is_path)
+    if isinstance(source, str | bytes | os.PathLike) and not hasattr(source, "readinto"):
+        return [_expanded(os.fsdecode(source))]
+    if hasattr(source, "readinto") or hasattr(source, "read"):
+        return [source]
+    if isinstance(source, Mapping):
+        raise TypeError(
+            "a source cannot be a dict, whose values would be ignored. To read files in turn, "
+            "give a list. To draw by weight, give a loader a list and weights=, or use "
+            "mix([read(a), read(b)], weights)."
+        )
+    if not isinstance(source, Iterable):
+        raise TypeError(f"a source is a path, a URL, a binary file or a list, not {source!r}")
+    parts = []
+    for part in sorted(source) if isinstance(source, set | frozenset) else source:
+        if isinstance(part, Mapping | bytes) and not isinstance(source, list | tuple | set):
+            raise TypeError(f"a source names files, but this {type(source).__name__} gives records")
+        parts += source_parts(part)
+    return parts
 
 
-def _resolve_name(system: _System, name: str, split: str | None) -> list[File]:
+def _resolve_name(system: System, name: str, split: str | None) -> list[File]:
     if system.is_folder(name):
         return _folder_files(system, name, split)
     # A token in the query may be good for a whole folder, and then goes with each shard.
@@ -211,7 +204,7 @@ def _resolve_name(system: _System, name: str, split: str | None) -> list[File]:
     return _matching_files(system, name)
 
 
-def _matching_files(system: _System, pattern: str) -> list[File]:
+def _matching_files(system: System, pattern: str) -> list[File]:
     matches, inner_pattern = list(system.glob(pattern)), inner_path(pattern)
     kept = [
         name
@@ -227,11 +220,11 @@ def _matching_files(system: _System, pattern: str) -> list[File]:
     return files
 
 
-def _folder_files(system: _System, folder: str, split: str | None) -> list[File]:
+def _folder_files(system: System, folder: str, split: str | None) -> list[File]:
     names = set(system.list_folder(folder))
-    by_base_name = {_base_name(name): name for name in names}
+    by_name = {base_name(name): name for name in names}
     custom = {}
-    if info := by_base_name.get(INFO_NAME):
+    if info := by_name.get(INFO_NAME):
         before, _, after = info.rpartition(INFO_NAME)
         subfolders = set()
         for path, labels in read_info(system.file(info)).custom.items():
@@ -251,13 +244,15 @@ def _folder_files(system: _System, folder: str, split: str | None) -> list[File]
                 names.update(name for name in inner if public_name(name) in custom)
     files = _record_files(system, names)
     if not files:
-        raise _not_found(folder, "The folder holds no record files" + _subfolder_advice(folder))
+        inner = sorted(map(base_name, system.subfolders(folder)))
+        advice = f" (it has the folders {listing(inner)}: name one, or use a ** glob)"
+        raise _not_found(folder, f"The folder holds no record files{advice if inner else ''}")
     for file in files:
         file.split, file.records = custom.pop(file.name, (None, None))
     label_shards(files, may_be_custom=False)
     if split is not None:
         files = choose_split(files, split, public_name(folder))
-    elif info or "features.json" in by_base_name:
+    elif info or "features.json" in by_name:
         require_one_split(files, public_name(folder))
     require_one_set_per_name(file.name for file in files)
     require_all_shards(file.name for file in files)
@@ -270,13 +265,14 @@ def _folder_files(system: _System, folder: str, split: str | None) -> list[File]
     return files
 
 
-def _base_name(name: str) -> str:
-    return os.path.basename(inner_path(name))
+def base_name(name: str) -> str:
+    """The last part of the path or URL of a file or a folder."""
+    return os.path.basename(inner_path(name).rstrip("/"))
 
 
-def _record_files(system: _System, names: Iterable[str], wants_tables: bool = False) -> list[File]:
+def _record_files(system: System, names: Iterable[str], wants_tables: bool = False) -> list[File]:
     """The files of these names, sorted, without hidden ones, caches, indexes and metadata."""
-    kept = {name: _base_name(name) for name in sorted(names)}
+    kept = {name: base_name(name) for name in sorted(names)}
     kept = {name: base for name, base in kept.items() if not base.startswith((".", CACHE_PREFIX))}
     if unfinished := [public_name(name) for name in kept if _UNFINISHED.fullmatch(kept[name])]:
         raise TFRecordError(
@@ -308,7 +304,7 @@ def _record_files(system: _System, names: Iterable[str], wants_tables: bool = Fa
     ]
 
 
-def _listed_set(system: _System, count: int, templates: list[str]) -> list[File]:
+def _listed_set(system: System, count: int, templates: list[str]) -> list[File]:
     """The shards of the first template that has any in the folder's listing."""
     by_stem: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     with suppress(OSError):  # A server that cannot list may say so with any status.
@@ -328,7 +324,7 @@ def _listed_set(system: _System, count: int, templates: list[str]) -> list[File]
     return []
 
 
-def _unlisted_set(system: _System, name: str, count: int, templates: list[str]) -> list[File]:
+def _unlisted_set(system: System, name: str, count: int, templates: list[str]) -> list[File]:
     """The shards by the names that follow from their count, for a server that cannot list."""
     error: OSError = FileNotFoundError()
     for template in templates:
@@ -351,13 +347,6 @@ def _unlisted_set(system: _System, name: str, count: int, templates: list[str]) 
 
 def _not_found(name: str, problem: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, problem, public_name(name))
-
-
-def _subfolder_advice(folder: str) -> str:
-    if is_url(folder):
-        return ""
-    inner = sorted(name for name in os.listdir(folder) if os.path.isdir(os.path.join(folder, name)))
-    return f" (it has the folders {listing(inner)}: name one, or use a ** glob)" if inner else ""
 
 
 def _neighbour_advice(path: str) -> str:

@@ -1,4 +1,4 @@
-"""What the name of a file says: its shard, its partition, or that it is not to be read.
+"""File names: what they say of shards, partitions and work folders, and how text becomes one.
 
 A shard is named `train.tfrecord-00002-of-00008`, with a compression suffix staying last. A
 *template* is a name that says where the numbers go: `train-{shard}.parquet`.
@@ -7,9 +7,11 @@ A shard is named `train.tfrecord-00002-of-00008`, with a compression suffix stay
 from __future__ import annotations
 
 import glob
+import hashlib
 import operator
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatch
@@ -50,6 +52,9 @@ _IGNORED_FOLDER = re.compile(
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 # What Spark and Hive call the folder of the rows whose key is null.
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_LONGEST_NAME_BYTES = 200
+_UNSAFE = re.compile(r'[%/\\:*?"<>|]|^[. ]|[. ]$')
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.I | re.S)
 
 
 def split_compression_suffix(name: str) -> tuple[str, str]:
@@ -175,14 +180,17 @@ def is_in_ignored_folder(folder: str, pattern: str) -> bool:
     )
 
 
-def label_partitions(files: Sequence[File], pattern: str | None = None) -> None:
+def label_partitions(
+    files: Sequence[File], pattern: str | None = None, are_folders: bool = False
+) -> None:
     """Give the files the values of their `key=value` folders, as Spark finds them.
 
     A key counts if its value differs among the files, or if a wildcard of `pattern` matched its
     folder, also in an earlier call. Any other, as in `runs/lr=0.1/train`, is just part of the path.
     """
-    found = [(file, _partition_folders(file.name)) for file in files if "=" in file.name]
-    spelled_out = _partition_folders(pattern or "").items()
+    end = "/" if are_folders else ""  # A folder's own name may be a `key=value` too.
+    found = [(file, _partition_folders(file.name + end)) for file in files if "=" in file.name]
+    spelled_out = _partition_folders((pattern or "") + end).items()
     values: dict[str, str] = {}
     keys = set()
     for file, folders in found:
@@ -201,3 +209,41 @@ def label_partitions(files: Sequence[File], pattern: str | None = None) -> None:
 def _partition_folders(name: str) -> dict[str, str]:
     parts = (part.partition("=") for part in _SEPARATOR.split(inner_path(name))[:-1])
     return {unquote(key): value for key, equals, value in parts if key and equals}
+
+
+def escaped(text: str) -> str:
+    """The text as a file name that is valid, and stays inside its folder, on any system.
+
+    Unsafe characters are percent-encoded. A name that would be too long ends in a digest.
+    """
+    name = _UNSAFE.sub(lambda match: _percent(match[0]), text)
+    name = "".join(char if char.isprintable() else _percent(char) for char in name)
+    if _DEVICE.fullmatch(name):
+        name = _percent(name[0]) + name[1:]
+    if len(encoded := name.encode()) > _LONGEST_NAME_BYTES:
+        digest = hashlib.sha256(encoded).hexdigest()[:16]
+        name = f"{encoded[: _LONGEST_NAME_BYTES - 17].decode(errors='ignore')}~{digest}"
+    return name
+
+
+def _percent(text: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in text.encode(errors="surrogateescape"))
+
+
+class DistinctNames(dict[str, str]):
+    """A name for any text. They differ even where a file system ignores case and accents' forms."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def __missing__(self, text: str) -> str:
+        name = escaped(text)
+        if not name or _folded(name) in self._taken:
+            is_short = 0 < len(text.encode(errors="surrogateescape")) < 64
+            name = _percent(text) if is_short else f"{name}~{len(self)}"
+        self._taken.add(_folded(name))
+        return self.setdefault(text, name)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -358,6 +358,11 @@ class Remote:
         """The files in a folder."""
         return self._list(url, "ls", url.removesuffix("/") + "/")
 
+    def subfolders(self, url: str) -> list[str]:
+        others = {*self.list_folder(url), url.rstrip("/") + "/"}  # That is its own marker.
+        inner = (each for each in self._listings[url] if each not in others)
+        return [each for each in inner if not each.endswith("_$folder$")]
+
     def glob(self, url: str) -> list[str]:
         if is_http(url) and "?" in url and not _WILDCARD.search(url.partition("?")[0]):
             # The question mark began a query. Any failure but absence is worth raising.

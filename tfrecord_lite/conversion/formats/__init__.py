@@ -9,18 +9,28 @@ from __future__ import annotations
 import gzip
 import importlib
 import os
+import re
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ...errors import SchemaError, TFRecordError, did_you_mean, listing, placed, quoted
+from ...errors import (
+    WITH_KEYS,
+    Message,
+    SchemaError,
+    TFRecordError,
+    error_about,
+    no_such_key,
+    placed,
+)
 from ...inference.values import Detail
 from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
 from ...schema.features import Feature, ImageFeature
 from ...schema.schema import Schema
+from ...storage.files import File, LocalFile, public_name
 from ...tables import ColumnBatch, Metadata
 from ...writing.writer import Sink
 
@@ -29,28 +39,12 @@ Batches: TypeAlias = "Generator[ColumnBatch]"
 _Item = TypeVar("_Item")
 
 
-class LocalSource(NamedTuple):
-    """A file or folder to read at `path`. `name` is the user's for it, such as its URL."""
+class Folder(File):
+    """A local or remote folder of arrays or images, which as a source counts as one file."""
 
-    name: str
-    path: str
-    format: str
-
-    def open(self) -> IO[bytes]:
-        """The file's content, which may be stored with gzip."""
-        with open(self.path, "rb") as file:
-            open_content: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        return open_content(self.path, "rb")
-
-    @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except TFRecordError as error:
-            raise placed(error, path=self.name, record=error.record) from error.__cause__
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            problem = f"the file is damaged or cut short ({error})."
-            raise TFRecordError(problem, path=self.name) from error
+    def __init__(self, location: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.name, self._url = public_name(location), location
+        self.storage_options = storage_options
 
 
 @dataclass(frozen=True)
@@ -77,11 +71,7 @@ class ColumnSelection:
         known = dict.fromkeys(available)
         for name in self.names or ():
             if name not in known and name not in self.optional:
-                raise SchemaError(
-                    f"there is no column {quoted(name)}. It has "
-                    f"{listing(known) or 'none'}.{did_you_mean(name, known)}",
-                    key=name,
-                )
+                raise no_such_key("there is no column", name, known)
         return list(filter(self.wants, known))
 
     def wants(self, name: str) -> bool:
@@ -161,12 +151,6 @@ class Format:
     signature: bytes | None = None
     # The module of a format that is a folder also has `written_files`, for `Target`.
     is_folder: bool = False
-    # Whether such files often lie in a folder of images or arrays, to describe them. If not, a
-    # folder that has one is taken for a list of files.
-    may_annotate_folder: bool = False
-    # Why the format is refused as a source, if it is.
-    why_unreadable: str | None = None
-
     compressions: tuple[str, ...] = ()
     # Whether two files, end to end, make one valid file.
     can_concatenate: bool = False
@@ -179,9 +163,9 @@ class Format:
         """Import the format's module. If that needs a missing extra, the error says so."""
         return importlib.import_module(f".{self.module or self.name}", __package__)
 
-    def read(self, sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
-        """One generator of batches for each source, in order. Values keep their own dtypes."""
-        return self.load().read(sources, selection)
+    def read(self, files: Sequence[File], selection: ColumnSelection) -> Iterator[Batches]:
+        """One generator of batches for each `local_copy`, in order. Values keep their dtypes."""
+        return self.load().read(files, selection)
 
     def write(self, path: str, batches: Iterable[Any], spec: OutputSpec) -> None:
         """Write the batches as one new file or folder."""
@@ -201,26 +185,18 @@ _TABLE = (
     TFRECORD,
     Format("npz", (".npz",), b"PK(\x03\x04|\x05\x06)", module="npy"),
     NPY,
-    Format(
-        "pickle",
-        (".pkl", ".pickle"),
-        b"\x80[\x04\x05]\x95|\x80[\x02-\x05][\\]}]",
-        may_annotate_folder=True,
-        why_unreadable="a pickle is never loaded, since loading one can run any code. If you trust "
-        "it, load it yourself and hand the data to a Writer.",
-    ),
+    Format("pickle", (".pkl", ".pickle"), b"\x80[\x04\x05]\x95|\x80[\x02-\x05][\\]}]"),
     Format("parquet", (".parquet", ".pq"), b"PAR1"),
     Format(
         "jsonl",
         (".jsonl", ".ndjson"),
         b'(\xef\xbb\xbf)?\\s*{\\s*"',
-        may_annotate_folder=True,
         compressions=("gzip",),
         can_concatenate=True,
         has_sidecar=True,
     ),
-    Format("csv", (".csv",), may_annotate_folder=True, compressions=("gzip",)),
-    Format("tsv", (".tsv",), may_annotate_folder=True, compressions=("gzip",), module="csv"),
+    Format("csv", (".csv",), compressions=("gzip",)),
+    Format("tsv", (".tsv",), compressions=("gzip",), module="csv"),
     IMAGES,
 )
 FORMATS: Mapping[str, Format] = {format.name: format for format in _TABLE}
@@ -234,6 +210,35 @@ def format_by_suffix(file_name: str) -> Format | None:
     suffix = os.path.splitext(stem)[1].lower()
     matches = (format for format in FORMATS.values() if suffix in format.suffixes)
     return next(matches, TFRECORD if compression else None)
+
+
+def format_of(file: File) -> Format:
+    """The suffix decides, or else the first bytes do."""
+    if format := format_by_suffix(file.base_name):
+        return format
+    head = file.read(0, 64)
+    return next((f for f in _TABLE if f.signature and re.match(f.signature, head)), TFRECORD)
+
+
+def open_content(file: LocalFile) -> Any:
+    """The bytes of a file that may be stored with gzip, as a buffered stream."""
+    return gzip.open(file.path) if file.read(0, 2) == b"\x1f\x8b" else open(file.path, "rb")
+
+
+@contextmanager
+def naming_file(name: str) -> Iterator[None]:
+    """Give the errors from reading a file the user's name for it, such as its URL."""
+    try:
+        yield
+    except TFRecordError as error:
+        raise placed(error, path=name, record=error.record) from error.__cause__
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise TFRecordError(f"the file is damaged or cut short ({error}).", path=name) from error
+
+
+def leave_out_error(key: str, problem: str) -> SchemaError:
+    advice = Message(" To leave it out, name the keys to keep", WITH_KEYS, ".")
+    return error_about(key, problem + advice)
 
 
 def in_groups(

@@ -33,8 +33,9 @@ from ...errors import (
     warn,
 )
 from ...schema.dtypes import Array
+from ...storage.files import LocalFile
 from ...tables import ColumnBatch
-from . import Batches, ColumnSelection, LocalSource, OutputSpec
+from . import Batches, ColumnSelection, OutputSpec, format_of, naming_file, open_content
 
 pa = import_extra("pyarrow", "csv", "CSV")
 pc = import_extra("pyarrow.compute", "csv", "CSV")
@@ -107,7 +108,7 @@ class _Dialect(NamedTuple):
 class _Layout(NamedTuple):
     """How to read a file. The `header` ends on the `line` of this number, below any `title`."""
 
-    source: LocalSource
+    source: LocalFile
     dialect: _Dialect
     header: list[str]
     line: int
@@ -122,14 +123,14 @@ class _Table(NamedTuple):
     has_decimal_commas: bool
 
 
-def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
+def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
     """Each column gets one type, which fits all the rows of all the sources."""
     # The limit is the whole process's, so putting it back could stop a read on another thread.
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     tables: dict[str, _Table] = {}
     types: dict[str, int] = {}
     for source in sources:
-        with source.named_in_errors():
+        with naming_file(source.name):
             if table := _check_file(source, selection):
                 tables[source.path] = table
                 types |= {
@@ -138,9 +139,9 @@ def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator
     return (_read_file(tables.get(source.path), types) for source in sources)
 
 
-def _check_file(source: LocalSource, selection: ColumnSelection) -> _Table | None:
+def _check_file(source: LocalFile, selection: ColumnSelection) -> _Table | None:
     """The table under the first way of quoting that fits all the rows. None for a blank file."""
-    is_tsv, errors = source.format == "tsv", []
+    is_tsv, errors = format_of(source).name == "tsv", []
     # Spark escapes quotes with a backslash, and many TSV files have quotes that are only text.
     for quotes in ('""', "", '\\"') if is_tsv else ('""', '\\"'):
         try:
@@ -151,10 +152,10 @@ def _check_file(source: LocalSource, selection: ColumnSelection) -> _Table | Non
     raise TFRecordError(str(errors[0]))
 
 
-def _lines(source: LocalSource) -> Iterator[list[str]]:
+def _lines(source: LocalFile) -> Iterator[list[str]]:
     """The lines of a file, a batch's worth at a time."""
     try:
-        with io.TextIOWrapper(source.open(), "utf-8-sig", newline="") as text:
+        with io.TextIOWrapper(open_content(source), "utf-8-sig", newline="") as text:
             while lines := text.readlines(_BATCH_CHARACTERS):
                 yield lines
     except UnicodeDecodeError:
@@ -166,7 +167,7 @@ def _is_filled(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _find_layout(source: LocalSource, quotes: str, delimiters: str) -> _Layout | None:
+def _find_layout(source: LocalFile, quotes: str, delimiters: str) -> _Layout | None:
     """The delimiter is the one that gives the first rows one width, or else the widest header."""
     lines, found = next(_lines(source), []), []
     if not _is_filled(lines):

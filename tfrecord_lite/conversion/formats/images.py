@@ -17,14 +17,15 @@ from ...codec.decode.decoder import Decoded, Decoder
 from ...codec.encode.values import leaves
 from ...errors import SchemaError, TFRecordError, listing, quoted
 from ...inference.statistics import Statistics
-from ...records.names import is_ignored_folder
+from ...records.finding import System, base_name, system_for
+from ...records.names import DistinctNames, escaped, is_ignored_folder
 from ...schema.dtypes import object_array
 from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
-from ...storage.files import File
+from ...storage.files import File, inner_path, is_url
+from ...storage.parallel import REQUESTS, ordered_map
 from ...tables import ColumnBatch, Presence, merged_schemas, only_features, open_metadata
-from . import Batches, ColumnSelection, ImageKeys, LocalSource, OutputSpec, file_names, in_groups
-from .file_names import DistinctNames, escaped, is_image_name, is_split_name, walk
+from . import Batches, ColumnSelection, Folder, ImageKeys, OutputSpec, in_groups
 
 # The keys that usually hold a record's class, names before numbers.
 LABEL_KEYS = (
@@ -33,6 +34,10 @@ LABEL_KEYS = (
     "image/object/class/label",
 )  # fmt: skip
 _NAME_KEYS = ("filename", "file_name", "image/filename")
+_SPLIT_NAMES = ("train", "val", "valid", "validation", "dev", "test")
+_IMAGE_NAME = re.compile(r".*\.(jpe?g|jfif|png|gif|bmp|webp)", re.I | re.S)
+# We do not decode these, but their bytes can be stored.
+_OTHER_IMAGE_NAME = re.compile(r".*\.(tiff?|avif|hei[cf]|jp2|jxl|p[pgb]m)", re.I | re.S)
 _BATCH_BYTES = 8 << 20
 _PIXEL_DTYPES = ("uint8", "uint16")
 # Under this backend, the encoder keeps all the bits of 16-bit colour. It does not import OpenCV.
@@ -114,7 +119,7 @@ def write(folder: str, batches: Iterable[list[dict[str, Any]]], spec: OutputSpec
         for number, record in enumerate(chain.from_iterable(batches)):
             subfolder = ""
             if len(labels := record.get(keys.label or "", ())):
-                subfolder = label_names("+".join(dict.fromkeys(map(_as_text, labels)))) + "/"
+                subfolder = label_names["+".join(dict.fromkeys(map(_as_text, labels)))] + "/"
                 os.makedirs(os.path.join(folder, subfolder), exist_ok=True)
             for stem, image in _named_images(number, record, keys, key_names):
                 name = subfolder + stem + IMAGE_SUFFIXES[str(image_format(image))]
@@ -137,11 +142,11 @@ def _named_images(
     """Each image of a record, with its file's name less the suffix."""
     stem = f"{number:08}"
     for original in record.get(keys.file_name or "", ()):
-        base_name = re.split(r"[/\\]", _as_text(original))[-1]
-        stem += "-" + escaped(os.path.splitext(base_name)[0][:24])
+        own = re.split(r"[/\\]", _as_text(original))[-1]
+        stem += "-" + escaped(os.path.splitext(own)[0][:24])
     for key in keys.images:
         images = leaves(record.get(key, []))
-        name = stem if len(keys.images) == 1 else f"{stem[:8]}-{key_names(key)}"
+        name = stem if len(keys.images) == 1 else f"{stem[:8]}-{key_names[key]}"
         for step, image in enumerate(images):
             yield name if len(images) == 1 else f"{name}-{step:05}", image
 
@@ -150,61 +155,99 @@ def _as_text(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
-def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
+def read(folders: Sequence[Folder], selection: ColumnSelection) -> Iterator[Batches]:
     """Records of `image` and `filename`, and inside a subfolder also `label` and `label_name`.
 
     A label is its subfolder's place among the sorted subfolders of all the sources and of the
     splits beside them, or the subfolder's own name if all those names are numbers.
     """
     wanted = selection.among(["image", "filename", "label", "label_name"])
-    names = {source.path: _image_names(source.path) for source in sources}
-    classes = set()
-    for source in sources:
-        classes |= set(map(_class_of, names[source.path]))
+    found, classes = [], set[str]()
+    for folder in folders:
+        system = system_for(folder.location, folder.storage_options)
+        images = dict(_images(system, folder.location))
+        found.append((system, images))
         if {"label", "label_name"} & set(wanted):
-            with source.named_in_errors():
-                _refuse_splits(names[source.path])
-            classes |= _classes_of_other_splits(source.path)
-    labels = _numbered(sorted(classes - {""}))
-    return (_read_folder(source.path, names[source.path], labels, wanted) for source in sources)
+            classes |= _classes(images, folder) | _classes_of_splits(system, folder.location)
+    labels = _numbered(sorted(classes))
+    return (_read_folder(system, images, labels, wanted) for system, images in found)
 
 
-def _refuse_splits(names: list[str]) -> None:
+def files_in(system: System, folder: str) -> dict[str, str]:
+    """The path or URL of each file that is not hidden, by its name, in sorted order."""
+    files = sorted((base_name(file), file) for file in system.list_folder(folder))
+    return {name: file for name, file in files if not name.startswith(".")}
+
+
+def _subfolders(system: System, folder: str) -> dict[str, str]:
+    subfolders = sorted((base_name(each), each) for each in system.subfolders(folder))
+    return {name: each for name, each in subfolders if not is_ignored_folder(name)}
+
+
+def walk(system: System, folder: str, seen: set[str] | None = None) -> Iterator[tuple[str, str]]:
+    """As `files_in`, and then those of the subfolders, under names such as "cat/1.jpg"."""
+    seen = set() if seen is None else seen
+    seen.add(os.path.realpath(folder))  # A link may lead back to it.
+    yield from files_in(system, folder).items()
+    new = {k: v for k, v in _subfolders(system, folder).items() if os.path.realpath(v) not in seen}
+    for name, subfolder in new.items():
+        yield from ((f"{name}/{inner}", file) for inner, file in walk(system, subfolder, seen))
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_IMAGE_NAME.fullmatch(name) or _OTHER_IMAGE_NAME.fullmatch(name))
+
+
+def _images(system: System, folder: str) -> Iterator[tuple[str, str]]:
+    for name, file in walk(system, folder):
+        if is_image_name(name) or image_format(system.file(file).read(0, 32)):
+            yield name, file
+
+
+def _classes(names: Iterable[str], folder: Folder) -> set[str]:
     """A lone "train" among other classes, with its images directly in it, is a vehicle."""
     classes = set(map(_class_of, names)) - {""}
-    splits = set(filter(is_split_name, classes))
+    splits = {name for name in classes if name.lower() in _SPLIT_NAMES}
     has_subfolders = any(name.count("/") > 1 and _class_of(name) in splits for name in names)
     if len(splits) > 1 or has_subfolders or (splits and splits == classes):
         raise TFRecordError(
             f"the splits among its subfolders, {listing(sorted(splits))}, would be taken for "
-            "classes. Convert each split by itself: its classes get the same numbers in all."
+            "classes. Convert each split by itself: its classes get the same numbers in all.",
+            path=folder.name,
         )
+    return classes
 
 
-def _classes_of_other_splits(folder: str) -> set[str]:
+def _classes_of_splits(system: System, folder: str) -> set[str]:
     """For `pets/val`, the classes in `pets/train` and `pets/test`."""
-    parent, name = os.path.split(os.path.abspath(folder))
-    splits = filter(is_split_name, os.listdir(parent)) if is_split_name(name) else ()
+    path = inner_path(folder) if is_url(folder) else os.path.abspath(folder)
+    parent, own = os.path.split(path.rstrip("/"))
+    if own.lower() not in _SPLIT_NAMES or parent.endswith(":"):  # A bucket has no parent.
+        return set()
+    parent = folder.replace(path, f"{parent}/", 1) if is_url(folder) else parent
     return {
-        _class_of(f"{inner}/")
-        for split in (os.path.join(parent, split) for split in splits)
-        for inner in (os.listdir(split) if os.path.isdir(split) else ())
-        if os.path.isdir(path := os.path.join(split, inner))
-        and not is_ignored_folder(inner)
-        and any(is_image_name(file) or _is_image(file) for file in walk(path))
+        _class_of(f"{name}/")
+        for split, sibling in _subfolders(system, parent).items()
+        if split.lower() in _SPLIT_NAMES
+        for name, subfolder in _subfolders(system, sibling).items()
+        if any(_images(system, subfolder))
     }
 
 
 def _read_folder(
-    folder: str, names: list[str], labels: dict[str, int], wanted: list[str]
+    system: System, images: dict[str, str], labels: dict[str, int], wanted: list[str]
 ) -> Batches:
     def load(name: str) -> tuple[str, bytes]:
-        with open(os.path.join(folder, name), "rb") as file:
-            return name, file.read()
+        file = system.file(images[name])
+        image = file.read(0, file.size or None)
+        if not image_format(image) and _IMAGE_NAME.fullmatch(name):
+            problem = "is named like an image but is not one. Remove or replace it."
+            raise TFRecordError(f"{quoted(file.name, 400)} {problem}")
+        return name, image
 
-    images = map(load, names)
+    loaded = ordered_map(load, images, REQUESTS if system.is_concurrent else 1)
     # Even a tiny image has a name and a label.
-    for group in map(dict, in_groups(images, lambda item: len(item[1]) + 256, _BATCH_BYTES)):
+    for group in map(dict, in_groups(loaded, lambda item: len(item[1]) + 256, _BATCH_BYTES)):
         classes = list(map(_class_of, group))
         columns = {
             "image": object_array(list(group.values())),
@@ -215,11 +258,6 @@ def _read_folder(
         codes = np.array([Presence.LIST if name else Presence.ABSENT for name in classes], np.uint8)
         presence = {"label": codes, "label_name": codes}
         yield ColumnBatch(len(group), columns, presence=presence).only(wanted)
-
-
-def _image_names(folder: str) -> list[str]:
-    paths = filter(_is_image, walk(folder))
-    return [os.path.relpath(path, folder).replace(os.sep, "/") for path in paths]
 
 
 def _class_of(name: str) -> str:
@@ -238,15 +276,3 @@ def _numbered(classes: list[str]) -> dict[str, int]:
     if len(set(numbers.values())) == len(classes):
         return numbers
     return {name: number for number, name in enumerate(classes)}
-
-
-def _is_image(path: str) -> bool:
-    if file_names.OTHER_IMAGE_NAME.fullmatch(path):
-        return True
-    with open(path, "rb") as file:
-        is_image = image_format(file.read(32)) is not None
-    if not is_image and file_names.IMAGE_NAME.fullmatch(path):
-        raise TFRecordError(
-            f"{quoted(path, 400)} is named like an image but is not one. Remove or replace it."
-        )
-    return is_image

@@ -28,9 +28,10 @@ from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import Array, object_array
 from ...schema.features import BlobFeature
 from ...schema.ragged import Ragged, splits_of, unchecked_ragged
+from ...storage.files import LocalFile
 from ...tables import ColumnBatch, Metadata, Presence
 from ...writing.targets import metadata_name
-from . import Batches, ColumnSelection, LocalSource, OutputSpec, in_groups
+from . import Batches, ColumnSelection, OutputSpec, in_groups, naming_file, open_content
 
 _FINGERPRINT_BYTES = 1 << 16
 _BATCH_CHARACTERS = 2 << 20
@@ -147,20 +148,20 @@ class _KeyType:
     dtype: Any = None
 
 
-def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
+def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
     """Each key gets one type, which fits all the lines of all the sources."""
     types: dict[str, _KeyType] = {}
     for source in dict.fromkeys(sources):
-        with source.named_in_errors():
+        with naming_file(source.name):
             _add_types(types, source, selection)
-    with sources[0].named_in_errors():
+    with naming_file(sources[0].name):
         types = {key: types[key] for key in (selection.among(types) if types else [])}
         for key, known in types.items():
             known.dtype = _dtype_of(key, known, selection)
     return (_read_file(source, types) for source in sources)
 
 
-def _add_types(types: dict[str, _KeyType], source: LocalSource, selection: ColumnSelection) -> None:
+def _add_types(types: dict[str, _KeyType], source: LocalFile, selection: ColumnSelection) -> None:
     for record, line, _, row in _rows(source):
         for key, value in row.items():
             known = types.setdefault(key, _KeyType())
@@ -192,7 +193,7 @@ def _dtype_of(key: str, known: _KeyType, selection: ColumnSelection) -> Any:
     return _WHOLE if dtype.kind in "iu" else np.float64
 
 
-def _read_file(source: LocalSource, types: dict[str, _KeyType]) -> Batches:
+def _read_file(source: LocalFile, types: dict[str, _KeyType]) -> Batches:
     metadata = _read_sidecar(source.path)
     # `{"a": []}` on one line and `{"a": [{"b": 1}]}` on another give the keys `a` and `a/b`. Such
     # an `a` never has values, and is dropped.
@@ -220,12 +221,12 @@ def _has_members(key: str, sorted_keys: list[str]) -> bool:
     return place < len(sorted_keys) and sorted_keys[place].startswith(f"{key}/")
 
 
-def _rows(source: LocalSource) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
+def _rows(source: LocalFile) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
     """Each record's number, line number, length and flattened object."""
-    with source.open() as file:
+    with open_content(source) as file:
         encoding, record = json.detect_encoding(file.read(4)), 0
     # Bad bytes are kept as surrogates, so that the line that has them can be named.
-    with io.TextIOWrapper(source.open(), encoding, "surrogateescape") as lines:
+    with io.TextIOWrapper(open_content(source), encoding, "surrogateescape") as lines:
         line = 0
         try:
             for line, text in enumerate(lines, 1):

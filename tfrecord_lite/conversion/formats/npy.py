@@ -33,14 +33,14 @@ from ...codec.wire.frames import FRAMING_BYTES
 from ...codec.wire.spans import Spans, pack, to_bytes
 from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
 from ...limits import MAX_DIMENSIONS, check_expansion
+from ...records.names import DistinctNames, escaped
 from ...schema.dtypes import Array, object_array
 from ...schema.features import Feature, FixedLenSequenceFeature
 from ...schema.ragged import Ragged, splits_of, unchecked_ragged
-from ...storage.files import File
+from ...storage.files import File, LocalFile
 from ...tables import ColumnBatch, Metadata, Presence, holds_strings
 from ...writing.targets import METADATA_NAME
-from . import Batches, ColumnSelection, LocalSource, OutputSpec
-from .file_names import DistinctNames, escaped
+from . import Batches, ColumnSelection, OutputSpec, format_of
 
 _VALUES, _ROW_SPLITS, _SHAPES, _PRESENCE = ":values", ":row_splits", ":shapes", ":blanks"
 # The memory for one row inside a record, which becomes a Python object when it is encoded.
@@ -114,7 +114,7 @@ def _write_arrays(
                     parts.append((column + _PRESENCE, batch.presence[column]))
             for name, array in parts:
                 if name not in arrays:
-                    path = os.path.join(folder, file_name(name) + _SUFFIX)
+                    path = os.path.join(folder, file_name[name] + _SUFFIX)
                     is_splits = name != column and name.endswith(_ROW_SPLITS)
                     arrays[name] = _ArrayAppender(path, array, column, is_splits)
                 if (owner := arrays[name].column) != column:
@@ -219,13 +219,14 @@ def _batch_slices(records: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + step, records)) for start in range(0, records, step))
 
 
-def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
+def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
     return (_read_source(source, selection) for source in sources)
 
 
-def _read_source(source: LocalSource, selection: ColumnSelection) -> Batches:
+def _read_source(source: LocalFile, selection: ColumnSelection) -> Batches:
     """An archive, a folder of `.npy` files, or one such file."""
-    path, is_archive = Path(source.path), source.format == "npz"
+    path = Path(source.path)
+    is_archive = path.is_file() and format_of(source).name == "npz"
     files: dict[str, Callable[[], Any]]
     with ExitStack() as stack:
         if is_archive:

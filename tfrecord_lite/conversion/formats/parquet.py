@@ -15,10 +15,11 @@ from typing import Any
 
 from ...codec.encode.dataframes import is_arrow_list, struct_members, to_columns
 from ...errors import SchemaError, TFRecordError, import_extra
+from ...storage.files import LocalFile
 from ...tables import ColumnBatch, Metadata
 from ...tables.arrow import to_record_batch
 from ...writing.targets import METADATA_NAME
-from . import Batches, ColumnSelection, LocalSource, OutputSpec, in_groups
+from . import Batches, ColumnSelection, OutputSpec, in_groups
 
 pa = import_extra("pyarrow", "parquet", "Parquet")
 pc = import_extra("pyarrow.compute", "parquet", "Parquet")
@@ -64,7 +65,7 @@ def _to_table(batch: ColumnBatch) -> Any:
     return pa.Table.from_batches([to_record_batch(batch)])
 
 
-def read(sources: Sequence[LocalSource], selection: ColumnSelection) -> Iterator[Batches]:
+def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
     return (_read_file(source.path, selection) for source in sources)
 
 
