@@ -128,7 +128,7 @@ def _folder_format(folder: Folder) -> Format | None:
     system = system_for(folder.location, folder.storage_options)
     files = files_in(system, folder.location)
     inner = {format.name for format in map(format_by_suffix, files) if format} - _ANNOTATIONS
-    others = (system.file(files[name]) for name in files if not is_image_name(name))
+    others = (system.file(files[k]) for k in files if not (is_image_name(k) or k.endswith(".npy")))
     if inner - {"npy"} or any(file.access != "once" and holds_records(file) for file in others):
         return None
     if inner or METADATA_NAME in files:
