@@ -95,6 +95,13 @@ def test_files_never_replace_folders(root, tmp_path, source):
     assert tree(tmp_path) == before | {"arrays": numbered(4)}
 
 
+def test_a_folder_replaces_a_file(root, tmp_path, source):
+    write(f"{root}/a")
+    tfr.convert(source, f"{root}/a", format="npy", overwrite=True)
+    assert np.load(tmp_path / "a/id.npy").tolist() == [0, 1, 2, 3]
+    assert os.listdir(tmp_path) == ["a"]
+
+
 def test_a_folder_in_the_way_of_a_shard_that_is_named_only_on_close(tmp_path):
     before = put(tmp_path, {"a": b"old", "a-00000-of-00001/notes": b"1"})
     with pytest.warns(UserWarning, match="unchanged"), pytest.raises(IsADirectoryError):

@@ -76,6 +76,19 @@ class Readable(Protocol):
         """Fill some of the target. Only the end of the stream gives 0."""
 
 
+class PieceStream:
+    """A `Readable` over pieces of bytes. An empty piece ends it."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._piece = pieces, memoryview(b"")
+
+    def readinto(self, target: memoryview) -> int:
+        self._piece = self._piece or memoryview(next(self._pieces, b""))
+        count = min(len(target), len(self._piece))
+        target[:count], self._piece = self._piece[:count], self._piece[count:]
+        return count
+
+
 def fill(stream: Readable, target: memoryview) -> int:
     """Read until the target is full or the stream ends. Gives the number of bytes."""
     done = 0

@@ -13,21 +13,20 @@ import io
 import os
 import shutil
 import stat
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import printable, warn
-from .files import File, is_url, local_file, public_name
+from .files import File, is_url, local_file
 
 PARTIAL_SUFFIX = ".partial"
+LOCAL_SCHEMES = ("file://", "local://")
 # Leaves room for the rest of a unique name within the usual limit of 255 bytes.
 _LONGEST_LABEL = 48
-# The limit of the C runtime on Windows, which has no call that tells it.
-_WINDOWS_MAX_DESCRIPTORS = 8192
-_partial_files: weakref.WeakValueDictionary[str, PartialFile] = weakref.WeakValueDictionary()
 
 
 def partial_name(name: str) -> str:
@@ -55,35 +54,17 @@ def staging_path(folder: str, label: str) -> Iterator[str]:
             remove_local(path)
 
 
-def create(path: str, mode: int | None = None) -> io.FileIO:
+def create(path: str, mode: int) -> io.FileIO:
     """A new file, which others can at no moment use in more ways than `mode` allows."""
-    mode = 0o666 if mode is None else mode & 0o666 | 0o600
-    return io.FileIO(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+    return io.FileIO(path, "xb", opener=partial(os.open, mode=mode & 0o666 | 0o600))
 
 
-def mode_of(path: str) -> int | None:
+def mode_of(path: str) -> int:
+    """What is not there counts as open to all."""
     try:
-        return stat.S_IMODE(os.stat(path).st_mode)
+        return os.stat(path).st_mode
     except OSError:
-        return None
-
-
-def inherit_access(old: str, new: str) -> None:
-    """Give a new file or folder the mode and the owners of the old one, where there is one."""
-    with suppress(OSError):  # Mounted buckets and FAT disks have one mode for all files.
-        before, now = os.stat(old), os.stat(new)
-        # A folder that its owner cannot write could be neither moved nor tidied away.
-        mode = stat.S_IMODE(before.st_mode) | stat.S_IRWXU * stat.S_ISDIR(now.st_mode)
-        if stat.S_IFMT(before.st_mode) != stat.S_IFMT(now.st_mode):
-            return
-        owner = before.st_uid if now.st_uid == 0 else now.st_uid  # Only root can give a file away.
-        if (owner, before.st_gid) != (now.st_uid, now.st_gid):
-            try:
-                os.chown(new, owner, before.st_gid)
-            except OSError:  # What the old group was allowed must not pass to another.
-                mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-        if mode != stat.S_IMODE(now.st_mode):
-            os.chmod(new, mode)
+        return 0o777
 
 
 def remove_local(path: str) -> None:
@@ -94,83 +75,14 @@ def remove_local(path: str) -> None:
         os.remove(path)
 
 
-def sync_file(path: str) -> None:
-    """Flush a file to the disk, so that a power cut cannot leave it published but empty."""
+def sync(path: str) -> None:
+    """Flush a file or a folder to the disk, so that a power cut cannot undo what was written."""
     # Only Windows needs the right to write for this, and mounted buckets may refuse it.
-    with open(path, "ab" if os.name == "nt" else "rb") as file:
-        os.fsync(file.fileno())
-
-
-def send_all(file: Any, data: Any) -> None:
-    """Write to a file object that may take less than it is given."""
-    while data:
-        count = file.write(data)
-        if count == 0 or (count is None and isinstance(file, io.RawIOBase)):
-            raise BlockingIOError(errno.EAGAIN, "The file takes no more bytes")
-        # Many file-like objects return nothing, and take everything.
-        data = b"" if count is None else data[count:]
-
-
-class PartialFile:
-    """A writer's file under its hidden name, in place of any that an earlier writer left there.
-
-    It is opened once, since a mounted bucket uploads a file at each close. Only when the process
-    has used half of its descriptors is it opened for each append, so that any number of shards can
-    be under way.
-    """
-
-    def __init__(self, path: str, mode: int | None = None) -> None:
-        self.path, self._size = path, 0
-        if forgotten := _partial_files.get(path):
-            forgotten.close()  # Windows cannot replace an open file.
-        if os.path.lexists(path):
-            # The new file is made while the old one exists, so that it gets a different inode. The
-            # old file's writer uses the inode to detect that its file was replaced.
-            with staging_path(*os.path.split(path)) as fresh:
-                create(fresh, mode).close()
-                os.replace(fresh, path)
-            self._file = io.FileIO(path, "r+b")
-        else:
-            self._file = create(path, mode)
-        self._inode, _partial_files[path] = os.fstat(self._file.fileno()).st_ino, self
-        self._spare_descriptors()
-
-    def append(self, data: Any, sync: bool = False) -> None:
-        if self._file.closed:
-            self._file = io.FileIO(self.path, "r+b")
-        try:
-            if self._file.seek(0, os.SEEK_END) != self._size or not self.is_in_place():
-                raise OSError(
-                    errno.EBUSY, "Something else changed this: is another writer at work?"
-                )
-            send_all(self._file, memoryview(data))
-            self._size += len(data)
-            if sync:
-                os.fsync(self._file.fileno())
-        except OSError as error:
-            error.filename = self.path
-            raise
-        finally:
-            self._spare_descriptors()
-
-    def _spare_descriptors(self) -> None:
-        # A new descriptor is the lowest that is free, so its number tells how many are in use.
-        limit = _WINDOWS_MAX_DESCRIPTORS if os.name == "nt" else os.sysconf("SC_OPEN_MAX")
-        if not self._file.closed and self._file.fileno() >= limit // 2 > 0:
-            self.close()
-
-    def close(self) -> None:
-        self._file.close()
-
-    def is_in_place(self) -> bool:
-        """Whether the path still leads to this file, and not to another writer's or to none."""
-        try:
-            return os.stat(self.path).st_ino == self._inode
-        except OSError:
-            return False
-
-
-LOCAL_SCHEMES = ("file://", "local://")
+    descriptor = os.open(path, os.O_WRONLY if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def without_local_scheme(location: str) -> str:
@@ -182,12 +94,35 @@ def without_local_scheme(location: str) -> str:
     return filesystem(location, None)[1]
 
 
-def _related(names: Iterable[str], stem: str) -> list[str]:
-    """In any letter case. A folder may hold many thousands of names, so the first test is cheap."""
-    stem = stem.lower()
-    starts = f"{stem}.", f"{stem}-", f".{stem}.", f".{stem}-"
-    found = [name for name in names if stem in name.lower()]
-    return [name for name in found if f"{name.lower()}.".startswith(starts)]
+class NotRestoredError(OSError):
+    """The hidden folder may hold the only copy of some old files, so it has to stay."""
+
+
+@contextmanager
+def _all_or_none(work: str, remove_work: Callable[[], None]) -> Iterator[list[Callable[[], Any]]]:
+    """Around moves into and out of the hidden folder `work`, which is removed afterwards.
+
+    Yields a list for the steps that undo the moves. If the block fails, they run, last first.
+    """
+    undo: list[Callable[[], Any]] = []
+    try:
+        yield undo
+    except BaseException as error:
+        try:
+            for step in reversed(undo):
+                step()
+        except BaseException:
+            raise NotRestoredError(
+                "replacing the target failed, and so did undoing that. Any old files that are "
+                f"missing are in {printable(work)}."
+            ) from error
+        with suppress(Exception):  # The first error is the one worth showing.
+            remove_work()
+        raise
+    try:
+        remove_work()
+    except OSError as error:
+        warn(f"the output is complete, but what it replaced is in {printable(work)}: {error}")
 
 
 class LocalFolder:
@@ -196,13 +131,17 @@ class LocalFolder:
     def __init__(self, path: str) -> None:
         self.path = os.path.join(os.path.realpath(path), "")
 
+    @cached_property
+    def staging_folder(self) -> str:
+        """This folder itself, so that a rename publishes what is staged."""
+        os.makedirs(self.path, exist_ok=True)
+        return self.path
+
     def entries(self, stem: str) -> dict[str, bool]:
-        """Whether each entry is a folder, for those that may belong to a file named `stem`."""
-        try:
-            names = _related(os.listdir(self.path), stem)
-        except FileNotFoundError:
-            return {}
-        return {name: os.path.isdir(self.path + name) for name in names}
+        """Whether each entry is a folder. Those that do not begin with `stem` may be left out."""
+        starts = stem.lower(), f".{stem.lower()}"
+        names = os.listdir(self.path) if os.path.exists(self.path) else []
+        return self.existing(name for name in names if name.lower().startswith(starts))
 
     def ignores_case(self, entries: Mapping[str, bool]) -> bool:
         """Whether these entries are found under another spelling too, as on Windows and macOS."""
@@ -248,68 +187,36 @@ class LocalFolder:
             for path in (self.path + inner for inner in self.files(name)):
                 with _naming_lock(path):  # This fails for an open file, before any has moved.
                     os.rename(path, path)
-        self._inherit_access(staged, earlier)
-        self._swap(staged, earlier)
-        # Make the renames last through a power cut, where the system allows it.
-        with suppress(OSError):
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-    def _inherit_access(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
-        """Each takes after the entry of its name, or else after the most private that goes."""
-        replaced = staged.keys() & earlier
-        other = self.most_private(earlier) if len(replaced) < len(staged) else None
+        # Each takes after the entry of its name, or else after the most private that goes.
+        private = min(earlier, key=lambda name: mode_of(self.path + name) & 0o077, default=None)
+        replaced = set(earlier)
         for name, path in staged.items():
-            if old := name if name in replaced else other:
+            if old := name if name in replaced else private:
                 for inner in self.files(old) if os.path.isdir(path) else ():
-                    inherit_access(self.path + inner, path + inner[len(old) :])
-                inherit_access(self.path + old, path)
-
-    def most_private(self, names: Iterable[str]) -> str | None:
-        """The entry that other users may do the least with."""
-        return min(names, key=lambda name: (mode_of(self.path + name) or 0) & 0o077, default=None)
+                    _inherit_access(self.path + inner, path + inner[len(old) :])
+                _inherit_access(self.path + old, path)
+        self._swap(staged, earlier)
+        with suppress(OSError):  # Not every system can do this for a folder.
+            sync(self.path)
 
     def _swap(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
         first = next(iter(staged))
         if len(staged) == 1 and set(earlier) <= {first} and not os.path.isdir(staged[first]):
             with _naming_lock(self.path + first):  # One file needs no more than one rename.
                 return os.replace(staged[first], self.path + first)
-        work = self.path + unique_partial_name(first)
-        moves = [(self.path + name, os.path.join(work, name)) for name in earlier]
-        moves += [(path, self.path + name) for name, path in staged.items()]
-        begun: list[tuple[str, str]] = []
-        os.mkdir(work)
-        try:
-            for source, destination in moves:
-                begun.append((source, destination))  # Ctrl-C may come just after the rename.
-                # A link keeps the first file in place until a rename replaces it. So readers
-                # never find a lone file missing while it and its index are replaced.
-                if not (source == self.path + first and _link(source, destination)):
-                    with _naming_lock(source if len(begun) <= len(earlier) else destination):
-                        os.replace(source, destination)
-        except BaseException as error:
-            with _restoring(work, error):
-                for source, destination in reversed(begun):
-                    if not os.path.lexists(source) and os.path.lexists(destination):
-                        os.replace(destination, source)
-            with suppress(OSError):
-                remove_local(work)
-            raise
-        try:
-            remove_local(work)
-        except OSError as error:
-            warn(f"the output is complete, but what it replaced is in {printable(work)}: {error}")
+        os.mkdir(work := self.path + unique_partial_name(first))
+        moves = [(name, self.path + name, os.path.join(work, name)) for name in earlier]
+        moves += [(name, path, self.path + name) for name, path in staged.items()]
+        with _all_or_none(work, partial(remove_local, work)) as undo:
+            for name, source, destination in moves:
+                undo.append(partial(_move_back, source, destination))  # Ctrl-C may come just after.
+                with _naming_lock(self.path + name):
+                    os.replace(source, destination)
 
 
-def _link(source: str, destination: str) -> bool:
-    with suppress(OSError):  # A folder cannot be linked, and not every file system has links.
-        if os.name != "nt":
-            os.link(source, destination, follow_symlinks=False)
-            return True
-    return False
+def _move_back(source: str, destination: str) -> None:
+    if not os.path.lexists(source) and os.path.lexists(destination):
+        os.replace(destination, source)
 
 
 @contextmanager
@@ -321,30 +228,30 @@ def _naming_lock(path: str) -> Iterator[None]:
         raise PermissionError(errno.EACCES, message, path) from error
 
 
-class NotRestoredError(OSError):
-    """The hidden folder holds the only copy of some old files, so it has to stay."""
-
-
-@contextmanager
-def _restoring(work: str, cause: BaseException) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        raise NotRestoredError(
-            "replacing the target failed, and so did putting its old files back. Those that are "
-            f"missing are in {printable(work)}."
-        ) from cause
+def _inherit_access(old: str, new: str) -> None:
+    """Give a new file or folder the mode and the owners of the old one, where there is one."""
+    with suppress(OSError):  # Mounted buckets and FAT disks have one mode for all files.
+        before, now = os.stat(old), os.stat(new)
+        # A folder that its owner cannot write could be neither moved nor tidied away.
+        mode = stat.S_IMODE(before.st_mode) | stat.S_IRWXU * stat.S_ISDIR(now.st_mode)
+        if stat.S_IFMT(before.st_mode) != stat.S_IFMT(now.st_mode):
+            return
+        owner = before.st_uid if now.st_uid == 0 else now.st_uid  # Only root can give a file away.
+        if (owner, before.st_gid) != (now.st_uid, now.st_gid):
+            try:
+                os.chown(new, owner, before.st_gid)
+            except OSError:  # What the old group was allowed must not pass to another.
+                mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        if mode != stat.S_IMODE(now.st_mode):
+            os.chmod(new, mode)
 
 
 class RemoteFolder:
     """The folder that holds `url`, with the methods of `LocalFolder`."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        from .stores import filesystem, is_http
+        from .stores import filesystem
 
-        if is_http(url):
-            message = "HTTP is for reading only; write to a path or another kind of URL"
-            raise OSError(errno.EROFS, message, public_name(url))
         self._options = options
         self._system, path = filesystem(url, options)
         self._url, self._path = _parent(url), _parent(path)
@@ -354,8 +261,9 @@ class RemoteFolder:
         if self._has_buckets and not self._path:
             raise IsADirectoryError(errno.EISDIR, "The target is a bucket; add a name to it", url)
 
-    def require_bucket(self) -> None:
-        """Refuse a mistyped bucket before any work is done for it."""
+    @cached_property
+    def staging_folder(self) -> str:
+        """The temporary folder. A mistyped bucket is refused before any work is done for it."""
         bucket = self._path.partition("/")[0]
         if self._has_buckets and not self._system.exists(bucket):
             try:
@@ -364,12 +272,9 @@ class RemoteFolder:
                     self._system.ls(bucket)
             except FileNotFoundError:
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._url) from None
+        return tempfile.gettempdir()
 
-    def entries(self, stem: str) -> dict[str, bool]:
-        listed = self._list()
-        return {name: listed[name] for name in _related(listed, stem)}
-
-    def _list(self) -> dict[str, bool]:
+    def entries(self, stem: str = "") -> dict[str, bool]:
         self._system.invalidate_cache()
         found: dict[str, bool] = {}
         with suppress(FileNotFoundError):
@@ -384,7 +289,7 @@ class RemoteFolder:
         return False
 
     def existing(self, names: Iterable[str]) -> dict[str, bool]:
-        entries = self._list() if (names := list(names)) else {}
+        entries = self.entries() if (names := list(names)) else {}
         return {name: entries[name] for name in names if name in entries}
 
     def file(self, name: str) -> File | None:
@@ -440,53 +345,35 @@ class RemoteFolder:
         process that is killed just then leaves two sets, which readers of the folder refuse.
         """
         work = unique_partial_name(next(iter(staged)))
-        try:
-            files = [
+        replaced = [name for name in earlier if name in staged]
+        with _all_or_none(self._url + work, partial(self.remove, work)) as undo:
+            new = [
                 uploaded.removeprefix(f"{work}/new/")
                 for name, path in staged.items()
                 for uploaded in self.upload(path, f"{work}/new/{name}")
             ]
-            self._swap(work, files, [name for name in earlier if name in staged])
-        except NotRestoredError:
-            raise
-        except BaseException:
-            with suppress(Exception):  # The first error is the one worth showing.
-                self.remove(work)
-            raise
-        for name in (*(name for name in earlier if name not in staged), work):
-            self.remove(name)
+            old = [file for name in replaced for file in self.files(name)]
+            if len(new) == 1 and old == new:  # One file is simply overwritten.
+                self._transfer(f"{work}/new/{new[0]}", new[0])
+            else:
+                for name in old:
+                    was_copied = self._transfer(name, f"{work}/old/{name}")
+                    put_back = partial(self._transfer, f"{work}/old/{name}", name)
+                    if was_copied and not undo:
+                        put_back()  # Find out that this works before deleting any old file.
+                    undo.append(put_back)
+                    if was_copied:
+                        self._system.rm_file(self._path + name)
+                for name in replaced:
+                    self.remove(name)  # Only empty folders are left.
+                for name in new:
+                    undo.append(partial(self.remove, name))  # A request may act and still fail.
+                    self._transfer(f"{work}/new/{name}", name)
+        for name in earlier:
+            if name not in staged:
+                self.remove(name)
         for path in staged.values():
             remove_local(path)
-
-    def _swap(self, work: str, new: list[str], replaced: list[str]) -> None:
-        """Move the old files to `work/old` and the new ones out of `work/new`, or undo it all."""
-        old = [file for name in replaced for file in self.files(name)]
-        if len(new) == 1 and old == new:  # One file is simply overwritten.
-            self._transfer(f"{work}/new/{new[0]}", new[0])
-            return
-        moved: list[str] = []
-        placed: list[str] = []
-        try:
-            for name in old:
-                was_copied = self._transfer(name, f"{work}/old/{name}")
-                if was_copied and not moved:
-                    # Find out that the old files could be put back before deleting any of them.
-                    self._transfer(f"{work}/old/{name}", name)
-                moved.append(name)
-                if was_copied:
-                    self._system.rm_file(self._path + name)
-            for name in replaced:
-                self.remove(name)  # Only empty folders are left.
-            for name in new:
-                placed.append(name)  # A request may take effect and still fail.
-                self._transfer(f"{work}/new/{name}", name)
-        except BaseException as error:
-            with _restoring(f"{self._url}{work}/old", error) if moved else suppress(Exception):
-                for name in placed:
-                    self.remove(name)
-                for name in moved:
-                    self._transfer(f"{work}/old/{name}", name)
-            raise
 
     def _transfer(self, source: str, destination: str) -> bool:
         """Rename a file where the file system can, or else copy it. True if it was copied."""

@@ -11,27 +11,17 @@ import errno
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 from ..errors import Message, option_hint, quoted
 from ..records.compression import compression_of, holds_records
 from ..records.index import INDEX_SUFFIX, valid_bounds
 from ..records.names import SHARD, SHARD_PLACE, around_numbers, is_template, shard_name
-from ..storage.files import File, Location, is_url
-from ..storage.staging import (
-    LOCAL_SCHEMES,
-    LocalFolder,
-    RemoteFolder,
-    create,
-    mode_of,
-    partial_name,
-    staging_path,
-    sync_file,
-    without_local_scheme,
-)
+from ..storage import staging
+from ..storage.files import File, Location, is_url, public_name
+from ..storage.staging import LocalFolder, RemoteFolder, partial_name
 
 # Given a way to get a file in a folder and the names of all its files, those that we wrote.
 WrittenFiles: TypeAlias = Callable[[Callable[[str], File | None], list[str]], Iterable[str]]
@@ -55,7 +45,7 @@ class Target:
     """A name in a folder, local or behind a URL.
 
     Output is always staged on the local disk: beside the target, so that a rename publishes it,
-    or for a URL in a temporary folder.
+    or for a URL in the temporary folder.
     """
 
     # Whether its shards are named like `rows-00000-of-00002.csv`, which other tools expect.
@@ -67,14 +57,17 @@ class Target:
         self, location: Location, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         given = self._given = os.fsdecode(location)
-        self._temporary: str | None = None
         self._folder: LocalFolder | RemoteFolder
-        if is_url(given) and not given.startswith(LOCAL_SCHEMES):
+        if given.startswith(("http://", "https://")):
+            message = "HTTP is for reading only; write to a path or another kind of URL"
+            raise OSError(errno.EROFS, message, public_name(given))
+        self.is_local = not is_url(given) or given.startswith(staging.LOCAL_SCHEMES)
+        if not self.is_local:
             self._folder = RemoteFolder(given, storage_options)
             prefix, _, self.name = given.rstrip("/").rpartition("/")
             self._prefix = prefix + "/"
             return
-        path = os.path.expanduser(without_local_scheme(given))
+        path = os.path.expanduser(staging.without_local_scheme(given))
         self._local_path = path = path.rstrip("/" + os.sep) or path
         if os.path.islink(path) or os.path.basename(path) in ("", os.curdir, os.pardir):
             path = os.path.realpath(path)
@@ -84,10 +77,6 @@ class Target:
         if is_url(given):
             is_link = path != self._local_path
             self._prefix = f"file://{self._prefix}" if is_link else given[: given.rfind(self.name)]
-
-    @property
-    def is_local(self) -> bool:
-        return isinstance(self._folder, LocalFolder)
 
     def shown(self, name: str) -> str:
         """The path or URL of a name in the folder, as the user would write it."""
@@ -203,69 +192,49 @@ class Target:
         others = filter(None, map(self._folder.file, other_owners))
         return bool(owner) and (not any(map(holds_records, others)) or _describes(index, owner))
 
-    def mode(self, is_sharded: bool = False) -> int | None:
+    def mode(self, is_sharded: bool = False) -> int:
         """The mode for staged files: private, unless everyone may read the earlier output."""
         if not isinstance(self._folder, LocalFolder):
-            return None
-        name: str | None = self.name
-        if is_sharded:
-            name = self._folder.most_private(self._earlier(with_companions=False))
-        mode = mode_of(self._folder.path + name) if name else None
-        return None if mode is None or mode & stat.S_IROTH else 0o600
+            return 0o600
+        names = self._earlier(with_companions=False) if is_sharded else [self.name]
+        is_public = all(staging.mode_of(self._folder.path + name) & stat.S_IROTH for name in names)
+        return 0o666 if is_public else 0o600
 
     def partial_path(self, name: str) -> str:
-        """The local path at which a writer keeps the file that will have this name."""
-        return os.path.join(self._staging_folder(), partial_name(name))
+        """Where a writer keeps the file of this name. Beside the target, a user can predict it."""
+        hidden = partial_name(name) if self.is_local else staging.unique_partial_name(name)
+        return os.path.join(self._staging_folder(), hidden)
 
-    @contextmanager
-    def staging(self) -> Iterator[str]:
-        """Yield a free local path for a file or a folder. What is not published is removed."""
-        try:
-            with staging_path(self._staging_folder(), self.name) as path:
-                yield path
-        finally:
-            self.release()
+    def staging(self) -> AbstractContextManager[str]:
+        """Yields a free local path for a file or a folder. What is not published is removed."""
+        return staging.staging_path(self._staging_folder(), self.name)
 
     @contextmanager
     def replacing(self) -> Iterator[str]:
         """Yield a local path for one file, which replaces the target and nothing beside it."""
         self.require_no_folder()
         with self.staging() as path:
-            create(path, self.mode()).close()
+            staging.create(path, self.mode()).close()
             yield path
-            sync_file(path)
+            staging.sync(path)
             self._folder.publish({self.name: path}, list(self._folder.existing([self.name])))
 
     def publish(self, staged: Mapping[str, str], is_synced: bool = False) -> None:
         """Give staged files or folders their names, and remove the target's earlier output."""
         for path in () if is_synced else filter(os.path.isfile, staged.values()):
-            sync_file(path)
+            staging.sync(path)
         earlier = self._earlier()
         # Where letter case is ignored, `Train` is taken for `train` too, and must not move twice.
         known = {name.lower() for name in earlier}
         taken = self._folder.existing(name for name in staged if name.lower() not in known)
         self.require_room(taken)
         self._folder.publish(staged, [*taken, *earlier])
-        self.release()
-
-    def release(self) -> None:
-        """Remove the temporary folder of a remote target, unless it still holds something."""
-        if self._temporary:
-            with suppress(OSError):
-                os.rmdir(self._temporary)
-                self._temporary = None
 
     def _staging_folder(self) -> str:
-        if not isinstance(self._folder, LocalFolder):
-            if self._temporary is None:
-                self._folder.require_bucket()
-                self._temporary = tempfile.mkdtemp(prefix="tfrecord_lite-")
-            return self._temporary
-        if is_device(self._local_path):
+        if self.is_local and is_device(self._local_path):
             message = "The target is a pipe or a device; name a file"
             raise OSError(errno.EINVAL, message, self._given)
-        os.makedirs(self._folder.path, exist_ok=True)
-        return self._folder.path
+        return self._folder.staging_folder
 
 
 def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import threading
@@ -9,9 +10,10 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from ..arguments import optional_number
 from ..codec.encode.encoder import Encoder
@@ -28,233 +30,15 @@ from ..schema.features import Feature
 from ..schema.ragged import lengths_of, row_holding, splits_of
 from ..schema.schema import Schema
 from ..storage.files import Location
-from ..storage.staging import NotRestoredError, PartialFile, send_all
+from ..storage.staging import NotRestoredError, create, staging_path
 from .targets import Target, is_device
 
 _BUFFER_BYTES = 1 << 17
-
-
-class Sink:
-    """Collects small writes, and compresses on the way out."""
-
-    def __init__(self, send: Callable[[Any], object], compression: str = "") -> None:
-        self._send, self._buffer = send, bytearray()
-        # zlib's gzip header has no name and no time, so equal input gives equal bytes.
-        self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
-        self.size = 0
-
-    def write(self, data: bytes | bytearray | memoryview) -> None:
-        self.size += len(data)
-        if len(data) >= _BUFFER_BYTES:
-            self._drain()
-            self._pass_on(data)
-        else:
-            self._buffer += data
-            if len(self._buffer) >= _BUFFER_BYTES:
-                self._drain()
-
-    def flush(self) -> None:
-        """Send all that was written, in a form that can be read at once."""
-        self._drain()
-        if self._compressor:
-            self._send(self._compressor.flush(zlib.Z_SYNC_FLUSH))
-
-    def finish(self) -> None:
-        self._drain()
-        compressor, self._compressor = self._compressor, None
-        if compressor:
-            self._send(compressor.flush())
-
-    def _drain(self) -> None:
-        data, self._buffer = self._buffer, bytearray()
-        self._pass_on(data)
-
-    def _pass_on(self, data: Any) -> None:
-        if data := self._compressor.compress(data) if self._compressor else data:
-            self._send(data)
-
-
-def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
-    """The record numbers at which shards begin and end, given the bounds of the frames.
-
-    A record that is larger than a shard gets one to itself. The first shard already holds `used`
-    bytes, so it may get no more.
-    """
-    cuts = [0]
-    while (start := cuts[-1]) < len(bounds) - 1:
-        limit = min(int(bounds[start]) + most_bytes - used, int(bounds[-1]))
-        cuts.append(max(start if used else start + 1, int(row_holding(bounds, limit))))
-        used = 0
-    return cuts
-
-
-class _Shard:
-    """One file under way, and then its index if it has one. A file object has no `files`."""
-
-    def __init__(self, sinks: list[Sink], files: list[PartialFile]) -> None:
-        self.sinks, self.files = sinks, files
-        self.records, self._index = sinks[0], sinks[1] if sinks[1:] else None
-
-    def add_frame(self, frame: bytes | bytearray) -> None:
-        if self._index:
-            self._index.write(b"%d %d\n" % (self.records.size, len(frame)))
-        self.records.write(frame)
-
-    def add_frames(self, data: Bytes, sizes: Offsets) -> None:
-        if self._index:
-            self._index.write(format_lines(splits_of(sizes)[:-1] + self.records.size, sizes))
-        self.records.write(data.data)
-
-    def finish(self, sync: bool = True) -> None:
-        try:
-            for sink in self.sinks:
-                sink.finish()
-            for file in self.files if sync else ():
-                file.append(b"", sync=True)
-        finally:
-            for file in self.files:
-                file.close()
-
-
-class Shards:
-    """All the files of one target. With `count` records go round; with `most_bytes` they fill."""
-
-    def __init__(
-        self,
-        target: Target | Any,
-        compression: str,
-        count: int | None,
-        most_bytes: int | None,
-        index: bool,
-    ) -> None:
-        self._target, self._compression = target, compression
-        self._count, self._most_bytes = count, most_bytes
-        self._suffixes = ["", INDEX_SUFFIX] if index else [""]
-        self._shards: list[_Shard] = []
-        self._records, self._process, self._state = 0, os.getpid(), "is unchanged"
-        # Whether unfinished files may hold the only copy of their records.
-        self.is_precious = True
-        if not isinstance(target, Target):
-            # Not every file object takes a view in place of bytes.
-            sink = Sink(lambda data: send_all(target, bytes(data)), compression)
-            self._shards.append(_Shard([sink], []))
-            return
-        names = [f"{target.name}-00000"] if most_bytes else self._checked_names()
-        self._mode = target.mode(is_sharded=names != [target.name])
-        try:
-            for name in names:
-                self._begin(name)
-        except BaseException:
-            self.is_precious = False
-            self.abandon()
-            raise
-
-    def names(self) -> list[str]:
-        if not isinstance(self._target, Target):
-            return []
-        return self._target.names(len(self._shards) if self._most_bytes else self._count)
-
-    def paths(self) -> list[str]:
-        return [self._target.shown(name) for name in self.names()]
-
-    def _checked_names(self) -> list[str]:
-        if (names := self.names()) != [self._target.name]:  # `Writer` has checked that one.
-            self._target.require_room(names)
-        if INDEX_SUFFIX in self._suffixes:
-            self._target.require_room_for_indexes(names)
-        return names
-
-    def _begin(self, name: str) -> None:
-        paths = (self._target.partial_path(name + suffix) for suffix in self._suffixes)
-        records, *index = files = [PartialFile(path, self._mode) for path in paths]
-        sinks = [Sink(records.append, self._compression), *(Sink(file.append) for file in index)]
-        self._shards.append(_Shard(sinks, files))
-
-    def _with_room_for(self, size: int, most_bytes: int) -> _Shard:
-        """A record that is larger than a shard gets one to itself."""
-        if 0 < self._shards[-1].records.size > most_bytes - size:
-            self._shards[-1].finish()
-            self._begin(f"{self._target.name}-{len(self._shards):05}")
-        return self._shards[-1]
-
-    def add_frame(self, frame: bytes | bytearray) -> None:
-        if self._most_bytes:
-            self._with_room_for(len(frame), self._most_bytes).add_frame(frame)
-        else:
-            self._shards[self._records % len(self._shards)].add_frame(frame)
-        self._records += 1
-
-    def frame_adder(self) -> Callable[[bytes | bytearray], None]:
-        """`add_frame`, or its last step if there is no shard to choose and no index to keep."""
-        is_plain = not (self._count or self._most_bytes or INDEX_SUFFIX in self._suffixes)
-        return self._shards[0].records.write if is_plain else self.add_frame
-
-    def add_frames(self, data: Bytes, bounds: Offsets) -> None:
-        """Frames that lie end to end."""
-        sizes, count = lengths_of(bounds), len(self._shards)
-        if most_bytes := self._most_bytes:
-            cuts = cuts_by_size(bounds, most_bytes, self._shards[-1].records.size)
-            for start, end in pairwise(dict.fromkeys(cuts)):
-                shard = self._with_room_for(int(sizes[start]), most_bytes)
-                shard.add_frames(data[bounds[start] : bounds[end]], sizes[start:end])
-        elif count == 1:
-            self._shards[0].add_frames(data[bounds[0] : bounds[-1]], sizes)
-        else:
-            for first in range(min(count, len(sizes))):
-                own = Spans(bounds[:-1], sizes)[first::count]
-                shard = self._shards[(self._records + first) % count]
-                shard.add_frames(join(data, own), own.lengths)
-        self._records += len(sizes)
-
-    def _open_shards(self) -> list[_Shard]:
-        return self._shards[-1:] if self._most_bytes else self._shards
-
-    def flush(self) -> None:
-        for shard in self._open_shards():
-            for sink in shard.sinks:
-                sink.flush()
-        if hasattr(self._target, "flush"):
-            self._target.flush()
-
-    def publish(self) -> None:
-        for shard in self._open_shards():
-            shard.finish()
-        if not isinstance(self._target, Target):
-            return self.flush()
-        # With `most_bytes`, only now are the names known.
-        names = self._checked_names() if self._most_bytes else self.names()
-        partials = {
-            name + suffix: file.path
-            for name, shard in zip(names, self._shards, strict=True)
-            for suffix, file in zip(self._suffixes, shard.files, strict=True)
-        }
-        try:
-            self._target.publish(partials, is_synced=True)
-        except BaseException as error:
-            if isinstance(error, NotRestoredError) or not self._target.is_local:
-                self._state = "may be incomplete"
-            raise
-
-    def abandon(self) -> str | None:
-        """Save what can still be written, or discard it all. Returns what the user should know."""
-        if os.getpid() != self._process:  # A forked child has only a copy of the buffers.
-            return None
-        if not isinstance(self._target, Target):
-            with suppress(OSError, ValueError):
-                self.publish()
-                return None
-            return "the last records have not reached its file." if self.is_precious else None
-        for shard in self._open_shards():
-            with suppress(OSError):
-                shard.finish(sync=False)
-        paths = [file.path for shard in self._shards for file in shard.files if file.is_in_place()]
-        if self.is_precious and paths:
-            others = f" and {len(paths) - 1} more beside it" if len(paths) > 1 else ""
-            return f"its target {self._state}. What it wrote is in {printable(paths[0])}{others}."
-        for path in paths:
-            os.remove(path)
-        self._target.release()
-        return None
+# The limit of the C runtime on Windows, which has no call that tells it.
+_WINDOWS_MAX_DESCRIPTORS = 8192
+_partial_files: weakref.WeakValueDictionary[str, _PartialFile] = weakref.WeakValueDictionary()
+_closed_error = partial(ValueError, "the writer is closed")
+_torn_error = partial(OSError, "an earlier write failed part-way, so the output is incomplete")
 
 
 class Writer:
@@ -314,21 +98,17 @@ class Writer:
         compression = to_compression(compression, writable=True)
         if compression == "auto":
             compression = compression_by_name(_name_of(target))
-        destination: Any = target
-        is_file = _is_file_object(target)
-        is_stream = is_file or is_device(destination)
-        if is_stream and (shards or max_shard_bytes or index):
+        self._output: _Shards | _Stream
+        if not (_is_file_object(target) or is_device(cast(Location, target))):
+            named = Target(cast(Location, target), storage_options)
+            self._output = _Shards(named, compression, shards, max_shard_bytes, index)
+        elif shards or max_shard_bytes or index:
             raise ValueError("shards, max_shard_bytes and index need the path of a file")
-        self._own_file: IO[bytes] | None = None
-        if not is_stream:
-            destination = Target(destination, storage_options)
-            destination.require_no_folder()
-        elif not is_file:
-            destination = self._own_file = open(destination, "wb", buffering=0)  # noqa: SIM115
+        else:
+            self._output = _Stream(target, compression)
         keep_freed_memory()
-        self._shards = Shards(destination, compression, shards, max_shard_bytes, index)
-        self._abandon = weakref.finalize(self, _abandon, self._shards, self._own_file)
-        self._add_frame = self._shards.frame_adder()
+        self._abandon = weakref.finalize(self, _abandon, self._output, os.getpid())
+        self._add_frame = self._output.frame_adder()
         self._lock = threading.RLock()
         # Why nothing can be written now. A write counts as failed until it is through, so that a
         # torn one is never published.
@@ -337,7 +117,7 @@ class Writer:
     @property
     def paths(self) -> list[str]:
         """The files' final names. With `max_shard_bytes` they are settled only on `close`."""
-        return self._shards.paths()
+        return self._output.paths()
 
     def write(
         self, row: Mapping[str, Any] | Any, sequences: Mapping[str, Any] | None = None
@@ -428,7 +208,7 @@ class Writer:
             self._obstacle = None  # Until the first piece is made, nothing is torn.
             for data, bounds in pieces:
                 self._obstacle = _torn_error
-                self._shards.add_frames(data, bounds)
+                self._output.add_frames(data, bounds)
             self._obstacle = None
 
     def _begin(self) -> None:
@@ -440,7 +220,7 @@ class Writer:
         """Hand all records so far to the operating system. They stay under the hidden name."""
         with self._lock:
             self._begin()
-            self._shards.flush()
+            self._output.flush()
             self._obstacle = None
 
     def close(self) -> None:
@@ -455,14 +235,12 @@ class Writer:
             try:
                 self._begin()
                 self._encoder.finish()
-                self._shards.publish()
+                self._output.publish()
             except BaseException:
                 self._give_up()
                 raise
             self._obstacle = _closed_error
             self._abandon.detach()
-            if self._own_file:
-                self._own_file.close()
 
     def _give_up(self) -> None:
         with self._lock:
@@ -472,7 +250,7 @@ class Writer:
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """Close, or on failure leave nothing behind: for callers that still have the data."""
-        self._shards.is_precious = False
+        self._output.is_precious = False
         with self:
             yield
 
@@ -521,18 +299,308 @@ def serialized(row: Any) -> bytes:
     )
 
 
-def _closed_error() -> Exception:
-    return ValueError("the writer is closed")
-
-
-def _torn_error() -> Exception:
-    return OSError("an earlier write failed part-way, so the output cannot be completed")
-
-
-def _abandon(shards: Shards, own_file: IO[bytes] | None) -> None:
-    consequence = shards.abandon()
-    if own_file:
-        own_file.close()
-    if consequence:
+def _abandon(output: _Shards | _Stream, process: int) -> None:
+    # A forked child has only a copy of the buffers.
+    if process == os.getpid() and (consequence := output.abandon()) and output.is_precious:
         # The user's `with` or `close` lies above the finalizer, `_give_up` and its caller.
         warnings.warn(f"the writer did not get to close, so {consequence}", stacklevel=5)
+
+
+class Sink:
+    """Collects small writes, and compresses on the way out."""
+
+    def __init__(self, send: Callable[[Any], object], compression: str = "") -> None:
+        self._send, self._buffer = send, bytearray()
+        # zlib's gzip header has no name and no time, so equal input gives equal bytes.
+        self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
+        self.size = 0
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.size += len(data)
+        if len(data) >= _BUFFER_BYTES:
+            self._drain()
+            self._pass_on(data)
+        else:
+            self._buffer += data
+            if len(self._buffer) >= _BUFFER_BYTES:
+                self._drain()
+
+    def flush(self) -> None:
+        """Send all that was written, in a form that can be read at once."""
+        self._drain()
+        if self._compressor:
+            self._send(self._compressor.flush(zlib.Z_SYNC_FLUSH))
+
+    def finish(self) -> None:
+        self._drain()
+        compressor, self._compressor = self._compressor, None
+        if compressor:
+            self._send(compressor.flush())
+
+    def _drain(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._pass_on(data)
+
+    def _pass_on(self, data: Any) -> None:
+        if data := self._compressor.compress(data) if self._compressor else data:
+            self._send(data)
+
+
+def _send_all(file: Any, data: Any) -> None:
+    """Write to a file object that may take less than it is given."""
+    while data:
+        count = file.write(data)
+        if count == 0 or (count is None and isinstance(file, io.RawIOBase)):
+            raise BlockingIOError(errno.EAGAIN, "The file takes no more bytes")
+        # Many file-like objects return nothing, and take everything.
+        data = b"" if count is None else data[count:]
+
+
+class _Stream(Sink):
+    """A writer's output to a file object, a pipe or a device, with the methods of `_Shards`."""
+
+    is_precious = True
+
+    def __init__(self, target: Any, compression: str) -> None:
+        self._owns_file = not _is_file_object(target)
+        file = self._file = io.FileIO(target, "wb") if self._owns_file else target
+        # Not every file object takes a view in place of bytes.
+        super().__init__(lambda data: _send_all(file, bytes(data)), compression)
+
+    def paths(self) -> list[str]:
+        return []
+
+    def frame_adder(self) -> Callable[[bytes | bytearray], None]:
+        return self.write
+
+    def add_frames(self, data: Bytes, bounds: Offsets) -> None:
+        self.write(data[bounds[0] : bounds[-1]].data)
+
+    def flush(self) -> None:
+        super().flush()
+        if hasattr(self._file, "flush"):
+            self._file.flush()
+
+    def publish(self) -> None:
+        with self._file if self._owns_file else nullcontext():
+            self.finish()
+            self.flush()
+
+    def abandon(self) -> str | None:
+        try:
+            self.publish()
+        except (OSError, ValueError):
+            return "the last records have not reached its file."
+        return None
+
+
+class _PartialFile(Sink):
+    """A writer's file under its hidden name, in place of any that an earlier writer left there.
+
+    It may hold the only copy of its records, so it stays on failure, unlike a `staging_path`.
+    It is opened once, since a mounted bucket uploads a file at each close. Only when the process
+    has used half of its descriptors is it opened for each append, so that any number of shards can
+    be under way.
+    """
+
+    def __init__(self, path: str, mode: int, compression: str = "") -> None:
+        super().__init__(self._append, compression)
+        self.path, self._stored_bytes = path, 0
+        if forgotten := _partial_files.get(path):
+            forgotten._file.close()  # Windows cannot replace an open file.
+        if os.path.lexists(path):
+            # The new file is made while the old one exists, so that it gets a different inode. The
+            # old file's writer uses the inode to detect that its file was replaced.
+            with staging_path(*os.path.split(path)) as fresh:
+                create(fresh, mode).close()
+                os.replace(fresh, path)
+            self._file = io.FileIO(path, "r+b")
+        else:
+            self._file = create(path, mode)
+        self._inode, _partial_files[path] = os.fstat(self._file.fileno()).st_ino, self
+        self._spare_descriptors()
+
+    def _append(self, data: Any, sync: bool = False) -> None:
+        if self._file.closed:
+            self._file = io.FileIO(self.path, "r+b")
+        try:
+            if self._file.seek(0, os.SEEK_END) != self._stored_bytes or not self.is_in_place():
+                raise OSError(
+                    errno.EBUSY, "Something else changed this: is another writer at work?"
+                )
+            _send_all(self._file, memoryview(data))
+            self._stored_bytes += len(data)
+            if sync:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            error.filename = self.path
+            raise
+        finally:
+            self._spare_descriptors()
+
+    def _spare_descriptors(self) -> None:
+        # A new descriptor is the lowest that is free, so its number tells how many are in use.
+        limit = _WINDOWS_MAX_DESCRIPTORS if os.name == "nt" else os.sysconf("SC_OPEN_MAX")
+        if not self._file.closed and self._file.fileno() >= limit // 2 > 0:
+            self._file.close()
+
+    def close(self, sync: bool) -> None:
+        try:
+            self.finish()
+            if sync:
+                self._append(b"", sync=True)
+        finally:
+            self._file.close()
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to this file, and not to another writer's or to none."""
+        try:
+            return os.stat(self.path).st_ino == self._inode
+        except OSError:
+            return False
+
+
+def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
+    """The record numbers at which shards begin and end, given the bounds of the frames.
+
+    A record that is larger than a shard gets one to itself. The first shard already holds `used`
+    bytes, so it may get no more.
+    """
+    cuts = [0]
+    while (start := cuts[-1]) < len(bounds) - 1:
+        limit = min(int(bounds[start]) + most_bytes - used, int(bounds[-1]))
+        cuts.append(max(start if used else start + 1, int(row_holding(bounds, limit))))
+        used = 0
+    return cuts
+
+
+class _Shards:
+    """A writer's output to files. With `count` records go round; with `most_bytes` they fill."""
+
+    # Whether unfinished files may hold the only copy of their records.
+    is_precious = True
+
+    def __init__(
+        self,
+        target: Target,
+        compression: str,
+        count: int | None,
+        most_bytes: int | None,
+        has_indexes: bool,
+    ) -> None:
+        self._target, self._compression, self._has_indexes = target, compression, has_indexes
+        self._count, self._most_bytes = count, most_bytes
+        # One of each for every shard, and those of both kinds that are not closed yet.
+        self._files: list[_PartialFile] = []
+        self._indexes: list[_PartialFile] = []
+        self._unfinished: list[_PartialFile] = []
+        self._records, self._state = 0, "is unchanged"
+        target.require_no_folder()
+        names = [f"{target.name}-00000"] if most_bytes else self._checked_names()
+        self._mode = target.mode(is_sharded=names != [target.name])
+        try:
+            for name in names:
+                self._begin(name)
+        except BaseException:
+            self.is_precious = False
+            self.abandon()
+            raise
+
+    def _names(self) -> list[str]:
+        return self._target.names(len(self._files) if self._most_bytes else self._count)
+
+    def paths(self) -> list[str]:
+        return list(map(self._target.shown, self._names()))
+
+    def _checked_names(self) -> list[str]:
+        if (names := self._names()) != [self._target.name]:  # That one is known to be no folder.
+            self._target.require_room(names)
+        if self._has_indexes:
+            self._target.require_room_for_indexes(names)
+        return names
+
+    def _begin(self, name: str) -> None:
+        self._files.append(self._open(name, self._compression))
+        if self._has_indexes:
+            self._indexes.append(self._open(name + INDEX_SUFFIX, ""))
+
+    def _open(self, name: str, compression: str) -> _PartialFile:
+        file = _PartialFile(self._target.partial_path(name), self._mode, compression)
+        self._unfinished.append(file)
+        return file
+
+    def _finish(self) -> None:
+        while self._unfinished:
+            self._unfinished.pop().close(sync=True)
+
+    def _shard_for(self, size: int) -> int:
+        """Where the next frame goes. One that is larger than a shard gets one to itself."""
+        if self._most_bytes and 0 < self._files[-1].size > self._most_bytes - size:
+            self._finish()
+            self._begin(f"{self._target.name}-{len(self._files):05}")
+        return self._records % self._count if self._count else -1
+
+    def _add_frame(self, frame: bytes | bytearray) -> None:
+        shard = self._shard_for(len(frame))
+        if self._has_indexes:
+            self._indexes[shard].write(b"%d %d\n" % (self._files[shard].size, len(frame)))
+        self._files[shard].write(frame)
+        self._records += 1
+
+    def frame_adder(self) -> Callable[[bytes | bytearray], None]:
+        """`_add_frame`, or its last step if there is no shard to choose and no index to keep."""
+        is_plain = not (self._count or self._most_bytes or self._has_indexes)
+        return self._files[0].write if is_plain else self._add_frame
+
+    def add_frames(self, data: Bytes, bounds: Offsets) -> None:
+        """Frames that lie end to end."""
+        sizes, count = lengths_of(bounds), self._count or 1
+        if self._most_bytes:
+            cuts = cuts_by_size(bounds, self._most_bytes, self._files[-1].size)
+            for start, end in pairwise(dict.fromkeys(cuts)):
+                shard = self._shard_for(int(sizes[start]))
+                self._add_to(shard, data[bounds[start] : bounds[end]], sizes[start:end])
+        elif count == 1:
+            self._add_to(0, data[bounds[0] : bounds[-1]], sizes)
+        else:
+            for first in range(min(count, len(sizes))):
+                own = Spans(bounds[:-1], sizes)[first::count]
+                self._add_to((self._records + first) % count, join(data, own), own.lengths)
+        self._records += len(sizes)
+
+    def _add_to(self, shard: int, data: Bytes, sizes: Offsets) -> None:
+        if self._has_indexes:
+            offsets = splits_of(sizes)[:-1] + self._files[shard].size
+            self._indexes[shard].write(format_lines(offsets, sizes))
+        self._files[shard].write(data.data)
+
+    def flush(self) -> None:
+        for file in self._unfinished:
+            file.flush()
+
+    def publish(self) -> None:
+        self._finish()
+        # With `most_bytes`, only now are the names known.
+        names = self._checked_names() if self._most_bytes else self._names()
+        if self._has_indexes:
+            names += [name + INDEX_SUFFIX for name in names]
+        paths = [file.path for file in self._files + self._indexes]
+        try:
+            self._target.publish(dict(zip(names, paths, strict=True)), is_synced=True)
+        except BaseException as error:
+            if isinstance(error, NotRestoredError) or not self._target.is_local:
+                self._state = "may be incomplete"
+            raise
+
+    def abandon(self) -> str | None:
+        """Save what can still be written, or discard it all. Returns what the user should know."""
+        for file in self._unfinished:
+            with suppress(OSError):
+                file.close(sync=False)
+        paths = [file.path for file in self._files + self._indexes if file.is_in_place()]
+        if self.is_precious and paths:
+            others = f" and {len(paths) - 1} more beside it" if len(paths) > 1 else ""
+            return f"its target {self._state}. What it wrote is in {printable(paths[0])}{others}."
+        for path in paths:
+            os.remove(path)
+        return None
