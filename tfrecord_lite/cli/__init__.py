@@ -13,26 +13,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
-from .. import __version__
 from ..errors import TFRecordError, for_command, message_of, printable
-from . import commands  # noqa: F401  Importing it fills `COMMANDS`.
-from .common import COMMANDS
+from .commands import PROGRAM, parse
 
-PROGRAM = "tfrecord-lite"
-_DESCRIPTION = """Look at, check and convert TFRecord files.
-
-Errors, warnings and progress go to standard error. The exit status is 0 for
-success, 1 for bad data or files, 2 for bad usage, and 130 or 143 after Ctrl-C
-or SIGTERM. For the traceback of an unforeseen error, run
-python -X dev -m tfrecord_lite."""
 _BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(_BAD_USAGE, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _exit_on_sigterm():
             warnings.showwarning = print_warning
-            options = _parse(sys.argv[1:] if arguments is None else list(arguments))
+            options = parse(sys.argv[1:] if arguments is None else list(arguments))
             status = options.run(options) or 0
         sys.stdout.flush()
         return status
@@ -101,31 +87,3 @@ def _exit_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _new_parser(_Parser, PROGRAM, _DESCRIPTION, COMMANDS["inspect"].examples)
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    parsers = {}
-    for name, (text, examples, add_flags, run) in COMMANDS.items():
-        summary = text.partition("\n")[0]
-        parsers[name] = _new_parser(subparsers.add_parser, name, text, examples, help=summary)
-        add_flags(parsers[name])
-        parsers[name].set_defaults(run=run)
-    if arguments and arguments[0] in parsers:
-        # Intermixed parsing allows options between the sources, but it does not support subparsers.
-        return parsers[arguments[0]].parse_intermixed_args(arguments[1:])
-    return parser.parse_args(arguments)
-
-
-def _new_parser(make: Any, name: str, text: str, examples: Sequence[str], **more: str) -> Any:
-    parser = make(
-        name,
-        description=text,
-        epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-        **more,
-    )
-    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    return parser

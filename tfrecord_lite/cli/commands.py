@@ -1,36 +1,227 @@
-"""The commands, in the order of `--help`. Each calls the library, and prints the result."""
+"""The commands, in the order of `--help`, and their flags. Each calls the library, and prints."""
 
 from __future__ import annotations
 
+import argparse
+import inspect
 import json
-from argparse import BooleanOptionalAction, Namespace
+import os
+import re
+import sys
+from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
+from .. import __version__
 from ..conversion.formats import FORMATS
-from ..errors import CorruptRecordError, for_command, import_extra, plural, printable
+from ..errors import (
+    CorruptRecordError,
+    SchemaError,
+    for_command,
+    import_extra,
+    placed,
+    plural,
+    printable,
+)
 from ..integrity import Report, build_index, repair, verify
 from ..previews import draw, find_tiles
 from ..reading.api import count_records
-from ..reading.options import to_settings
+from ..reading.options import CheckOptions, to_settings
+from ..records.compression import compression_names
 from ..records.splits import SplitNeededError
-from ..tfds.description import FEATURES_NAME
+from ..schema.schema import Schema
+from ..tfds.description import FEATURES_NAME, is_description
 from ..tfds.folder import class_names
 from ..tfds.publishing import write_tfds_metadata
+from ..tfds.schemas import schema_from_tfds
 from ..writing.targets import Target
-from . import common
-from .common import DAMAGE, KEYS, SOURCES, at_least, command, either, flag, switch, target
 from .head import print_records, read_head
 from .inspect import summarize, summary_lines
 
+# Adds some arguments to a parser, or to one of its groups.
+Flags: TypeAlias = Callable[[Any], object]
+# It may return an exit status.
+Run: TypeAlias = Callable[[Namespace], int | None]
+
+PROGRAM = "tfrecord-lite"
+_DESCRIPTION = """Look at, check and convert TFRecord files.
+
+Errors, warnings and progress go to standard error. The exit status is 0 for
+success, 1 for bad data or files, 2 for bad usage, and 130 or 143 after Ctrl-C
+or SIGTERM. For the traceback of an unforeseen error, run
+python -X dev -m tfrecord_lite."""
+_ANONYMOUS = r'"{\"anon\": true}"'
+_INSPECT_EXAMPLES = ["inspect train.tfrecord", "inspect mnist/3.0.1 --split test --json"]
 _MAX_SHOWN_PER_FILE = 20
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, examples: list[str], **options: Any) -> None:
+        super().__init__(
+            epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            **options,
+        )
+        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+_PARSER = _Parser(_INSPECT_EXAMPLES, prog=PROGRAM, description=_DESCRIPTION)
+_COMMANDS = _PARSER.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+
+def parse(arguments: list[str]) -> Namespace:
+    """The options, whose `run` is the function of the command."""
+    if arguments and arguments[0] in _COMMANDS.choices:
+        # Intermixed parsing allows options between the sources, but it does not support subparsers.
+        return _COMMANDS.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return _PARSER.parse_args(arguments)
+
+
+def command(examples: list[str], *flags: Flags) -> Callable[[Run], None]:
+    """Register a function under the first word of its examples. Its docstring is the help."""
+
+    def register(run: Run) -> None:
+        name, text = examples[0].split()[0], inspect.getdoc(run) or ""
+        summary = text.partition("\n")[0]
+        parser = _COMMANDS.add_parser(name, examples=examples, description=text, help=summary)
+        parser.set_defaults(run=run)
+        together(*flags)(parser)
+
+    return register
+
+
+def flag(usage: str, help: str, **options: Any) -> Flags:
+    """An `add_argument` call. `usage` has the names, and then any placeholder: "-n --limit N"."""
+    *names, last = usage.split()
+    if last.startswith("-"):
+        return lambda parser: parser.add_argument(*names, last, help=help, **options)
+    return lambda parser: parser.add_argument(*names, metavar=last, help=help, **options)
+
+
+def switch(usage: str, help: str) -> Flags:
+    return flag(usage, help, action="store_true")
+
+
+def together(*flags: Flags) -> Flags:
+    return lambda parser: [add(parser) for add in flags]
+
+
+def either(*flags: Flags) -> Flags:
+    return lambda parser: together(*flags)(parser.add_mutually_exclusive_group())
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not re.fullmatch("[0-9]+", text) or int(text) < least:
+            raise ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return number
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgt]?)(?:i?b)?", text.lower())):
+        raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 100M or 2G")
+    return int(float(match[1]) * 1024 ** ["", "k", "m", "g", "t"].index(match[2]))
+
+
+def _shape(max_dimensions: int) -> Callable[[str], tuple[int, ...]]:
+    def shape(text: str) -> tuple[int, ...]:
+        sizes = re.split("[xX,]", text)
+        if len(sizes) > max_dimensions or not all(re.fullmatch("[1-9][0-9]*", n) for n in sizes):
+            raise ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
+        return tuple(map(int, sizes * 2 if len(sizes) == 1 else sizes))
+
+    return shape
+
+
+def _target(text: str) -> str:
+    if text == "-":
+        raise ArgumentTypeError("it cannot be standard output; name a file")
+    return text
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise ArgumentTypeError(f"expected a JSON object such as {_ANONYMOUS}") from None
+
+
+def target(help: str) -> Flags:
+    overwrite = switch("--overwrite", "replace the target if it exists")
+    return together(flag("target TARGET", help, type=_target), overwrite)
+
+
+def _source(text: str) -> Any:
+    return sys.stdin.buffer if text == "-" else text
+
+
+def compression(name: str, help: str, *, writable: bool, **options: Any) -> Flags:
+    choices = ["auto", "none", *compression_names(writable=writable)]
+    return flag(name, help, type=str.lower, choices=choices, **options)
+
+
+STORAGE_OPTIONS = flag(
+    "--storage-options JSON", f"passed to fsspec for a URL, such as {_ANONYMOUS}", type=_json_object
+)
+_READING = together(
+    flag("--split", 'a split of a TFDS folder, or a slice such as "[:90%%]"'),
+    compression("--compression", "by default, found by content", writable=False),
+    STORAGE_OPTIONS,
+    flag("--max-record-bytes SIZE", "refuse longer records; 100M is 100 MiB", type=_size),
+    flag("--max-inflated-bytes SIZE", "the same in compressed files (1G)", type=_size),
+)
+SOURCES = together(
+    flag(
+        "sources SOURCE",
+        "a file, folder, glob, name@N or URL; - for standard input",
+        nargs="+",
+        type=_source,
+    ),
+    lambda parser: _READING(parser.add_argument_group("reading")),
+)
+DAMAGE = together(
+    flag("--on-error", "by default, stop at damage; skip warns of it", choices=["raise", "skip"]),
+    flag("--no-checksums", "do not check checksums", dest="checksums", action="store_false"),
+)
+KEYS = flag("--keys A,B", "only these keys", type=lambda text: text.split(","), action="extend")
 _REPORT_AS_JSON = switch("--json", "print the whole report as JSON")
-_shard_size = partial(common.size, least=1)
+
+
+def _read_options(options: Namespace, *, shows_progress: bool = False) -> Any:
+    """The reading flags that were given, as keyword arguments."""
+    names = CheckOptions.__annotations__
+    given = {name: value for name in names if (value := getattr(options, name, None)) is not None}
+    return given | {"progress": True} if shows_progress and sys.stderr.isatty() else given
+
+
+def _load_schema(path: str) -> Schema:
+    """Load a TFDS `features.json`, or the output of `Schema.to_json` or of `inspect --json`."""
+    with open(os.path.expanduser(path), "rb") as file:
+        text = file.read()
+    document = None
+    with suppress(ValueError, RecursionError):
+        document = json.loads(text)
+    if is_description(document):
+        return schema_from_tfds(path)
+    if isinstance(document, dict) and "schema" in document:
+        text = json.dumps(document["schema"]).encode()
+    try:
+        return Schema.from_json(text)
+    except SchemaError as error:
+        raise placed(error, path=path) from None
 
 
 @command(
-    ["inspect train.tfrecord", "inspect mnist/3.0.1 --split test --json"],
+    _INSPECT_EXAMPLES,
     SOURCES,
     either(
         flag("--sample N", "look at this many records", type=at_least(1)),
@@ -47,11 +238,11 @@ def _inspect(options: Namespace) -> None:
     In a TFDS folder it also shows the splits, the declared shapes and the class
     names, and looks at all splits unless --split names one.
     """
-    settings = to_settings(common.read_options(options, shows_progress=options.sample == 0))
+    settings = to_settings(_read_options(options, shows_progress=options.sample == 0))
     try:
-        files = settings.files(common.sources(options))
+        files = settings.files(options.sources)
     except SplitNeededError:  # This command is how one finds out which splits there are.
-        files = replace(settings, split="all").files(common.sources(options))
+        files = replace(settings, split="all").files(options.sources)
     found = summarize(files, settings, options.sample)
     print(json.dumps(found, indent=2) if options.json else "\n".join(summary_lines(found)))
 
@@ -70,8 +261,8 @@ def _head(options: Namespace) -> None:
     Long values are shortened, and images and tensors are described. Records that
     are not Examples are shown by field number, as by protoc --decode_raw.
     """
-    reading = common.read_options(options)
-    records = read_head(common.sources(options), options.keys, options.limit, reading)
+    reading = _read_options(options)
+    records = read_head(options.sources, options.keys, options.limit, reading)
     print_records(records, options.json)
 
 
@@ -83,8 +274,8 @@ def _head(options: Namespace) -> None:
 )
 def _count(options: Namespace) -> None:
     """Count the records, checking their checksums."""
-    reading = common.read_options(options, shows_progress=True)
-    print(count_records(common.sources(options), options.stop_at, **reading))
+    reading = _read_options(options, shows_progress=True)
+    print(count_records(options.sources, options.stop_at, **reading))
 
 
 @command(
@@ -98,7 +289,7 @@ def _count(options: Namespace) -> None:
     flag("--format", "the target's format, if its suffix does not give it", choices=list(FORMATS)),
     either(KEYS, flag("--schema FILE", "from Schema.to_json, inspect --json or a features.json")),
     switch("--decode-images", "turn encoded images into pixels"),
-    flag("--image-size HxW", "decode and resize them to this", type=common.height_and_width),
+    flag("--image-size HxW", "decode and resize them to this", type=_shape(2)),
     flag("--resample", "how; masks need nearest", choices=["nearest", "bilinear", "bicubic"]),
     flag("--label KEY", "what names the subfolders of a folder of images"),
     flag(
@@ -117,9 +308,9 @@ def _count(options: Namespace) -> None:
     flag("--seed", "for the same random order again", type=int),
     either(
         flag("--shards N", "split the target into this many files", type=at_least(1)),
-        flag("--max-shard-bytes SIZE", "or into files of this size", type=_shard_size),
+        flag("--max-shard-bytes SIZE", "or into files of this size", type=_size),
     ),
-    common.compression(
+    compression(
         "--target-compression", "by default, as the suffix says", writable=True, default="auto"
     ),
     either(
@@ -137,10 +328,10 @@ def _convert(options: Namespace) -> None:
     from ..conversion.api import ConvertOptions, run_conversion
 
     order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
-    settings = to_settings(common.read_options(options, shows_progress=True) | order)
+    settings = to_settings(_read_options(options, shows_progress=True) | order)
     asked = ConvertOptions(*(getattr(options, field.name) for field in fields(ConvertOptions)))
-    schema = common.load_schema(options.schema) if options.schema else options.keys
-    convert = partial(run_conversion, common.sources(options), options.target, schema, asked)
+    schema = _load_schema(options.schema) if options.schema else options.keys
+    convert = partial(run_conversion, options.sources, options.target, schema, asked)
     if options.scheduler:
         dask: Any = import_extra("distributed", "dask", "--scheduler")
         with dask.Client(options.scheduler, set_as_default=False) as client:
@@ -164,7 +355,7 @@ def _convert(options: Namespace) -> None:
     flag(
         "--raw HxW",
         "the size of raw uint8 pixels; CxHxW if channels come first",
-        type=common.raw_shape,
+        type=_shape(3),
     ),
     switch("--shuffle", "draw random records"),
     flag(
@@ -186,8 +377,8 @@ def _preview(options: Namespace) -> None:
     if not options.target.lower().endswith(".png"):
         raise ValueError(f"the last argument is the PNG to write, not {options.target!r}")
     order = {name: getattr(options, name) for name in ("shuffle", "shuffle_buffer", "seed")}
-    settings = to_settings(common.read_options(options, shows_progress=options.shuffle) | order)
-    files = settings.files(common.sources(options))
+    settings = to_settings(_read_options(options, shows_progress=options.shuffle) | order)
+    files = settings.files(options.sources)
     sheet = Target(options.target, settings.storage_options)
     sheet.require_no_folder()
     sheet.require_free([file.name for file in files], options.overwrite)
@@ -200,8 +391,8 @@ def _preview(options: Namespace) -> None:
 @command(["index data/train"], SOURCES)
 def _index(options: Namespace) -> None:
     """Write a .idx beside each file, for random access without a scan."""
-    reading = common.read_options(options, shows_progress=True)
-    for path in build_index(common.sources(options), **reading):
+    reading = _read_options(options, shows_progress=True)
+    for path in build_index(options.sources, **reading):
         print(printable(path))
 
 
@@ -211,7 +402,7 @@ def _verify(options: Namespace) -> int:
 
     It exits with 1 if it finds any.
     """
-    report = verify(common.sources(options), **common.read_options(options, shows_progress=True))
+    report = verify(options.sources, **_read_options(options, shows_progress=True))
     _show(report, options)
     return 0 if report.ok else 1
 
@@ -227,26 +418,22 @@ def _repair(options: Namespace) -> None:
 
     It lists what it left out, and exits with 0 once it has written the target.
     """
-    reading = common.read_options(options, shows_progress=True)
-    report = repair(common.sources(options), options.target, overwrite=options.overwrite, **reading)
+    reading = _read_options(options, shows_progress=True)
+    report = repair(options.sources, options.target, overwrite=options.overwrite, **reading)
     _show(report, options)
     if not options.json:
         print(f"wrote {plural(report.records, 'record')} to {printable(options.target)}")
 
 
-def _show_json(report: Report) -> None:
-    names = ("path", "record", "offset", "size", "kind")
-    damage = [
-        {name: getattr(error, name) for name in names} | {"message": error.args[0]}
-        for error in report.damage
-    ]
-    document = {"ok": report.ok, "records": report.records, "files": report.files, "damage": damage}
-    print(json.dumps(document, indent=2))
-
-
 def _show(report: Report, options: Namespace) -> None:
     if options.json:
-        _show_json(report)
+        names = "path", "record", "offset", "size", "kind"
+        damage = [
+            {name: getattr(error, name) for name in names} | {"message": error.args[0]}
+            for error in report.damage
+        ]
+        totals = {"ok": report.ok, "records": report.records, "files": report.files}
+        print(json.dumps(totals | {"damage": damage}, indent=2))
         return
     by_file: dict[str, list[CorruptRecordError]] = {}
     for error in report.damage:
@@ -275,7 +462,7 @@ def _show(report: Report, options: Namespace) -> None:
         "a TFDS folder or a .pbtxt label map; by default, those beside a features.json",
     ),
     switch("--overwrite", "replace metadata that describes other features"),
-    common.STORAGE_OPTIONS,
+    STORAGE_OPTIONS,
 )
 def _write_tfds_metadata(options: Namespace) -> None:
     """Make a folder of shards a dataset that TensorFlow Datasets opens.
@@ -286,7 +473,7 @@ def _write_tfds_metadata(options: Namespace) -> None:
     source = options.class_names or (options.schema.endswith(FEATURES_NAME) and options.schema)
     for path in write_tfds_metadata(
         options.folder,
-        common.load_schema(options.schema),
+        _load_schema(options.schema),
         class_names=class_names(source) if source else None,
         overwrite=options.overwrite,
         storage_options=options.storage_options,
