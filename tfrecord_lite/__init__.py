@@ -85,7 +85,7 @@ _LAZY_MODULES = {
     "Loader": "reading.loader",
     "Writer": "writing.writer",
     "build_index": "integrity",
-    "class_names": "tfds.folder",
+    "class_names": "tfds.description",
     "convert": "conversion.api",
     "count_records": "reading.api",
     "encode_example": "codec.encode.encoder",
@@ -127,8 +127,7 @@ if _typing.TYPE_CHECKING:
     from .reading.dataset import Dataset
     from .reading.loader import Loader
     from .tables.arrow_reader import read_arrow
-    from .tfds.description import nest
-    from .tfds.folder import class_names
+    from .tfds.description import class_names, nest
     from .tfds.publishing import write_tfds_metadata
     from .tfds.schemas import schema_from_tfds
     from .writing.writer import Writer

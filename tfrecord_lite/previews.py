@@ -35,7 +35,7 @@ from .records.numbered import Records
 from .schema.dtypes import Array
 from .schema.features import ImageFeature, Shape
 from .storage.files import File
-from .tfds.folder import find_tfds_folder
+from .tfds.description import find_tfds_folder
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -33,8 +33,7 @@ from ..reading.options import CheckOptions, to_settings
 from ..records.compression import compression_names
 from ..records.splits import SplitNeededError
 from ..schema.schema import Schema
-from ..tfds.description import FEATURES_NAME, is_description
-from ..tfds.folder import class_names
+from ..tfds.description import FEATURES_NAME, class_names, is_description
 from ..tfds.publishing import write_tfds_metadata
 from ..tfds.schemas import schema_from_tfds
 from ..writing.targets import Target

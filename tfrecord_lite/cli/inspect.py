@@ -33,8 +33,7 @@ from ..records.decoding import decode_events
 from ..schema.dtypes import KIND_NAMES, Array, Kind
 from ..schema.schema import Schema
 from ..storage.files import File
-from ..tfds.description import FEATURES_NAME, Leaf
-from ..tfds.folder import TfdsFolder, find_tfds_folder
+from ..tfds.description import FEATURES_NAME, Leaf, TfdsFolder, find_tfds_folder
 from ..tfds.schemas import schema_from_tfds
 from .head import parse_fields
 

@@ -1,29 +1,29 @@
-"""Between `features.json` and a flat list of leaves. The form of any TFDS release is read.
+"""Reading what a folder of any TFDS release says of its records: leaves, class names and splits.
 
 A *leaf* is a feature that is not a dict or a sequence. TFDS flattens nested dicts into `a/b` keys,
-and a sequence of dicts into a dict of sequences, so each leaf is stored by itself.
+and a sequence of dicts into a dict of sequences, so each leaf is stored by itself. A label map of
+the Object Detection API names classes too.
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-
-from ..errors import SchemaError, quoted
+from ..errors import SchemaError, TFRecordError, message_of, printable, quoted, warn
 from ..records.finding import system_for
-from ..records.splits import read_json
+from ..records.splits import INFO_NAME, read_info, read_json
 from ..storage.files import File, Location
 
 FEATURES_NAME = "features.json"
 # The dict that holds the steps of an RLDS episode.
 STEPS = "steps"
-CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 # What parsing raises for JSON that has another structure.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 # Before TFDS 4.5 a feature named its Python class. These are the later names for each.
@@ -43,16 +43,10 @@ _KIND_BY_CLASS = {
     "Translation": "translation",
     "TranslationVariableLanguages": "translation",
 }
-_MODULE_BY_CLASS = {
-    "ClassLabel": "class_label_feature",
-    "Dataset": "dataset_feature",
-    "FeaturesDict": "features_dict",
-    "Image": "image_feature",
-    "LabeledImage": "labeled_image",
-    "Sequence": "sequence_feature",
-    "Tensor": "tensor_feature",
-    "Text": "text_feature",
-}
+_NAMES_SUFFIX = ".labels.txt"
+_DETECTION_KEY = "image/object/class/label"
+# The names are a list, so a label map's largest number sets its size.
+_MAX_CLASS_NUMBER = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -145,14 +139,6 @@ def nest(record_or_batch: Mapping[str, Any]) -> dict[str, Any]:
             level = level.setdefault(parent, {})
         level[name] = value
     return nested
-
-
-def lowest(dtype: Any) -> Any:
-    """What TFDS gives for an optional value that is absent."""
-    kind = "O" if dtype in (bytes, str, "string", "object") else np.dtype(dtype).kind
-    if kind in "Ob":
-        return b"" if kind == "O" else False
-    return np.finfo(dtype).min if kind == "f" else np.iinfo(dtype).min
 
 
 def features_file(folder: Location, storage_options: Mapping[str, Any] | None) -> File:
@@ -263,41 +249,146 @@ def _shape(shape: Any) -> tuple[int, ...]:
     return tuple(-1 if size is None else int(size) for size in sizes)
 
 
-def description_of(leaves: list[Leaf]) -> dict[str, Any]:
-    """The content of `features.json`."""
-    return _describe(nest({leaf.key: leaf for leaf in leaves}), is_top=True)
+def class_names(
+    path: Location, *, storage_options: Mapping[str, Any] | None = None
+) -> dict[str, list[str]]:
+    """Return the names of the classes, for each key that holds class numbers.
+
+    Args:
+        path: The path or URL of a TensorFlow Datasets folder or of its `features.json`, or of an
+            object-detection label map, whose name ends in `.pbtxt`.
+        storage_options: Passed to fsspec for a URL.
+
+    Returns:
+        For each key whose classes have names, a list that is indexed by class number. A label map
+        gives the key "image/object/class/label", with "" for each number that it does not use.
+
+    Raises:
+        FileNotFoundError: If there is no such file, or the folder has neither `features.json` nor
+            files of names.
+        TFRecordError: If a file is malformed.
+
+    Example:
+        >>> import pathlib
+        >>> _ = pathlib.Path("map.pbtxt").write_text("item { id: 1 name: 'cat' }")
+        >>> tfr.class_names("map.pbtxt")
+        {'image/object/class/label': ['', 'cat']}
+    """
+    name = os.fsdecode(path)
+    system = system_for(name, storage_options)
+    if name.lower().endswith((".pbtxt", ".txt")):
+        return {_DETECTION_KEY: _read_label_map(system.file(name))}
+    try:
+        return names_beside(features_file(name, storage_options))
+    except FileNotFoundError:
+        if name.endswith(".json"):
+            raise
+    # Before TFDS 4 there was no description, and only the files' names tell the keys.
+    paths = sorted(each for each in system.list_folder(name) if each.endswith(_NAMES_SUFFIX))
+    if not paths:
+        advice = "No features.json or *.labels.txt; for a label map, give the .pbtxt file"
+        raise FileNotFoundError(errno.ENOENT, advice, name)
+    return {
+        re.sub("[-.]", "/", file.base_name.removesuffix(_NAMES_SUFFIX)): _read_names(file)
+        for file in map(system.file, paths)
+    }
 
 
-def _describe(node: Leaf | Mapping[str, Any], is_top: bool = False) -> dict[str, Any]:
-    if isinstance(node, Leaf):
-        described = _describe_element(node)
-        for length in reversed(node.lengths[node.is_step :]):
-            described = _feature("Sequence", sequence={"feature": described, "length": length})
-        return described
-    features = {name: _describe(inner) for name, inner in node.items()}
-    if is_top and isinstance(node.get(STEPS), dict):
-        # RLDS tools expect a nested dataset, which is also the one place where TFDS lets the
-        # images of a list differ in size.
-        features[STEPS] = _feature("Dataset", sequence={"feature": features[STEPS], "length": -1})
-    return _feature("FeaturesDict", featuresDict={"features": features})
+def names_beside(description: File) -> dict[str, list[str]]:
+    """The names in the files beside a `features.json`. Classes that were only counted have none."""
+    leaves = [leaf for leaf in read_leaves(description) if leaf.has_classes]
+    files = {leaf.key: description.beside(names_file(leaf)) for leaf in leaves}
+    return {key: _read_names(file) for key, file in files.items() if file}
 
 
-def _describe_element(leaf: Leaf) -> dict[str, Any]:
-    content: dict[str, Any] = {"shape": {"dimensions": leaf.shape}, "dtype": leaf.dtype}
-    classes = {"numClasses": leaf.classes}
-    if leaf.kind == "text":
-        return _feature("Text", text={})
-    if leaf.kind == "image" and leaf.has_classes:
-        return _feature("LabeledImage", image=content | {"label": classes})
-    if leaf.kind == "image":
-        return _feature("Image", image=content | {"encodingFormat": leaf.image_format})
-    if leaf.has_classes:
-        return _feature("ClassLabel", classLabel=classes)
-    # Older releases of TFDS refuse a field that they do not know, even if it is false.
-    optional = {"optional": True} if leaf.is_optional else {}
-    return _feature("Tensor", tensor=content | {"encoding": leaf.encoding} | optional)
+def names_file(leaf: Leaf) -> str:
+    return "-".join(name.replace("/", ".") for name in leaf.path) + _NAMES_SUFFIX
 
 
-def _feature(name: str, **content: Any) -> dict[str, Any]:
-    module = f"tensorflow_datasets.core.features.{_MODULE_BY_CLASS[name]}"
-    return {"pythonClassName": f"{module}.{name}", **content}
+def _read_text(file: File) -> str:
+    try:
+        return file.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TFRecordError(f"this is not UTF-8 text: {error}.", path=file.name) from None
+
+
+def _read_names(file: File) -> list[str]:
+    """One name on each line. Blank lines take no number, as in TFDS."""
+    return list(filter(None, map(str.strip, _read_text(file).split("\n"))))
+
+
+def _read_label_map(file: File) -> list[str]:
+    from google.protobuf import text_format
+
+    try:
+        items = text_format.Parse(_read_text(file), _new_label_map(), allow_unknown_field=True).item
+    except (text_format.ParseError, RecursionError) as error:
+        reason = printable(str(error)[:200])
+        raise TFRecordError(f"this is not a label map: {reason}", path=file.name) from None
+    if not items or not all(
+        item.HasField("id") and 0 <= item.id <= _MAX_CLASS_NUMBER for item in items
+    ):
+        raise TFRecordError(
+            f"a label map has items that each have an id from 0 to {_MAX_CLASS_NUMBER:,}, such as "
+            "`item { id: 1 name: 'cat' }`.",
+            path=file.name,
+        )
+    names = [""] * (max(item.id for item in items) + 1)
+    for item in reversed(items):  # Of items with one id, the first counts.
+        names[item.id] = item.display_name or item.name
+    return names
+
+
+def _new_label_map() -> Any:
+    """An empty message with the fields of `StringIntLabelMap` that give names and numbers."""
+    from google.protobuf import descriptor_pb2, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="label_map.proto")
+    types = descriptor_pb2.FieldDescriptorProto
+    item = file.message_type.add(name="Item")
+    item.field.add(name="name", number=1, type=types.TYPE_STRING)
+    item.field.add(name="id", number=2, type=types.TYPE_INT32)
+    item.field.add(name="display_name", number=3, type=types.TYPE_STRING)
+    items = file.message_type.add(name="LabelMap").field.add(name="item", number=1)
+    items.label, items.type, items.type_name = types.LABEL_REPEATED, types.TYPE_MESSAGE, ".Item"
+    return message_factory.GetMessages([file])["LabelMap"]()
+
+
+@dataclass
+class TfdsFolder:
+    """Each part is empty if the files have no such description.
+
+    Attributes:
+        splits: The number of records in each split of the folder.
+        leaves: The features of `features.json`, by the stored key that holds their values.
+        class_names: Names by class number, under the same keys.
+    """
+
+    path: str = ""
+    splits: dict[str, int] = field(default_factory=dict)
+    leaves: dict[str, Leaf] = field(default_factory=dict)
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+
+
+def find_tfds_folder(
+    files: Sequence[File], storage_options: Mapping[str, Any] | None
+) -> TfdsFolder:
+    """A description that cannot be read is a warning, since the records can be shown without it."""
+    path, *other_paths = {os.path.dirname(file.name) or os.curdir for file in files}
+    if other_paths:
+        return TfdsFolder()
+    lengths = read_info(files[0].beside(INFO_NAME)).lengths
+    folder = TfdsFolder(path, {split: sum(each) for split, each in lengths.items() if each})
+    description = files[0].beside(FEATURES_NAME)
+    if not (description or lengths):
+        return folder
+    try:
+        leaves = read_leaves(description) if description else []
+        folder.leaves = {leaf.values_key: leaf for leaf in leaves}
+        stored_keys = {leaf.key: leaf.values_key for leaf in leaves}
+        with suppress(FileNotFoundError):
+            names = class_names(path, storage_options=storage_options)
+            folder.class_names = {stored_keys.get(key, key): names[key] for key in names}
+    except TFRecordError as error:
+        warn(f"{message_of(error)} Going on without it.")
+    return folder

@@ -1,40 +1,34 @@
-"""Between the leaves of a TFDS description and a `Schema` that reads the same values.
-
-`schema_from_tfds` and `schema_of` go one way, and `leaves_of` the other. TFDS has one way to store
-each of its features, so one of ours that is stored otherwise is refused, with the one to use.
-"""
+"""`schema_from_tfds`: the `Schema` that reads the same values as the leaves of a description."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import numpy as np
 
 from ..errors import SchemaError, TFRecordError, quoted, warn
 from ..inference.schemas import find_keys
 from ..reading.options import Settings
-from ..schema.dtypes import dtype_name
 from ..schema.features import (
     Feature,
     FixedLenFeature,
-    FixedLenSequenceFeature,
     ImageFeature,
     RaggedFeature,
     RawFeature,
     RowLengths,
     UniformRowLength,
-    VarLenFeature,
 )
 from ..schema.schema import Schema
 from ..storage.files import Location
-from .description import CHANNELS, MALFORMED, STEPS, Leaf, features_file, lowest, nest, read_leaves
+from .description import MALFORMED, Leaf, features_file, read_leaves
 
-_MODES = {channels: mode for mode, channels in CHANNELS.items()}
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # What a feature of unknown kind stores is looked up in this many records. TFDS writes every key to
 # every record, and an episode may take tens of megabytes, so a few are enough.
 _SAMPLE_RECORDS = 4
@@ -76,25 +70,29 @@ def schema_from_tfds(
     if isinstance(decode_images, str) and decode_images != "all":
         raise ValueError(f"decode_images is True, False or 'all', not {decode_images!r}")
     file = features_file(folder, storage_options)
-    translator = _Translator(bool(decode_images), decode_images == "all", decode_text)
-    features = dict(entry for leaf in read_leaves(file) for entry in translator.entries(leaf))
-    stored = _stored_lists(file.location, storage_options) if translator.unknown else {}
-    for leaf in translator.unknown:
-        own = {key: each for key, each in stored.items() if _belongs_to(key, leaf)}
-        features = own | features
-        outcome = "is read as it is stored" if own else "is left out, as no record shows its type"
-        translator.notes.append(f"{quoted(leaf.key)} {leaf.problem}, so it {outcome}.")
-    if translator.unknown and not features:
-        raise SchemaError(" ".join(translator.notes), path=file.name)
-    if translator.notes:
-        warn(f"{file.name}: {' '.join(translator.notes)}")
+    stored = cache(partial(_stored_lists, file.location, storage_options))
+    features: dict[str, Feature] = {}
+    notes = []
+    for leaf in read_leaves(file):
+        own, problem = _translate(leaf, decode_images, decode_text)
+        own = own or {key: each for key, each in stored().items() if _belongs_to(key, leaf)}
+        features |= own
+        if problem:
+            outcome = "read as it is stored" if own else "left out, as no record shows its type"
+            notes.append(f"{quoted(leaf.key)} {problem}, so it is {outcome}.")
+    if notes and not features:
+        raise SchemaError(" ".join(notes), path=file.name)
+    if notes:
+        warn(f"{file.name}: {' '.join(notes)}")
     return Schema(features)
 
 
 def schema_of(leaves: list[Leaf], decodes_images: bool = True) -> Schema:
     """The schema that decodes all that it can of these leaves."""
-    translator = _Translator(decodes_images, decodes_all=True, decodes_text=True)
-    return Schema(dict(entry for leaf in leaves for entry in translator.entries(leaf)))
+    features: dict[str, Feature] = {}
+    for leaf in leaves:
+        features |= _translate(leaf, "all" if decodes_images or leaf.kind != "image" else False)[0]
+    return Schema(features)
 
 
 def _belongs_to(key: str, leaf: Leaf) -> bool:
@@ -111,74 +109,63 @@ def _stored_lists(description: str, storage_options: Any) -> dict[str, Feature]:
     return {}
 
 
-@dataclass
-class _Translator:
-    """Collects the leaves that it has no feature for, and notes on those it leaves undecoded."""
-
-    decodes_images: bool
-    decodes_all: bool
-    decodes_text: bool
-    unknown: list[Leaf] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def entries(self, leaf: Leaf) -> list[tuple[str, Feature]]:
-        if leaf.kind != "unknown":
-            try:
-                return list(self._translate(leaf))
-            except MALFORMED as error:  # A feature refuses an argument with a ValueError.
-                leaf = replace(leaf, problem=f"has no counterpart ({str(error).rstrip('.')})")
-        self.unknown.append(leaf)
-        return []
-
-    def _translate(self, leaf: Leaf) -> Iterator[tuple[str, Feature]]:
+def _translate(
+    leaf: Leaf, decode_images: bool | str, decode_text: bool = True
+) -> tuple[dict[str, Feature], str]:
+    """The features that read a leaf, if any do, and any problem to warn of, as in `Leaf`."""
+    if leaf.kind == "unknown":
+        return {}, leaf.problem
+    try:
         if leaf.kind == "text":
-            yield leaf.key, _plain_list(leaf, str if self.decodes_text else bytes)
+            feature, problem = _plain_list(leaf, str if decode_text else bytes), ""
         elif leaf.kind == "image":
-            yield leaf.key, self._image(leaf)
-        elif leaf.stores_shape:
-            shape, value = leaf.child("shape", shape=(len(leaf.shape),)), leaf.child("value")
-            yield shape.key, _plain_list(shape, "int64")
-            yield value.key, self._encoded(replace(leaf, path=value.path), shape.key)
-        elif leaf.encoding != "none":
-            yield leaf.key, self._encoded(leaf, leaf.shape)
+            feature, problem = _image(leaf, decode_images)
+        elif leaf.encoding == "none":
+            feature, problem = _tensor(leaf)
         else:
-            yield leaf.key, self._tensor(leaf)
+            feature, problem = _encoded(leaf, decode_images == "all")
+    except MALFORMED as error:  # A feature refuses an argument with a ValueError.
+        return {}, f"has no counterpart ({str(error).rstrip('.')})"
+    if not leaf.stores_shape:
+        return {leaf.key: feature}, problem
+    shape = leaf.child("shape", shape=(len(leaf.shape),))
+    return {shape.key: _plain_list(shape, "int64"), leaf.child("value").key: feature}, problem
 
-    def _tensor(self, leaf: Leaf) -> Feature:
-        dtype = {"bfloat16": "float32", "str_": "string"}.get(leaf.dtype, leaf.dtype)
-        if 0 in leaf.shape and not _is_fixed(leaf):
-            self._note(leaf, "has a dimension of 0")
-            return RaggedFeature(dtype, leaf.values_key if len(leaf.lengths) > 1 else None)
-        return _plain_list(leaf, dtype)
 
-    def _encoded(self, leaf: Leaf, shape: tuple[int, ...] | str) -> Feature:
-        if leaf.dtype == "bfloat16" or leaf.is_optional or (leaf.stores_shape and leaf.lengths):
-            if self.decodes_all:
-                self._note(leaf, "is an encoded tensor that a RawFeature cannot describe")
-            return _undecoded(leaf)
-        if len(leaf.lengths) > 1 and not self.decodes_all:
-            return _undecoded(leaf)
-        compression = "zlib" if leaf.encoding == "zlib" else None
-        return _blobs(leaf, RawFeature(shape, leaf.dtype, compression=compression))
+def _tensor(leaf: Leaf) -> tuple[Feature, str]:
+    dtype = {"bfloat16": "float32", "str_": "string"}.get(leaf.dtype, leaf.dtype)
+    if 0 in leaf.shape and not _is_fixed(leaf):
+        values_key = leaf.values_key if len(leaf.lengths) > 1 else None
+        return RaggedFeature(dtype, values_key), "has a dimension of 0"
+    return _plain_list(leaf, dtype), ""
 
-    def _image(self, leaf: Leaf) -> Feature:
-        needs_all = len(leaf.lengths) > 1 or leaf.dtype == "float32"
-        if not self.decodes_images or (needs_all and not self.decodes_all):
-            return _undecoded(leaf)
-        if len(leaf.shape) != 3:
-            self._note(leaf, f"is an image of {len(leaf.shape)} dimensions")
-            return _undecoded(leaf)
-        height, width, channels = leaf.shape
-        backend = "opencv" if leaf.dtype == "uint16" and channels > 1 else "pillow"
-        if backend == "opencv" and not find_spec("cv2"):
-            self._note(leaf, "is 16-bit colour, which needs `pip install opencv-python-headless`")
-            return _undecoded(leaf)
-        mode = "F" if leaf.dtype == "float32" else _MODES.get(channels)
-        size = (height, width) if mode and min(height, width) > 0 else None
-        return _blobs(leaf, ImageFeature(mode, size, dtype=leaf.dtype, backend=backend))
 
-    def _note(self, leaf: Leaf, problem: str) -> None:
-        self.notes.append(f"{quoted(leaf.key)} {problem}, so it is read as it is stored.")
+def _encoded(leaf: Leaf, decodes_all: bool) -> tuple[Feature, str]:
+    if leaf.dtype == "bfloat16" or leaf.is_optional or (leaf.stores_shape and leaf.lengths):
+        problem = "is an encoded tensor that a RawFeature cannot describe" if decodes_all else ""
+        return _undecoded(leaf.child("value") if leaf.stores_shape else leaf), problem
+    if len(leaf.lengths) > 1 and not decodes_all:
+        return _undecoded(leaf), ""
+    shape = leaf.child("shape").key if leaf.stores_shape else leaf.shape
+    compression = "zlib" if leaf.encoding == "zlib" else None
+    return _blobs(leaf, RawFeature(shape, leaf.dtype, compression=compression)), ""
+
+
+def _image(leaf: Leaf, decode_images: bool | str) -> tuple[Feature, str]:
+    needs_all = len(leaf.lengths) > 1 or leaf.dtype == "float32"
+    if not decode_images or (needs_all and decode_images != "all"):
+        return _undecoded(leaf), ""
+    if len(leaf.shape) != 3:
+        return _undecoded(leaf), f"is an image of {len(leaf.shape)} dimensions"
+    height, width, channels = leaf.shape
+    backend = "opencv" if leaf.dtype == "uint16" and channels > 1 else "pillow"
+    if backend == "opencv" and not find_spec("cv2"):
+        return _undecoded(
+            leaf
+        ), "is 16-bit colour, which needs `pip install opencv-python-headless`"
+    mode = "F" if leaf.dtype == "float32" else _MODES.get(channels)
+    size = (height, width) if mode and min(height, width) > 0 else None
+    return _blobs(leaf, ImageFeature(mode, size, dtype=leaf.dtype, backend=backend)), ""
 
 
 def _is_fixed(leaf: Leaf) -> bool:
@@ -210,119 +197,9 @@ def _plain_list(leaf: Leaf, dtype: Any) -> Feature:
     return RaggedFeature(dtype, leaf.values_key, [*map(RowLengths, leaf.row_lengths_keys), *rows])
 
 
-def leaves_of(schema: Schema) -> dict[str, Leaf]:
-    """A leaf for each name of the schema. An image with no mode has -1 channels."""
-    for name in schema.sequences:
-        remedy = f"Write it as a RaggedFeature, under '{STEPS}/' for an episode."
-        refuse(name, "is a feature list of a SequenceExample, and TFDS reads Examples", remedy)
-    if not len(schema):
-        raise SchemaError("the schema has no features.")
-    leaves = {name: _leaf(name, feature, schema) for name, feature in schema.items()}
-    for leaf in list(leaves.values()):
-        if leaf.stores_shape:
-            del leaves[leaf.child("shape").key]
-    nest({leaf.key: leaf for leaf in leaves.values()})  # Refuses "a" beside "a/b".
-    return leaves
-
-
-def refuse(key: str, problem: str, remedy: str) -> NoReturn:
-    raise SchemaError(f"{quoted(key)} {problem}. {remedy}", key=key)
-
-
-def _leaf(name: str, feature: Feature, schema: Schema) -> Leaf:
-    leaf = Leaf(tuple(name.split("/")))
-    if isinstance(feature, RaggedFeature):
-        leaf = _ragged_leaf(leaf, feature, schema)
-    elif isinstance(feature, VarLenFeature | FixedLenSequenceFeature):
-        leaf = _values_leaf(leaf.in_sequence(-1), getattr(feature, "shape", ()), feature.dtype)
-    elif isinstance(feature, FixedLenFeature):
-        leaf = _fixed_leaf(leaf, feature)
-    elif isinstance(feature, ImageFeature | RawFeature):
-        leaf = _blob_leaf(leaf.in_sequence(-1) if feature.sequence else leaf, feature, schema)
-    else:
-        remedy = "Use a RawFeature for an array, or a RaggedFeature for each list."
-        refuse(name, f"is a {type(feature).__name__}, which TFDS does not have", remedy)
-    if leaf.is_step and not leaf.lengths:
-        remedy = f"Use a RaggedFeature or sequence=True, or a name outside '{STEPS}/'."
-        refuse(name, "must have a value for each step of the episode", remedy)
-    return leaf
-
-
-def _fixed_leaf(leaf: Leaf, feature: FixedLenFeature) -> Leaf:
-    shape, default = feature.shape, feature.default_value
-    if shape and (leaf.is_step or feature.dtype is str):
-        return _values_leaf(leaf.in_sequence(shape[0]), shape[1:], feature.dtype)
-    # TFDS fills in one default only. Under any other, every record must have the key.
-    is_optional = default is not None and bool(np.all(default == lowest(feature.dtype)))
-    return replace(_values_leaf(leaf, shape, feature.dtype), is_optional=is_optional)
-
-
-def _ragged_leaf(leaf: Leaf, feature: RaggedFeature, schema: Schema) -> Leaf:
-    rows = [each.length for each in feature.partitions if isinstance(each, UniformRowLength)]
-    leaf = replace(leaf, lengths=(-1,) * (1 + len(feature.partitions) - len(rows)))
-    partitions = [*map(RowLengths, leaf.row_lengths_keys), *map(UniformRowLength, rows)]
-    if (feature.value_key or leaf.key, feature.partitions) != (leaf.values_key, tuple(partitions)):
-        theirs = RaggedFeature(feature.dtype, leaf.values_key, partitions, element=feature.element)
-        refuse(leaf.key, "is not stored as TFDS stores lists", f"Write it as {theirs}.")
-    if isinstance(feature.element, ImageFeature | RawFeature):
-        return _blob_leaf(leaf, feature.element, schema)
-    if feature.element:
-        refuse(leaf.key, "holds serialized tensors, which TFDS cannot read", "Use a RawFeature.")
-    return _values_leaf(leaf, tuple(rows), feature.dtype)
-
-
-def _values_leaf(leaf: Leaf, shape: tuple[int, ...], dtype: Any) -> Leaf:
-    if dtype is not str:
-        return replace(leaf, shape=shape, dtype=dtype_name(dtype))
-    if shape:
-        refuse(leaf.key, "is a table of text, which TFDS has only as bytes", "Use dtype='string'.")
-    return replace(leaf, kind="text")
-
-
-def _blob_leaf(leaf: Leaf, feature: ImageFeature | RawFeature, schema: Schema) -> Leaf:
-    if isinstance(feature, RawFeature):
-        return _raw_leaf(leaf, feature, schema)
-    mode = feature.mode or ("RGB" if feature.size else None)
-    if mode not in (None, "L", "RGB", "RGBA", "F"):
-        refuse(leaf.key, f"has the mode {mode!r}, which TFDS cannot decode", "Use L, RGB or RGBA.")
-    if feature.dtype == np.float32 and mode != "F":
-        remedy = "Use uint8 or uint16, or write it with mode='F'."
-        refuse(leaf.key, "is an image scaled to float32, which TFDS does not give", remedy)
-    shape = (*(feature.size or (-1, -1)), CHANNELS.get(mode or "", 1 if mode == "F" else -1))
-    return replace(leaf, kind="image", shape=shape, dtype=feature.dtype.name)
-
-
-def _raw_leaf(leaf: Leaf, feature: RawFeature, schema: Schema) -> Leaf:
-    # `tf.io.decode_raw` has no uint32, and TFDS calls it for little-endian bytes.
-    if feature.dtype.str[0] == ">" or feature.dtype == np.uint32:
-        remedy = "Write it as a little-endian dtype other than uint32."
-        refuse(leaf.key, f"holds raw {dtype_name(feature.dtype)}, which TFDS cannot read", remedy)
-    leaf = replace(leaf, dtype=feature.dtype.name, encoding=feature.compression or "bytes")
-    sizes = tuple(size for size in feature.shape if isinstance(size, int))
-    if len(sizes) == len(feature.shape):
-        return replace(leaf, shape=sizes)
-    outer = replace(leaf, path=leaf.path[:-1] if leaf.path[-1] == "value" else leaf.path)
-    shape_key, value_key = outer.child("shape").key, outer.child("value").key
-    rank: tuple[Any, ...] = getattr(schema.get(shape_key), "shape", ())
-    is_theirs = (leaf.key, feature.shape) == (value_key, shape_key) and not leaf.lengths
-    if not is_theirs or len(rank) != 1 or rank[0] < 2:
-        remedy = (
-            f"Use one dimension of -1. For more, outside a sequence, write {value_key!r} as "
-            f"RawFeature({shape_key!r}, dtype), and {shape_key!r} as "
-            "FixedLenFeature([rank], 'int64')."
-        )
-        refuse(leaf.key, "takes its shape from keys that TFDS does not know", remedy)
-    return replace(outer, shape=(-1,) * rank[0])
-
-
-def with_classes(leaf: Leaf, names: list[str]) -> Leaf:
-    """The leaf as class numbers: labels, or the pixels of a mask."""
-    is_mask = leaf.kind == "image" and leaf.shape[-1] in (1, -1) and leaf.dtype != "float32"
-    is_list = leaf.kind == "tensor" and leaf.encoding == "none" and "int" in leaf.dtype
-    if is_list and len(leaf.shape) == 1 and not leaf.lengths:
-        leaf = replace(leaf.in_sequence(leaf.shape[0]), shape=())
-    if not (is_mask or (is_list and not leaf.shape)):
-        remedy = "Leave it out of class_names."
-        refuse(leaf.key, "is not an integer, a list of them or a one-channel image", remedy)
-    dtype = leaf.dtype if is_mask else "int64"
-    return replace(leaf, dtype=dtype, has_classes=True, classes=len(names), is_optional=False)
+def lowest(dtype: Any) -> Any:
+    """What TFDS gives for an optional value that is absent."""
+    kind = "O" if dtype in (bytes, str, "string", "object") else np.dtype(dtype).kind
+    if kind in "Ob":
+        return b"" if kind == "O" else False
+    return np.finfo(dtype).min if kind == "f" else np.iinfo(dtype).min
