@@ -97,7 +97,7 @@ _LAZY_MODULES = {
     "parse_tensor": "codec.arrays.tensors",
     "preview": "previews",
     "read": "reading.api",
-    "read_arrow": "tables.arrow_reader",
+    "read_arrow": "tables.sources",
     "read_batches": "reading.api",
     "read_records": "reading.api",
     "repair": "integrity",
@@ -126,7 +126,7 @@ if _typing.TYPE_CHECKING:
     )
     from .reading.dataset import Dataset
     from .reading.loader import Loader
-    from .tables.arrow_reader import read_arrow
+    from .tables.sources import read_arrow
     from .tfds.description import class_names, nest
     from .tfds.publishing import write_tfds_metadata
     from .tfds.schemas import schema_from_tfds

@@ -96,7 +96,7 @@ def test_a_retried_task_duplicates_nothing(sources, tmp_path, sharding):
     assert sorted(map(str, (tmp_path / "out").iterdir())) == paths
     assert records_in(*paths) == records_in(*sources)
     writes = [item for _, item in executor.items if hasattr(item, "chunks")]
-    assert any(chunk.byte_range.start > 0 for write in writes for chunk in write.chunks)
+    assert any(byte_range.start > 0 for write in writes for _, byte_range in write.chunks)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

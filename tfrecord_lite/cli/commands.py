@@ -10,10 +10,9 @@ import re
 import sys
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import fields, replace
-from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, NoReturn, TypeAlias, cast
 
 from .. import __version__
 from ..conversion.formats import FORMATS
@@ -324,21 +323,22 @@ def _convert(options: Namespace) -> None:
     The source's format is found by itself. Between two formats other than
     TFRecord, values keep their types. The target appears whole or not at all.
     """
-    from ..conversion.api import ConvertOptions, run_conversion
+    from ..conversion.api import Written, convert
 
-    order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
-    settings = to_settings(_read_options(options, shows_progress=True) | order)
-    asked = ConvertOptions(*(getattr(options, field.name) for field in fields(ConvertOptions)))
+    # The flags have the names of its keyword arguments.
+    names = vars(options).keys() & {*convert.__kwdefaults__, "limit", "shuffle", "seed"}
+    arguments = {name: getattr(options, name) for name in names}
+    arguments |= _read_options(options, shows_progress=True)
     schema = _load_schema(options.schema) if options.schema else options.keys
-    convert = partial(run_conversion, options.sources, options.target, schema, asked)
-    if options.scheduler:
-        dask: Any = import_extra("distributed", "dask", "--scheduler")
-        with dask.Client(options.scheduler, set_as_default=False) as client:
-            (first, *others), records, _ = convert(settings, client.get_executor())
-    else:
-        (first, *others), records, _ = convert(settings)
+    with ExitStack() as stack:
+        if options.scheduler:
+            dask: Any = import_extra("distributed", "dask", "--scheduler")
+            client = stack.enter_context(dask.Client(options.scheduler, set_as_default=False))
+            arguments["executor"] = client.get_executor()
+        written = cast(Written, convert(options.sources, options.target, schema, **arguments))
+    first, *others = written
     more = f" and {plural(len(others), 'more shard')}" if others else ""
-    print(f"wrote {plural(records, 'record')} to {printable(first)}{more}")
+    print(f"wrote {plural(written.records, 'record')} to {printable(first)}{more}")
 
 
 @command(

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
 
 from ..arguments import whole_number
 from ..errors import Message, listing, option_hint
-from ..inference.values import Detail
 from ..reading.options import ErrorHandler, ReadOptions, Settings, to_settings
 from ..reading.sources import AnySource, DatasetBase
 from ..records.compression import to_compression
@@ -19,13 +17,14 @@ from ..records.names import compression_by_name, is_template
 from ..schema.features import ImageFeature
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
+from ..storage.staging import RemoteFolder
 from ..tables.sources import StoredSource, open_stored, split_schema
 from ..writing.targets import Target, metadata_name
 from ..writing.writer import check_sharding
-from .detect import find_files, local_copy
+from .detect import find_files
 from .formats import FORMATS, IMAGES, TFRECORD, Format, OutputSpec, format_by_suffix
 from .from_records import convert_records
-from .from_tables import TableSource, convert_table
+from .from_tables import convert_table
 from .tasks import Converted, ScratchFolder, Workers
 
 if TYPE_CHECKING:
@@ -35,6 +34,12 @@ if TYPE_CHECKING:
 
 # A TFRecord file may have any other name, but nobody expects records under one of these.
 _FOREIGN_SUFFIX = re.compile(r"\.(json|txt|xlsx?|h5|hdf5|arrow|feather|pth?|zip|tar)$", re.I)
+
+
+class Written(list[str]):
+    """The paths that `convert` wrote. Its command also prints their number of `records`."""
+
+    records = 0
 
 
 def convert(
@@ -66,14 +71,15 @@ def convert(
     Args:
         source: TFRecord files, or data in any of the formats except pickle: a path, a URL, a glob,
             a folder or a list of them. Its format is detected. Or a `Dataset`, or a list of them,
-            whose payloads go into TFRecord unchanged unless there are steps, a transform or a list
-            of keys. A transform's results are stored by `schema`, or else by the `Dataset`'s
-            feature for that key.
+            whose payloads go into TFRecord unchanged, with every key, unless there are steps, a
+            transform or a list of keys. A transform's results are stored by `schema`, or else by
+            the `Dataset`'s feature for that key.
         target: The path or URL to write. In the file's name, `{shard}` says where a shard's
             numbers go, as in "train-{shard}.tfrecord".
         schema: The features of the columns, or a list of the keys to keep. Without features, a
-            first pass fits the columns to all the records. Into TFRecord from another format or
-            from a transform, features say how to store values, and other keys are kept too.
+            first pass fits the columns to all the records. From TFRecord files, only the keys that
+            it names are kept. Into TFRecord, features drop no key of a `Dataset` or of another
+            format: they say how to store a transform's results, or that format's values.
         format: The target's format, if its suffix does not tell it: "tfrecord", "npz", "npy",
             "pickle", "parquet", "jsonl", "csv", "tsv" or "images".
         layout: For pickle: "columns" for a dict of columns, "records" for a list of dicts.
@@ -120,125 +126,89 @@ def convert(
         >>> tfr.convert(zeros, "zeros.tfrecord", shards=2)
         ['zeros.tfrecord-00000-of-00002', 'zeros.tfrecord-00001-of-00002']
     """
-    asked = ConvertOptions(
-        format=format,
-        layout=layout,
-        shards=shards,
-        max_shard_bytes=max_shard_bytes,
-        target_compression=target_compression,
-        decode_images=decode_images,
-        image_size=image_size,
-        resample=resample,
-        label=label,
-        strings=strings,
-        workers=workers,
-        overwrite=overwrite,
-    )
-    return run_conversion(source, target, schema, asked, to_settings(options), executor).paths
-
-
-@dataclass
-class ConvertOptions:
-    """The arguments of `convert` that its command has too, before they are checked."""
-
-    format: str | None
-    layout: str
-    shards: int | None
-    max_shard_bytes: int | None
-    target_compression: str | None
-    decode_images: bool
-    image_size: tuple[int, int] | None
-    resample: Any
-    label: str | None
-    strings: bool | None
-    workers: int
-    overwrite: bool
-
-
-def run_conversion(
-    source: Any,
-    location: Any,
-    schema: Any,
-    options: ConvertOptions,
-    settings: Settings,
-    executor: Executor | None = None,
-) -> Converted:
+    settings, (declared, names) = to_settings(options), split_schema(schema)
     if settings.epochs is None:
         raise ValueError("convert cannot take epochs=None: the data would never end")
-    if not isinstance(location, str | os.PathLike):
-        raise TypeError(f"the target of convert is a path or a URL, not {location!r}")
-    processes = whole_number("workers", options.workers, least=1)
-    target, (declared, names) = Target(location, settings.storage_options), split_schema(schema)
-    with ExitStack() as stack:
-        downloads = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfrecord_lite-"))
-        listed = source if isinstance(source, list | tuple) else [source]
-        if any(isinstance(each, DatasetBase) for each in listed):
-            format, stored = TFRECORD, open_stored(source, declared, names, settings)
-        else:
-            format, files = find_files(source, settings, downloads)
-            stored = StoredSource(files, declared, names, origin=settings.origin)
-        spec = _output_spec(options, target.name, format)
-        if (declared or stored.schema) and spec.images:
-            raise ValueError("with a schema, decode images by giving them an ImageFeature")
-        if spec.format == TFRECORD:  # A Dataset's own `origin` is no reason to change its payloads.
-            stored = stored._replace(origin=stored.origin and settings.origin)
-        _require_free(target, spec, [file.name for file in stored.files], options.overwrite)
-
-        # Others must not see a private target's data meanwhile, but a cluster may be another user.
-        os.mkdir(folder := stack.enter_context(target.staging()), 0o777 if executor else 0o700)
-        scratch = ScratchFolder(folder)
-        if executor is not None and not target.is_local:
-            url = target.shown(os.path.basename(folder))
-            scratch = ScratchFolder(folder, url, settings.storage_options)
-            stack.callback(scratch.remove_remote)
-        # Both passes, and neighbouring tasks, may find the same damage.
-        report = stack.enter_context(ErrorHandler(settings.on_error, once=True))
-        workers = Workers(processes, executor, scratch, report, settings.progress)
-        if format == TFRECORD:
-            staged = convert_records(stored, spec, settings, workers)
-        else:
-            local = [local_copy(file, folder) for file in stored.files]
-            table = TableSource(format, local, declared, names, settings)
-            staged = convert_table(table, spec, workers.on_this_disk())
-        return staged._replace(paths=_publish(target, staged, options.overwrite))
-
-
-def _output_spec(options: ConvertOptions, name: str, source_format: Format) -> OutputSpec:
-    """Check the arguments, for a target of this name."""
-    format, images = _target_format(options.format, name, source_format), None
-    shards, max_shard_bytes = check_sharding(options.shards, options.max_shard_bytes)
-    if (is_template(name) or shards or max_shard_bytes) and format == IMAGES:
-        raise ValueError("a folder of images cannot be sharded")
-    if (compression := to_compression(options.target_compression)) == "auto":
-        compression = compression_by_name(name)
-    if compression and compression not in format.compressions:
-        raise ValueError(f"{format.name} cannot be written with {compression} compression")
-    if options.layout not in ("columns", "records"):
-        raise ValueError(f"layout is 'columns' or 'records', not {options.layout!r}")
-    if (as_records := options.layout == "records") and format.name != "pickle":
-        raise ValueError(Message(option_hint("layout", "records"), " is for pickle alone"))
-    if options.strings and format.name != "parquet":
-        raise ValueError(Message(option_hint("strings", True), " is for Parquet alone"))
-    if options.label is not None and format != IMAGES:
-        problem = " names the subfolders of a folder of images, which this is not"
-        raise ValueError(Message(option_hint("label"), problem))
-    if options.resample is not None and options.image_size is None:
+    if not isinstance(target, str | os.PathLike):
+        raise TypeError(f"the target of convert is a path or a URL, not {target!r}")
+    if layout not in ("columns", "records"):
+        raise ValueError(f"layout is 'columns' or 'records', not {layout!r}")
+    if resample is not None and image_size is None:
         problem = " says how to resize, so it needs "
         raise ValueError(Message(option_hint("resample"), problem, option_hint("image_size")))
-    if options.decode_images or options.image_size is not None:
-        if format in (TFRECORD, IMAGES):
-            raise ValueError(
-                f"{format.name} holds images encoded, so they cannot be decoded or resized. To "
-                "resize them, convert a Dataset that has a transform"
-            )
-        images = ImageFeature(size=options.image_size, resample=options.resample)
-    detail = Detail.IMAGE_SHAPES if images or format == IMAGES else Detail.NONE
-    if format.name == "parquet" and options.strings is not False:
-        detail |= Detail.TEXT
-    format.load()  # A missing extra should be reported before any records are read.
-    return OutputSpec(
-        format, compression, shards, max_shard_bytes, as_records, images, options.label, detail
+    decodes = decode_images or image_size is not None
+    compression, output = (
+        to_compression(target_compression),
+        Target(target, settings.storage_options),
     )
+    with _staged(output, whole_number("workers", workers, least=1), executor, settings) as pool:
+        listed = source if isinstance(source, list | tuple) else [source]
+        if any(isinstance(each, DatasetBase) for each in listed):
+            source_format, stored = TFRECORD, open_stored(source, declared, names, settings)
+        else:
+            source_format, files = find_files(source, settings, pool.scratch.path)
+            stored = StoredSource(files, settings, declared, names)
+        spec = OutputSpec(
+            _target_format(format, output.name, source_format),
+            compression_by_name(output.name) if compression == "auto" else compression,
+            *check_sharding(shards, max_shard_bytes),
+            as_records=layout == "records",
+            images=ImageFeature(size=image_size, resample=resample) if decodes else None,
+            label=label,
+            strings=strings,
+        )
+        _check(spec, output.name, has_schema=bool(declared or stored.schema))
+        _require_free(output, spec, [file.name for file in stored.files], overwrite)
+        if spec.format == TFRECORD:  # A Dataset's own `origin` is no reason to change its payloads.
+            stored.settings.origin &= settings.origin
+        if source_format == TFRECORD:
+            converted = convert_records(stored, spec, pool)
+        else:
+            converted = convert_table(source_format, stored, spec, pool.on_this_disk())
+        return _publish(output, converted, overwrite)
+
+
+@contextmanager
+def _staged(
+    target: Target, count: int, executor: Executor | None, settings: Settings
+) -> Iterator[Workers]:
+    """The workers, with a scratch folder that is removed afterwards."""
+    # Both passes, and neighbouring tasks, may find the same damage.
+    with target.staging() as folder, ErrorHandler(settings.on_error, once=True) as report:
+        # Others must not see a private target's data meanwhile, but a cluster may be another user.
+        os.mkdir(folder, 0o777 if executor and target.is_local else 0o700)
+        name = os.path.basename(folder)
+        url = None if executor is None or target.is_local else target.shown(name)
+        scratch = ScratchFolder(folder, url, settings.storage_options)
+        try:
+            yield Workers(count, executor, scratch, report, settings.progress)
+        finally:
+            if url:
+                RemoteFolder(url, settings.storage_options).remove(name)
+
+
+def _check(spec: OutputSpec, name: str, has_schema: bool) -> None:
+    """Refuse the arguments that do not apply to a target of this format and name."""
+    format = spec.format
+    if format == IMAGES and (spec.is_sharded or is_template(name)):
+        raise ValueError("a folder of images cannot be sharded")
+    if spec.compression and spec.compression not in format.compressions:
+        raise ValueError(f"{format.name} cannot be written with {spec.compression} compression")
+    if spec.as_records and format.name != "pickle":
+        raise ValueError(Message(option_hint("layout", "records"), " is for pickle alone"))
+    if spec.strings and format.name != "parquet":
+        raise ValueError(Message(option_hint("strings", True), " is for Parquet alone"))
+    if spec.label is not None and format != IMAGES:
+        problem = " names the subfolders of a folder of images, which this is not"
+        raise ValueError(Message(option_hint("label"), problem))
+    if spec.images and format in (TFRECORD, IMAGES):
+        raise ValueError(
+            f"{format.name} holds images encoded, so they cannot be decoded or resized. To "
+            "resize them, convert a Dataset that has a transform"
+        )
+    if spec.images and has_schema:
+        raise ValueError("with a schema, decode images by giving them an ImageFeature")
+    format.load()  # A missing extra should be reported before any records are read.
 
 
 def _target_format(asked: str | None, name: str, source_format: Format) -> Format:
@@ -267,9 +237,9 @@ def _require_free(target: Target, spec: OutputSpec, sources: list[str], overwrit
     target.require_room(target.names(spec.shards))
 
 
-def _publish(target: Target, converted: Converted, overwrite: bool) -> list[str]:
+def _publish(target: Target, converted: Converted, overwrite: bool) -> Written:
     """Give the staged files their final names, and return those."""
-    paths, _, spec = converted
+    paths, records, spec = converted
     names = target.names(len(paths) if spec.is_sharded else None)
     staged = dict(zip(names, paths, strict=True))
     for name in names if spec.format.has_sidecar else ():
@@ -278,4 +248,6 @@ def _publish(target: Target, converted: Converted, overwrite: bool) -> list[str]
     if not overwrite:
         target.require_new()  # Something else may have made it in the meantime.
     target.publish(staged)
-    return list(map(target.shown, names))
+    written = Written(map(target.shown, names))
+    written.records = records
+    return written

@@ -22,6 +22,7 @@ from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.frames import FRAMING_BYTES, frame_all
 from ..codec.wire.spans import copy_spans
 from ..inference.schemas import (
+    FilesOrRecords,
     Names,
     find_keys,
     holds_examples,
@@ -42,22 +43,15 @@ from ..schema.dtypes import Array
 from ..schema.ragged import row_holding, splits_of
 from ..storage.files import File, LocalFile
 from ..tables.sources import StoredSource
+from . import tasks
 from .formats import IMAGES, TFRECORD, OutputSpec, images
 from .formats.tfrecord import Frames
-from .tasks import Converted, TaskResult, Workers, shard_bounds, task_bounds, task_bytes
+from .tasks import Converted, TaskResult, Workers
 
 _ALL_RECORDS = 1 << 62
-
-
-class _FileChunk(NamedTuple):
-    """A whole file, or a byte range of one."""
-
-    file: File
-    byte_range: ByteRange = WHOLE_FILE
-
-
-# An array has numbers of the shared `Records`. A `Reader` has an order that cannot be divided.
-_Chunk: TypeAlias = _FileChunk | np.ndarray | Reader
+# A whole file or a byte range of one; numbers of the shared `Records`; or a `Reader` whose order
+# cannot be divided.
+_Chunk: TypeAlias = tuple[File, ByteRange] | np.ndarray | Reader
 
 
 class _WriteTask(NamedTuple):
@@ -68,113 +62,109 @@ class _WriteTask(NamedTuple):
     counts: tuple[int, ...] = (_ALL_RECORDS,)
 
 
-def convert_records(
-    source: StoredSource, spec: OutputSpec, settings: Settings, workers: Workers
-) -> Converted:
+def convert_records(source: StoredSource, spec: OutputSpec, workers: Workers) -> Converted:
     """Write the target's files in the scratch folder."""
     if source.features is not None and (spec.format != TFRECORD or spec.max_shard_bytes):
         # The records must be looked at before they are written, but a transform runs only once.
-        paths = _Job(source, OutputSpec(TFRECORD), settings, workers).run(joins=False).paths
-        files = [LocalFile(path, os.path.getsize(path)) for path in paths]
-        source = StoredSource(files, features=source.features)
-        settings, workers = Settings(compression=""), workers.on_this_disk()
-    return _Job(source, spec, settings, workers).run(joins=not spec.is_sharded)
+        (path,) = convert_records(source, OutputSpec(TFRECORD), workers).paths
+        file = LocalFile(path, os.path.getsize(path))
+        source = StoredSource([file], Settings(compression=""), features=source.features)
+        workers = workers.on_this_disk()
+    settings, records = source.settings, source.data if isinstance(source.data, Records) else None
+    reader = Reader(source.data, settings, copies_any=True)
+    is_in_order = not (settings.shuffle or settings.shard) and settings.epochs == 1
+    can_divide = records is not None or (is_in_order and settings.limit is None)
+    if not (can_divide and all(file.is_picklable for file in source.files)):
+        workers = workers.alone()
+    # Tasks return their damage, so that a user's `on_error` is called in this process.
+    settings = replace(settings, on_error="skip" if settings.skips else "raise", progress=False)
+    reading = _Reading(settings, records, source.files[:16], _partition_keys(source, reader))
+    with workers.sharing(reading) as workers:
+        scanner = _Scanner(_chunks(source, reader, spec, workers), spec, workers)
+        spec = _with_columns(spec, source, reader.source, scanner)
+        writes = [_WriteTask([chunk]) for chunk in scanner.chunks]
+        if spec.is_sharded and records is None:
+            writes = scanner.shard_tasks()
+        return workers.write(partial(_Reading.read, spec=spec), writes, spec)
 
 
-class _Job:
-    """The caller's side of one conversion: its chunks, and what a scan of them has found."""
+def _partition_keys(source: StoredSource, reader: Reader) -> set[str]:
+    """A `Dataset` gives those that it reads, and payloads of other kinds get none."""
+    keys = {key for file in source.files for key in file.partitions}
+    if source.parts:
+        return {key for key in keys if any(part.decoder.wants(key) for part in source.parts)}
+    return keys if keys and holds_examples(reader.source, source.settings.framing) else set()
 
-    def __init__(
-        self, source: StoredSource, spec: OutputSpec, settings: Settings, workers: Workers
-    ) -> None:
-        self._source, self._spec, self._framing = source, spec, settings.framing
-        self._reader = Reader(source.data, settings, copies_any=True)
-        self._counts: list[int] = []
-        self._sizes: list[Array] = []
-        records = self._reader.records if source.parts and settings.epochs == 1 else None
-        is_in_order = not (settings.shuffle or settings.shard) and settings.limit is None
-        can_divide = records is not None or (is_in_order and settings.epochs == 1)
-        can_send = all(file.is_picklable for file in source.files)
-        self._workers = workers if can_divide and can_send else workers.alone()
-        # Tasks return their damage, so that a user's `on_error` is called in this process.
-        on_error: Any = "skip" if settings.skips else "raise"
-        settings = replace(settings, on_error=on_error, progress=False, origin=source.origin)
-        self._reading = _Reading(settings, records, source.files[:16], self._partition_keys())
 
-    def _partition_keys(self) -> set[str]:
-        """A `Dataset` gives those that it reads, and payloads of other kinds get none."""
-        keys = {key for file in self._source.files for key in file.partitions}
-        if parts := self._source.parts:
-            return {key for key in keys if any(part.decoder.wants(key) for part in parts)}
-        return keys if keys and holds_examples(self._reader.source, self._framing) else set()
+def _chunks(
+    source: StoredSource, reader: Reader, spec: OutputSpec, workers: Workers
+) -> list[_Chunk]:
+    """The records of `Dataset`s are counted already, so each shard is a chunk of theirs."""
+    if isinstance(data := source.data, Records):
+        numbers = tasks.numbers_to_write(len(data), source.settings)
+        # However few bytes a transform gets, it may be slow.
+        parts = workers.parts(len(numbers) * data.mean_size, is_slow=source.features is not None)
+        bounds = tasks.cut(spec, len(numbers), partial(data.size_of, numbers), parts)
+        return [*np.split(numbers, bounds[1:-1])]
+    if not workers.is_parallel:
+        return [reader]
+    split = partial(
+        _Reading.split, chunk_bytes=tasks.task_bytes(sum(file.size or 0 for file in data))
+    )
+    return [chunk for result in workers.run(split, data) for chunk in result.value]
 
-    def run(self, joins: bool) -> Converted:
-        """Without `joins`, each shard or else each chunk is a file of its own."""
-        with self._workers.sharing(self._reading):
-            self._chunks = self._divide()
-            spec = self._with_columns()
-            tasks = [_WriteTask([chunk]) for chunk in self._chunks]
-            tasks = self._shard_tasks() if spec.is_sharded else tasks
-            return self._workers.write(partial(_Reading.read, spec=spec), tasks, spec, joins)
 
-    def _divide(self) -> list[_Chunk]:
-        files, is_parallel = self._source.files, self._workers.is_parallel
-        if (records := self._reading.records) is not None:
-            self._numbers = numbers = self._reader.numbers()
-            size = len(numbers) * records.mean_size * is_parallel
-            # However few bytes a transform gets, it may be slow.
-            is_slow = is_parallel and self._source.features is not None
-            return [*np.split(numbers, task_bounds(len(numbers), size, is_slow)[1:-1])]
-        if not is_parallel:
-            return [self._reader]
-        split = partial(_Reading.split, chunk_bytes=task_bytes(sum(f.size or 0 for f in files)))
-        return [chunk for result in self._workers.run(split, files) for chunk in result.value]
-
-    def _with_columns(self) -> OutputSpec:
-        """The spec with the columns to write: the declared ones, or those that fit all records."""
-        source, spec = self._source, self._spec
-        schema, names = source.schema, source.names
-        if spec.format == IMAGES and schema is not None:
-            names, schema = list(schema), None
-        elif spec.format == TFRECORD and source.parts:  # Features are no reason to change payloads.
-            schema = None
-        if schema is None and names:
-            names = [*names, spec.label] if spec.label else names
-            find_keys(self._reader.source, self._framing, names)
-        if spec.format == IMAGES:
-            statistics = self._scan(names, spec.detail)
-            keys = images.find_keys(statistics, spec.label, source.schema or source.features)
-            spec.require_images(bool(keys.images) or not statistics.records)
-            return replace(spec, image_keys=keys)
-        if schema is not None:
-            metadata = tables.declared_metadata(schema)
-            if spec.detail and (text := tables.may_be_text(metadata)):
-                statistics = self._scan([key for key, _ in text.values()], spec.detail)
-                metadata = tables.with_text(metadata, statistics)
-        elif spec.format == TFRECORD and names is None and not source.origin:
-            return spec
-        elif spec.as_records and not (spec.images or source.features or source.origin):
-            return replace(spec, names=names)
-        else:
-            metadata = self._fitted(names)
-        return replace(spec, metadata=tables.with_origin(metadata) if source.origin else metadata)
-
-    def _fitted(self, names: Names) -> tables.Metadata:
-        spec, statistics = self._spec, self._scan(names, self._spec.detail)
+def _with_columns(
+    spec: OutputSpec, source: StoredSource, first: FilesOrRecords, scanner: _Scanner
+) -> OutputSpec:
+    """The spec with the columns to write: the declared ones, or those that fit all records."""
+    schema, names, settings = source.schema, source.names, source.settings
+    if spec.format == IMAGES and schema is not None:
+        names, schema = list(schema), None
+    elif spec.format == TFRECORD and source.parts:  # Features are no reason to change payloads.
+        schema = None
+    if schema is None and names:
+        names = [*names, spec.label] if spec.label else names
+        find_keys(first, settings.framing, names)
+    if spec.format == IMAGES:
+        statistics = scanner.scan(names, spec.detail)
+        keys = images.find_keys(statistics, spec.label, source.schema or source.features)
+        spec.require_images(bool(keys.images) or not statistics.records)
+        return replace(spec, image_keys=keys)
+    if schema is not None:
+        metadata, statistics = tables.declared_metadata(schema), Statistics()
+        if spec.detail and (text := tables.may_be_text(metadata)):
+            statistics = scanner.scan([key for key, _ in text.values()], spec.detail)
+    elif spec.format == TFRECORD and names is None and not settings.origin:
+        return spec
+    elif spec.as_records and not (spec.images or source.features or settings.origin):
+        return replace(spec, names=names)
+    else:
+        statistics = scanner.scan(names, spec.detail)
         spec.require_images(bool(statistics.image_keys()) or not statistics.records)
         if statistics.mixed_keys():  # This raises at the record that differs.
-            sample_statistics(self._reader.source, self._framing, names, None)
+            sample_statistics(first, settings.framing, names, None)
         statistics.check_column_size(statistics.records)
-        metadata = tables.inferred_metadata(statistics, spec.images)
-        if self._source.features and not spec.images:
-            metadata = tables.with_features(metadata, statistics, self._source.features)
-        return tables.with_text(metadata, statistics) if Detail.TEXT in spec.detail else metadata
+        known = None if spec.images else source.features
+        metadata = tables.inferred_metadata(statistics, known, spec.images)
+    if Detail.TEXT in spec.detail:
+        metadata = tables.with_text(metadata, statistics)
+    return replace(spec, metadata=tables.with_origin(metadata) if settings.origin else metadata)
 
-    def _scan(self, names: Names, detail: Detail | None) -> Statistics:
+
+class _Scanner:
+    """The first round of tasks, which also notes the chunks' counts and their frames' sizes."""
+
+    def __init__(self, chunks: list[_Chunk], spec: OutputSpec, workers: Workers) -> None:
+        self.chunks, self._spec, self._workers = chunks, spec, workers
+        self._counts: list[int] = []
+        self._sizes: list[Array] = []
+
+    def scan(self, names: Names, detail: Detail | None) -> Statistics:
         """Count the chunks' records, and unless `detail` is None compute their statistics."""
         total, wants_sizes = Statistics(), bool(self._spec.max_shard_bytes)
         scan = partial(_Reading.scan, names=names, detail=detail, wants_sizes=wants_sizes)
-        with closing(self._workers.run(scan, self._chunks, "scanned")) as results:
+        with closing(self._workers.run(scan, self.chunks, "scanned")) as results:
             for result in results:
                 statistics, sizes = result.value
                 total.merge(statistics)
@@ -182,28 +172,24 @@ class _Job:
                 self._sizes += sizes
         return total
 
-    def _shard_tasks(self) -> list[_WriteTask]:
+    def shard_tasks(self) -> list[_WriteTask]:
         """Each shard holds consecutive records, so the shards in order are the records in order."""
-        if (records := self._reading.records) is not None:
-            numbers = self._numbers
-            bounds = shard_bounds(self._spec, len(numbers), partial(records.size_of, numbers))
-            return [_WriteTask([shard]) for shard in np.split(numbers, bounds[1:-1])]
         if not self._counts:
-            self._scan(None, None)
+            self.scan(None, None)
         chunk_splits = splits_of(np.array(self._counts))
-        bounds = shard_bounds(self._spec, sum(self._counts), partial(np.concatenate, self._sizes))
+        bounds = tasks.cut(self._spec, sum(self._counts), partial(np.concatenate, self._sizes))
 
         def chunk_of(record: int) -> int:
-            return min(int(row_holding(chunk_splits, record)), len(self._chunks) - 1)
+            return min(int(row_holding(chunk_splits, record)), len(self.chunks) - 1)
 
         # Shards that begin in one chunk share a task, so that the chunk is read only once for them.
-        tasks = []
+        writes = []
         for first, group in groupby(pairwise(bounds), lambda shard: chunk_of(shard[0])):
             own = list(group)
-            chunks = self._chunks[first : chunk_of(own[-1][1]) + 1]
+            chunks = self.chunks[first : chunk_of(own[-1][1]) + 1]
             counts = tuple(end - start for start, end in own)
-            tasks.append(_WriteTask(chunks, own[0][0] - int(chunk_splits[first]), counts))
-        return tasks
+            writes.append(_WriteTask(chunks, own[0][0] - int(chunk_splits[first]), counts))
+        return writes
 
 
 @dataclass
@@ -221,12 +207,12 @@ class _Reading:
     first_files: Sequence[File]
     partitions: set[str]
 
-    def split(self, file: File, _: TaskResult, chunk_bytes: int) -> list[_FileChunk]:
+    def split(self, file: File, _: TaskResult, chunk_bytes: int) -> list[_Chunk]:
         """Chunks of about `chunk_bytes`. A compressed file can only be read from its start."""
         file.pin_version()  # Every later task must read the same version.
         size, framing = file.size or 0, replace(self.settings.framing, checks_payloads=False)
         if size < 2 * chunk_bytes or compression_of(file, framing.compression):
-            return [_FileChunk(file)]
+            return [(file, WHOLE_FILE)]
         # Damage is ignored here, because the task that reads its chunk reports it.
         found = map_file(file, framing, lambda error: None)
         rows = np.unique(found.offsets.searchsorted(np.arange(chunk_bytes, size, chunk_bytes)))
@@ -237,7 +223,7 @@ class _Reading:
             rows, numbers = rows[is_inside], numbers[is_inside]
         starts = found.offsets[rows].tolist()
         ranges = map(ByteRange, [0, *starts], [*starts, None], [0, *numbers.tolist()])
-        return [_FileChunk(file, each) for each in ranges]
+        return [(file, each) for each in ranges]
 
     def scan(
         self,
@@ -285,9 +271,9 @@ class _Reading:
         for chunk in chunks:
             if isinstance(chunk, Reader):
                 yield from chunk.blocks(BlockSizer())
-            elif isinstance(chunk, _FileChunk):
-                framing = self.settings.framing
-                yield from stream([chunk.file], framing, BlockSizer(), None, chunk.byte_range)
+            elif isinstance(chunk, tuple):
+                file, byte_range = chunk
+                yield from stream([file], self.settings.framing, BlockSizer(), None, byte_range)
             elif self.records is not None:
                 yield from self.records.read(chunk, BlockSizer())
 

@@ -24,7 +24,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import CorruptRecordError
+from ..order.division import Schedule
+from ..order.epochs import EpochPlan, Start
 from ..progress import Progress
+from ..reading.options import Settings
+from ..records.blocks import BLOCK_RECORDS
 from ..schema.dtypes import Array
 from ..schema.ragged import splits_of
 from ..storage.parallel import ordered_map
@@ -36,7 +40,7 @@ from .formats.tfrecord import Frames
 
 _TASKS_AHEAD = 1024
 # Windows cannot wait for more processes at once.
-_MOST_ON_WINDOWS = 61
+_MOST_PROCESSES = 61 if sys.platform == "win32" else sys.maxsize
 # Work is split so as to give about this many tasks, which each read a number of bytes in between.
 _TASKS, _TASK_BYTES = 64, (4 << 20, 256 << 20)
 # In a local worker: the flag that its parent sets once it wants no more results, and the `shared`.
@@ -73,29 +77,29 @@ class Converted(NamedTuple):
     spec: OutputSpec
 
 
-def shard_bounds(spec: OutputSpec, records: int, frame_sizes: Callable[[], Array]) -> list[int]:
-    """The record numbers at which the shards begin and end."""
-    if spec.max_shard_bytes and records:
-        return cuts_by_size(splits_of(frame_sizes()), spec.max_shard_bytes)
-    return _even_bounds(records, spec.shards or 1)
+def numbers_to_write(count: int, settings: Settings) -> Array:
+    """Of `count` records, those that a reader with these settings gives, in its order."""
+    rank, ranks = settings.shard or (0, 1)
+    plan = EpochPlan(
+        Schedule(ranks=ranks), rank, settings.shuffle_seed, settings.limit, sizes=[count]
+    )
+    epochs = (plan.by_number(Start(n), 0, 1, BLOCK_RECORDS)[1] for n in range(settings.epochs or 0))
+    return np.concatenate([np.zeros(0, np.int64), *chain.from_iterable(epochs)])
 
 
 def task_bytes(total: float) -> int:
     return int(np.clip(total // _TASKS, *_TASK_BYTES))
 
 
-def task_bounds(records: int, size: float, is_slow: bool = False) -> list[int]:
-    """The record numbers that cut records of `size` bytes in all into as many tasks as suit."""
-    count = max(int(size // task_bytes(size)), _TASKS if is_slow else 1)
-    return _even_bounds(records, min(count, max(1, records)))
-
-
-def _even_bounds(records: int, count: int) -> list[int]:
+def cut(spec: OutputSpec, records: int, sizes: Callable[[], Array], parts: int = 1) -> list[int]:
+    """The record numbers that cut the target into its shards, or else into about `parts` parts."""
+    if spec.max_shard_bytes and records:
+        return cuts_by_size(splits_of(sizes()), spec.max_shard_bytes)
+    count = spec.shards or max(1, min(parts, records))
     return [records * number // count for number in range(count + 1)]
 
 
-@dataclass(frozen=True)
-class ScratchFolder:
+class ScratchFolder(NamedTuple):
     """Where tasks leave their files.
 
     `path` is a folder of the caller's. Workers write to it directly, unless there is a `url`: then
@@ -128,10 +132,6 @@ class ScratchFolder:
             RemoteFolder(f"{self.url}/{name}", self.storage_options).download(name, path)
         return path
 
-    def remove_remote(self) -> None:
-        if self.url:
-            RemoteFolder(self.url, self.storage_options).remove(self.url.rpartition("/")[2])
-
 
 @dataclass
 class Workers:
@@ -146,8 +146,7 @@ class Workers:
     scratch: ScratchFolder
     report: Callable[[CorruptRecordError], object]
     shows_progress: bool
-    _pool: Executor | None = None
-    _shared: Any = None
+    shared: Any = None
 
     @property
     def is_parallel(self) -> bool:
@@ -160,36 +159,36 @@ class Workers:
         """Those that can read the scratch folder. For a remote target, a cluster cannot."""
         return self.alone() if self.scratch.url else self
 
+    def parts(self, size: float, is_slow: bool = False) -> int:
+        """The number of tasks that suits work on this many bytes."""
+        count = max(int(size // task_bytes(size)), _TASKS if is_slow else 1)
+        return count if self.is_parallel else 1
+
     @contextmanager
-    def sharing(self, shared: Any) -> Iterator[None]:
+    def sharing(self, shared: Any) -> Iterator[Workers]:
         """Start the local processes. Their running tasks end soon after the block does.
 
         Each gets `shared` once. A forked one inherits it, so a transform may then be a lambda.
         """
-        self._shared = shared
         if self.executor is not None or self.count == 1:
-            yield
+            yield replace(self, shared=shared)
             return
-        count = min(self.count, _MOST_ON_WINDOWS) if sys.platform == "win32" else self.count
-        is_stopped = multiprocessing.RawValue("b", 0)
+        count, is_stopped = min(self.count, _MOST_PROCESSES), multiprocessing.RawValue("b", 0)
         pool = ProcessPoolExecutor(count, initializer=_start_worker, initargs=(is_stopped, shared))
-        self._pool = pool
         try:
-            yield
+            yield replace(self, executor=pool)
         finally:
-            is_stopped.value, self._pool = 1, None
+            is_stopped.value = 1
             pool.shutdown(cancel_futures=True)
 
     def run(self, task: Task, items: Sequence[Any], verb: str = "") -> Generator[TaskResult]:
         """Run the task once for each item, and give the results in order."""
         with Progress(self.shows_progress and bool(verb), verb) as progress:
-            shared = None if self._pool else self._shared
-            call = partial(_run, task, shared, None if self.is_parallel else progress)
+            call = partial(_run, task, self.shared, None if self.is_parallel else progress)
             # Dask runs equal calls only once. A file that is named twice would then get one
             # scratch file for both of its copies, so each call is made unique by a random tag.
             tagged = ((os.urandom(16), item) for item in items)
-            executor = self._pool or self.executor
-            results = ordered_map(call, tagged, 1, ahead=_TASKS_AHEAD, executor=executor)
+            results = ordered_map(call, tagged, 1, ahead=_TASKS_AHEAD, executor=self.executor)
             with closing(results):
                 for result in results:
                     progress.add(result.records if self.is_parallel else 0)
@@ -197,16 +196,17 @@ class Workers:
                         self.report(error)
                     yield result
 
-    def write(self, read: Task, items: Sequence[Any], spec: OutputSpec, joins: bool) -> Converted:
+    def write(self, read: Task, items: Sequence[Any], spec: OutputSpec) -> Converted:
         """Write the target's files, and return their local paths.
 
-        For an item, `read` gives the batches of one file after another. With `joins`, all of those
-        files are parts of one.
+        For an item, `read` gives the batches of one file after another. Unless the target has
+        shards, all of those files are parts of one.
         """
         # Tasks leave their batches, to be written here, if their files could not be joined. The
         # same goes for a folder that would be uploaded, since an object store has no empty folders.
-        is_uploaded = spec.format.is_folder and self.scratch.url is not None
-        spools = joins and (is_uploaded or (len(items) > 1 and not spec.can_concatenate))
+        joins = len(items) > 1 and not spec.is_sharded
+        is_uploaded = spec.format.is_folder and bool(self.scratch.url) and not spec.is_sharded
+        spools = is_uploaded or (joins and not spec.can_concatenate)
         write = write_spool if spools else partial(write_batches, spec)
         results = self.run(partial(_write_files, read, write, self.scratch), items, "converted")
         records, joined = 0, os.path.join(self.scratch.path, os.urandom(12).hex())
@@ -220,7 +220,7 @@ class Workers:
         with closing(results):
             if spools:
                 write_batches(spec, chain.from_iterable(map(consume_spool, paths())), joined)
-            elif joins and len(items) > 1:
+            elif joins:
                 _concatenate(paths(), joined)
             else:
                 return Converted(list(paths()), records, spec)

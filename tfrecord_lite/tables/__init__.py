@@ -19,7 +19,7 @@ from ..codec.decode.columns import Column, Values
 from ..codec.decode.decoder import Decoded, Decoder, columns_of
 from ..codec.decode.table import FeatureTable, KeyRequest
 from ..errors import SchemaError, TFRecordError, printable
-from ..inference.statistics import Key, KeyStats, Statistics
+from ..inference.statistics import Key, Statistics
 from ..inference.values import ValueStats
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD
 from ..schema import features
@@ -183,33 +183,51 @@ def declared_metadata(schema: Schema) -> Metadata:
     return Metadata(Schema(dict(ragged(schema.features)), dict(ragged(schema.sequences))))
 
 
-def inferred_metadata(statistics: Statistics, images: features.ImageFeature | None) -> Metadata:
+def inferred_metadata(
+    statistics: Statistics,
+    known: Schema | None = None,
+    images: features.ImageFeature | None = None,
+    is_sample: bool = False,
+) -> Metadata:
     """The table that fits every record that the statistics cover.
 
-    With `images`, which has the size and the resampling, the keys that hold images are decoded.
+    Args:
+        statistics: Of the records.
+        known: Those of its keys that occur get its features.
+        images: The size and the resampling, if the keys that hold images are to be decoded.
+        is_sample: Whether there are more records, which may lack any key or have other lengths.
     """
     schema, columns = statistics.schema(), {}
     image_keys = set(statistics.image_keys())
     for column in columns_of(schema):
         key, has_steps = _stored_key(column)
         stats = statistics.keys[key, has_steps]
+        group = schema.sequences if has_steps else schema.features
         occurs = {
             Presence.LIST: stats.fewest_steps == 0 if has_steps else stats.empties,
             Presence.NULL: stats.nulls and not has_steps,
             Presence.ABSENT: stats.records < statistics.records,
         }
-        blanks = [int(code) for code in Presence if occurs[code]]
-        is_scalar = bool(blanks) and not has_steps and _is_scalar(stats)
-        if images and (key, has_steps) in image_keys and key == column.name:
+        blanks = [int(code) for code in Presence if occurs[code] or is_sample]
+        is_scalar = bool(blanks) and stats.longest == 1 and not (has_steps or stats.empties)
+        if is_sample:
+            group[column.name] = features.RaggedFeature(column.feature.dtype, value_key=key)
+        elif images and (key, has_steps) in image_keys and key == column.name:
             is_single = stats.shortest == stats.longest == 1 and (has_steps or not blanks)
-            group, is_scalar = schema.sequences if has_steps else schema.features, False
-            group[key] = image_feature(images, statistics.values[key, has_steps], is_single)
+            group[key] = _image_feature(images, statistics.values[key, has_steps], is_single)
+            is_scalar = False
         has_null_steps = has_steps and stats.nulls > 0 and not stats.empties
         columns[column.name] = ColumnMetadata(blanks, is_scalar, has_null_steps, stats.longest > 0)
-    return Metadata(schema, columns)
+    declared, inferred, found = declared_metadata(known or Schema()), set(schema), []
+    for column in columns_of(declared.schema):
+        keys = [request.key for request in column.requests()]
+        if not (statistics.records and statistics.missing(keys[:1])):
+            inferred -= set(keys)
+            found.append(column.name)
+    return Metadata(schema, columns).only(inferred) | declared.only(found)
 
 
-def image_feature(
+def _image_feature(
     wanted: features.ImageFeature, values: ValueStats, is_single: bool
 ) -> features.ImageFeature:
     """With one size and one plain mode throughout, the images make one array."""
@@ -225,32 +243,6 @@ def image_feature(
         sequence=not is_single,
         resample=wanted.resample,
     )
-
-
-def open_metadata(statistics: Statistics) -> Metadata:
-    """A table of the same Arrow types as the inferred one, for statistics of only a sample.
-
-    Later records may lack any key, and their lists may have any length.
-    """
-    schema, columns = statistics.schema(), {}
-    for column in columns_of(schema):
-        key, has_steps = _stored_key(column)
-        group = schema.sequences if has_steps else schema.features
-        group[column.name] = features.RaggedFeature(column.feature.dtype, value_key=key)
-        is_scalar = not has_steps and _is_scalar(statistics.keys[key, False])
-        columns[column.name] = ColumnMetadata(list(Presence), is_scalar)
-    return Metadata(schema, columns)
-
-
-def with_features(inferred: Metadata, statistics: Statistics, schema: Schema) -> Metadata:
-    """The inferred table, in which those of the schema's keys that occur have its features."""
-    declared, stored, read = declared_metadata(schema), set[str](), []
-    for column in columns_of(declared.schema):
-        keys = [request.key for request in column.requests()]
-        if not (statistics.records and statistics.missing(keys[:1])):
-            stored.update(keys)
-            read.append(column.name)
-    return inferred.only(set(inferred.schema) - stored) | declared.only(read)
 
 
 def may_be_text(metadata: Metadata) -> dict[str, Key]:
@@ -278,10 +270,6 @@ def with_origin(metadata: Metadata) -> Metadata:
 
 def _stored_key(column: Column[Any]) -> Key:
     return column.requests()[0].key, column.has_steps
-
-
-def _is_scalar(stats: KeyStats) -> bool:
-    return stats.longest == 1 and not stats.empties
 
 
 @dataclass

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ..codec.decode.lists import rows_holding
-from ..errors import SchemaError, import_extra, plural, quoted
+from ..errors import SchemaError, error_about, import_extra, plural, quoted
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from . import ColumnBatch, Metadata, Presence, holds_strings
@@ -71,8 +71,7 @@ def _scalars(rows: Ragged, name: str, metadata: Metadata) -> Any:
     lengths = rows.lengths
     if lengths.max(initial=0) > 1:
         row = int((lengths > 1).argmax())
-        problem = f"{quoted(name)} has {plural(int(lengths[row]), 'value')}, not one."
-        raise SchemaError(problem, record=row, key=name)
+        raise error_about(name, f"has {plural(int(lengths[row]), 'value')}, not one.", row)
     with rows_holding(lengths):
         values = _to_arrow(rows.values, name, metadata)
     if len(values) == len(rows):
@@ -124,12 +123,9 @@ def _joined(arrays: list[Any], name: str) -> Any:
 
 
 def _changed_type_error(name: str, earlier: Any, later: Any, row: int) -> SchemaError:
-    return SchemaError(
-        f"{quoted(name)} changes its rank or dtype from {earlier} to {later}, and an Arrow or "
-        "Parquet column has one type. Give it the dtype bytes, to leave it serialized.",
-        record=row,
-        key=name,
-    )
+    problem = f"changes its rank or dtype from {earlier} to {later}, and an Arrow or Parquet column"
+    advice = "Give it the dtype bytes, to leave it serialized."
+    return error_about(name, f"{problem} has one type. {advice}", row)
 
 
 def _to_text(values: Array, name: str) -> Any:
@@ -137,11 +133,9 @@ def _to_text(values: Array, name: str) -> Any:
         return pa.array(values, pa.binary()).cast(pa.string())
     except pa.ArrowInvalid:
         is_valid = [value.decode(errors="ignore").encode() == value for value in values]
-        problem = (
-            f"{quoted(name)} holds bytes that are not UTF-8 text. In a schema, the dtype bytes "
-            "reads it as binary."
-        )
-        raise SchemaError(problem, record=is_valid.index(False), key=name) from None
+        advice = "In a schema, the dtype bytes reads it as binary."
+        problem = f"holds bytes that are not UTF-8 text. {advice}"
+        raise error_about(name, problem, is_valid.index(False)) from None
 
 
 def _lists(splits: Array, values: Any, is_null: Array | None = None) -> Any:

@@ -106,8 +106,7 @@ class OutputSpec:
     # How to decode the keys that hold images, if they are to be decoded.
     images: ImageFeature | None = None
     label: str | None = None
-    # What must be known of the values, to choose the columns.
-    detail: Detail = Detail.NONE
+    strings: bool | None = None
 
     metadata: Metadata | None = None
     # The keys to keep in records that are decoded without `metadata`, or None for all.
@@ -117,6 +116,13 @@ class OutputSpec:
     @property
     def is_sharded(self) -> bool:
         return bool(self.shards or self.max_shard_bytes)
+
+    @property
+    def detail(self) -> Detail:
+        """What must be known of the values, to choose the columns."""
+        detail = Detail.IMAGE_SHAPES if self.images or self.format == IMAGES else Detail.NONE
+        has_strings = self.format.name == "parquet" and self.strings is not False
+        return detail | Detail.TEXT if has_strings else detail
 
     @property
     def can_concatenate(self) -> bool:

@@ -24,7 +24,7 @@ from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
 from ...storage.files import File, inner_path, is_url
 from ...storage.parallel import REQUESTS, ordered_map
-from ...tables import ColumnBatch, Presence, merged_schemas, only_features, open_metadata
+from ...tables import ColumnBatch, Presence, inferred_metadata, merged_schemas, only_features
 from . import Batches, ColumnSelection, Folder, ImageKeys, OutputSpec, in_groups
 
 # The keys that usually hold a record's class, names before numbers.
@@ -59,7 +59,7 @@ def find_keys(statistics: Statistics, label: str | None, schema: Schema | None) 
     label = label or next((key for key in LABEL_KEYS if key in singles), None)
     file_name = next((key for key in _NAME_KEYS if key in singles), None)
     wanted = [*images, *filter(None, [label, file_name])]
-    stored = only_features(open_metadata(statistics).schema, wanted)
+    stored = only_features(inferred_metadata(statistics, is_sample=True).schema, wanted)
     pixels = only_features(schema or Schema(), arrays)
     return ImageKeys(images, label, file_name, merged_schemas(stored, pixels))
 
