@@ -10,17 +10,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from crc32c import crc32c
 
-from ..errors import SchemaError, did_you_mean, listing, plural, quoted
+from ..errors import SchemaError, did_you_mean, error_about, listing, plural, quoted, renumbering
 from ..schema import features
 from ..schema.dtypes import Array, Kind
-from ..schema.ragged import ranges, row_ids, splits_of
+from ..schema.ragged import row_ids, splits_of
 from ..schema.schema import Schema
 from .decode.columns import (
     BlobColumn,
@@ -34,9 +34,9 @@ from .decode.columns import (
     in_rows_of,
 )
 from .decode.decoder import BlockDecoder, Decoder
-from .decode.lists import read_kinds
+from .decode.lists import first_true, read_kinds
 from .decode.protobuf_fallback import records_holding
-from .decode.table import FeatureTable, KeyRequest
+from .decode.table import FeatureTable, KeyRequest, present
 from .encode.batch import (
     Fragment,
     concatenated,
@@ -70,8 +70,6 @@ _MAX_OFFSET = 1 << 31
 CELL = np.dtype([("start", "<i4"), ("length", "<i4"), ("crc", "<u4")])
 
 _MAX_EPISODE_BYTES = 2**31 - 1
-# From numbers among all values of a block, and their records, to where those values start.
-_Positions: TypeAlias = Callable[[Offsets, Offsets], Offsets]
 
 
 class StoredKey(NamedTuple):
@@ -109,8 +107,8 @@ class StepColumn(Column[features.Feature]):
     def declared_bytes(self) -> int:
         return (self._fixed_bytes() or self.steps.declared_bytes()) * len(self.window or _THIS_STEP)
 
-    def may_expand(self) -> bool:
-        return self.steps.may_expand() and not self._fixed_bytes()
+    def expanding_blobs(self) -> BlobColumn | None:
+        return None if self._fixed_bytes() else self.steps.expanding_blobs()
 
     def _fixed_bytes(self) -> int | None:
         """The size of a step, if it is one blob whose size the schema gives."""
@@ -118,9 +116,6 @@ class StepColumn(Column[features.Feature]):
         if not isinstance(steps, BlobColumn) or (steps.has_steps and steps.feature.sequence):
             return None
         return steps.codec.fixed_bytes()
-
-    def decoded_bytes(self, table: FeatureTable) -> Array:
-        return self.steps.decoded_bytes(table)
 
     def to_batch(self, values: Any) -> dict[str, Any]:
         return self.steps.to_batch(values) if self._is_sparse() else super().to_batch(values)
@@ -256,10 +251,10 @@ def _divide(column: Column[Any]) -> tuple[Column[Any], list[StoredKey]]:
         rows = _rows_of([*sizes[1:], feature.dtype.itemsize])
         stored = StoredKey(request, "raw", rows, None if others or sizes[0] == -1 else sizes[0])
         return replace(column, feature=each), [stored]
-    raise SchemaError(
-        f"{quoted(column.name)} is a {feature!r}, which cannot be read one step at a time. If it "
-        "has one value for each step, pass sequence=True. Otherwise leave it out of the schema.",
-        key=column.name,
+    raise error_about(
+        column.name,
+        f"is a {feature!r}, which cannot be read one step at a time. If it has one value for each "
+        "step, pass sequence=True. Otherwise leave it out of the schema.",
     )
 
 
@@ -336,132 +331,109 @@ class CellLocator(BlockDecoder[EpisodeCells]):
         self._episodes, self.keys = decoder.episodes, [key for key, _ in decoder.stored]
 
     def decode(self, buffer: Bytes, payloads: Spans) -> EpisodeCells:
-        if payloads.lengths.max() > _MAX_EPISODE_BYTES:
-            row = int(payloads.lengths.argmax())
+        if (row := first_true(payloads.lengths > _MAX_EPISODE_BYTES)) is not None:
             raise SchemaError("an episode of 2 GiB or more cannot be read by steps.", record=row)
         try:
             return self._locate(self._episodes.table(buffer, payloads), payloads)
-        except NonCanonicalError as error:
-            row = int(records_holding(payloads, error.positions).argmax())
-            self._decode_whole(buffer, payloads, row)
-            raise SchemaError(
+        except NonCanonicalError as noncanonical:
+            error = SchemaError(
                 "the record is not encoded as protobuf itself would, so a step's values have no "
                 "place of their own. Copy the file, by giving the rows of read() to a Writer.",
-                record=row,
-            ) from None
-        except SchemaError as error:
-            if error.record is not None:
-                self._decode_whole(buffer, payloads, error.record)
-            raise
-
-    def _decode_whole(self, buffer: Bytes, payloads: Spans, row: int) -> None:
-        """If the record does not even fit the schema of episodes, that is the error to give."""
-        try:
-            self._episodes.decode(buffer, payloads[row : row + 1])
-        except SchemaError as error:
-            error.record = row
-            raise
+                record=records_holding(payloads, noncanonical.positions).argmax(),
+            )
+        except SchemaError as misfit:
+            error = misfit
+        if (record := error.record) is not None:
+            # If the record does not even fit the schema of episodes, that is the error to give.
+            with renumbering(lambda _: record):
+                self._episodes.decode(buffer, payloads[record : record + 1])
+        raise error
 
     def _locate(self, table: FeatureTable, payloads: Spans) -> EpisodeCells:
         once = [key for key in self.keys if key.storage == "repeated"]
         stepped = {key.request: _find_steps(table, key) for key in self.keys[len(once) :]}
-        steps = self._agreed_steps([(key.key, counts) for key, (_, counts) in stepped.items()])
-        splits = splits_of(cells_per_episode(self.keys, steps))
-        spans = Spans(np.empty(splits[-1], np.int64), np.empty(splits[-1], np.int64))
-        places = [splits[:-1] + number for number in range(len(once))]
-        places += [ranges(splits[:-1] + len(once) + n * steps, steps) for n in range(len(stepped))]
-        found = [table.cells(key.request) for key in once] + [s for s, _ in stepped.values()]
-        for place, own in zip(places, found, strict=True):
-            spans.starts[place], spans.lengths[place] = own.starts, own.lengths
+        steps = _agreed_steps([(key.key, counts) for key, (_, counts) in stepped.items()])
+        found = [table.cells(key.request) for key in once] + [own for own, _ in stepped.values()]
+        episodes = np.concatenate(
+            [np.arange(table.size)] * len(once) + [row_ids(steps)] * len(stepped)
+        )
+        starts = np.concatenate([own.starts for own in found])
+        spans = Spans(starts, np.concatenate([own.lengths for own in found]))
         cells = np.empty(len(spans), CELL)
-        cells["start"] = spans.starts - payloads.starts.repeat(np.diff(splits))
-        cells["length"], cells["crc"] = spans.lengths, checksums(table.buffer, _present(spans))
-        return EpisodeCells(steps, cells)
-
-    def _agreed_steps(self, counts_by_key: list[tuple[str, Offsets]]) -> Offsets:
-        counts = np.array([counts for _, counts in counts_by_key])
-        if not (differs := (counts != counts[0]).any(axis=0)).any():
-            return counts[0]  # type: ignore[no-any-return]
-        row = int(differs.argmax())
-        keys_by_count: dict[int, list[str]] = {}
-        for key, own in counts_by_key:
-            keys_by_count.setdefault(int(own[row]), []).append(key)
-        groups = sorted(keys_by_count.items(), key=lambda group: -len(group[1]))
-        found = "; ".join(
-            f"{plural(count, 'step')} in {', '.join(map(quoted, keys))}" for count, keys in groups
-        )
-        advice = "Give each key the shape of one step, or leave it out of the schema."
-        raise SchemaError(
-            f"the keys of this episode disagree on its length: {found}. {advice}",
-            record=row,
-            key=groups[-1][1][0],
-        )
+        cells["start"] = spans.starts - payloads.starts[episodes]
+        cells["length"], cells["crc"] = spans.lengths, checksums(table.buffer, present(spans))
+        return EpisodeCells(steps, cells[episodes.argsort(kind="stable")])
 
 
-def _present(cells: Spans) -> Spans:
-    return Spans(cells.starts, np.maximum(cells.lengths, 0))
+def _agreed_steps(counts_by_key: list[tuple[str, Offsets]]) -> Offsets:
+    counts = np.array([counts for _, counts in counts_by_key])
+    if (row := first_true((counts != counts[0]).any(axis=0))) is None:
+        return counts_by_key[0][1]
+    keys_by_count: dict[int, list[str]] = {}
+    for key, own in counts_by_key:
+        keys_by_count.setdefault(int(own[row]), []).append(key)
+    groups = sorted(keys_by_count.items(), key=lambda group: -len(group[1]))
+    found = "; ".join(
+        f"{plural(count, 'step')} in {', '.join(map(quoted, keys))}" for count, keys in groups
+    )
+    advice = "Give each key the shape of one step, or leave it out of the schema."
+    problem = f"the keys of this episode disagree on its length: {found}. {advice}"
+    raise SchemaError(problem, record=row, key=groups[-1][1][0])
 
 
 def _find_steps(table: FeatureTable, key: StoredKey) -> tuple[Spans, Offsets]:
     """The cell of each step of a block, and the number of steps in each record."""
-    positions, counts = _find_values(table, key)
-    levels: list[Offsets | int] = []
+    name = key.request.key
+    regions, value_bytes, counts = _find_values(table, key)
+    # Each level has the one length of its rows, or their splits, in rows of the level before.
+    levels = [value_bytes]
     for partition in reversed(key.partitions):
         if isinstance(partition, features.UniformRowLength):
-            counts = divide_evenly(counts, partition.length, key.request.key)
+            counts = divide_evenly(counts, partition.length, name)
             levels.append(partition.length)
-        else:
-            assert isinstance(partition, features.KeyedPartition)
+        elif isinstance(partition, features.KeyedPartition):
             stored = table.lists(KeyRequest(partition.key, Kind.INT))
-            splits, counts = divide(partition, stored, counts)
-            levels.append(splits)
-    if key.declared_steps is not None and (is_wrong := counts != key.declared_steps).any():
-        raise SchemaError(
-            f"{quoted(key.request.key)} has {plural(int(counts[is_wrong][0]), 'step')}, but the "
-            f"schema gives it {key.declared_steps}.",
-            record=int(is_wrong.argmax()),
-            key=key.request.key,
-        )
+            lengths, counts = divide(partition, stored, counts)
+            levels.append(splits_of(lengths))
+    declared = key.declared_steps
+    if declared is not None and (row := first_true(counts != declared)) is not None:
+        found = plural(int(counts[row]), "step")
+        raise error_about(name, f"has {found}, but the schema gives it {declared}.", row)
     bounds = np.arange(counts.sum() + 1)
     for level in reversed(levels):
         bounds = bounds * level if isinstance(level, int) else level[bounds]
-    records = row_ids(counts)
-    starts = positions(bounds[:-1], records)
-    return Spans(starts, positions(bounds[1:], records) - starts), counts
+    return Spans(bounds[:-1] + _shifts(regions, counts), np.diff(bounds)), counts
 
 
-def _find_values(table: FeatureTable, key: StoredKey) -> tuple[_Positions, Offsets]:
-    """Where the key's values lie, and the number in each record. A raw array's are its bytes."""
-    buffer, cells = table.buffer, _present(table.cells(key.request))
+def _find_values(table: FeatureTable, key: StoredKey) -> tuple[Spans, Offsets | int, Offsets]:
+    """The region that the key's values fill in each record, their sizes, and their numbers.
+
+    The sizes are one for all, or else the values' splits in the regions laid end to end. A raw
+    array's values are its bytes.
+    """
+    buffer, regions = table.buffer, present(table.cells(key.request))
     if key.storage == "feature_list":
-        items, counts = split_items(buffer, cells)
-        return _uneven(cells.starts, items.ends, counts), counts
+        items, counts = split_items(buffer, regions)
+        return regions, np.append(0, items.ends - _shifts(regions, counts)), counts
     lists = table.lists(key.request)
+    values, counts = lists.values, lists.counts
     if key.storage == "raw":
-        if (is_wrong := lists.counts != 1).any():
-            name, row = key.request.key, int(is_wrong.argmax())
-            raise SchemaError(f"{quoted(name)} does not hold one array.", record=row, key=name)
-        return _even(lists.values.starts, 1, lists.values.lengths), lists.values.lengths
-    bodies = read_kinds(buffer, cells)[1]
+        if (row := first_true(counts != 1)) is not None:
+            raise error_about(key.request.key, "does not hold one array.", row)
+        return values, 1, values.lengths
+    regions = read_kinds(buffer, regions)[1]
     if key.request.kind == Kind.BYTES:
-        return _uneven(bodies.starts, lists.values.ends, lists.counts), lists.counts
-    runs = read_sole_field(buffer, bodies)[1]
+        return regions, np.append(0, values.ends - _shifts(regions, counts)), counts
+    runs = read_sole_field(buffer, regions)[1]
     if key.request.kind == Kind.FLOAT:
-        return _even(runs.starts, 4, lists.counts), lists.counts
+        return runs, 4, counts
     ends = (join(buffer, runs) < 128).nonzero()[0] + 1  # Such a byte ends a varint.
-    ends += (runs.starts - splits_of(runs.lengths)[:-1]).repeat(lists.counts)
-    return _uneven(runs.starts, ends, lists.counts), lists.counts
+    return runs, np.append(0, ends), counts
 
 
-def _even(starts: Offsets, width: int, counts: Offsets) -> _Positions:
-    origins = starts - width * splits_of(counts)[:-1]
-    return lambda values, records: origins[records] + width * values
-
-
-def _uneven(starts: Offsets, ends: Offsets, counts: Offsets) -> _Positions:
-    """Each value starts where the one before it ends, and a record's first at `starts`."""
-    edges = np.insert(ends, splits_of(counts)[:-1], starts)
-    return lambda values, records: edges[values + records]
+def _shifts(regions: Spans, counts: Offsets) -> Offsets:
+    """From the regions laid end to end to the buffer, for each of a region's `counts` items."""
+    return (regions.starts - splits_of(regions.lengths)[:-1]).repeat(counts)
 
 
 def assemble(

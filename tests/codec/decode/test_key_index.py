@@ -37,4 +37,4 @@ def test_key_lookup(random, sizes):
 @pytest.mark.parametrize("prefix", [b"", b"a/long/common/prefix/that/fills/several/words/"])
 def test_keys_that_share_a_slot(prefix):
     keys = [prefix + b"%x" % Random(number).getrandbits(40) for number in range(6000)]
-    assert assert_looks_up(keys[:3000], keys[::-1])._overflow is not None
+    assert assert_looks_up(keys[:3000], keys[::-1])._is_shared.any()

@@ -7,14 +7,14 @@ freely. Padding and sparse indices depend on the batch, and are added by `to_bat
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from ...errors import SchemaError, plural, quoted
+from ...errors import SchemaError, error_about, plural, quoted
 from ...limits import check_expansion
 from ...schema import features
 from ...schema.dtypes import Array, DType, Kind, array_dtype, dtype_name, kind_of, zero_of
@@ -28,8 +28,8 @@ from ...schema.ragged import (
     unchecked_ragged,
 )
 from ..arrays import BlobCodec, Shapes, codec_for
-from ..wire.spans import Offsets, Spans
-from .lists import Lists, cast, rows_holding
+from ..wire.spans import Offsets
+from .lists import Lists, cast, first_true, rows_holding
 from .table import FeatureTable, KeyRequest
 
 Values: TypeAlias = Array | Ragged
@@ -61,13 +61,9 @@ class Column(Generic[_Feature]):
         """An estimate of the size of one record's row, from the schema alone."""
         return 8
 
-    def may_expand(self) -> bool:
-        """Whether a row can be far larger than both its stored bytes and `declared_bytes`."""
-        return False
-
-    def decoded_bytes(self, table: FeatureTable) -> Array:
-        """The size of each record's row, without decoding it. Called only if `may_expand`."""
-        raise NotImplementedError
+    def expanding_blobs(self) -> BlobColumn | None:
+        """The blobs in a row, if they can decode to far more than both stored and declared."""
+        return None
 
     def to_batch(self, values: Any) -> dict[str, Any]:
         """The entries that this column adds to a batch."""
@@ -87,20 +83,6 @@ class Column(Generic[_Feature]):
         ignore_empty_kind = getattr(self.feature, "ignore_empty_kind", False)
         return KeyRequest(key, kind, size, self.has_steps, ignore_empty_kind, int_dtype)
 
-    def _per_list(
-        self, table: FeatureTable, decode: Callable[..., Values], splits_dtype: Any = np.int64
-    ) -> Values:
-        """Decode the requested lists: one per record, or one per step under a further `Ragged`."""
-        requests = self.requests()
-        if not self.has_steps:
-            return decode(*map(table.lists, requests))
-        steps = [table.steps(request) for request in requests if request.has_steps]
-        counts = steps[0].counts
-        for request, other in zip(requests[1:], steps[1:], strict=False):
-            _require_same_counts(requests[0].key, counts, request.key, other.counts, "step")
-        with rows_holding(counts):
-            return ragged(decode(*(step.lists for step in steps)), counts, splits_dtype)
-
 
 class FixedLenColumn(Column[features.FixedLenFeature]):
     def requests(self) -> list[KeyRequest]:
@@ -113,12 +95,12 @@ class FixedLenColumn(Column[features.FixedLenFeature]):
         (request,) = self.requests()
         lists, shape, default = table.lists(request), self.feature.shape, self.feature.default_value
         has_kind = lists.kinds & _LIST_BITS != 0
-        all_present = np.count_nonzero(has_kind) == table.size
-        if not all_present and default is None:
-            raise table.missing(request, int(has_kind.argmin()), DEFAULT_ADVICE)
-        require_size(self.name, lists, shape, None if all_present else has_kind)
+        first_absent = first_true(~has_kind)
+        if first_absent is not None and default is None:
+            raise table.missing(request, first_absent, DEFAULT_ADVICE)
+        require_size(self.name, lists, shape, has_kind)
         values = cast(table.buffer, lists, self.feature.dtype, self.name)
-        if all_present:
+        if first_absent is None:
             return values.reshape(table.size, *shape)
         column = np.empty((table.size, *shape), values.dtype)
         column[...] = default
@@ -134,18 +116,14 @@ class PaddedColumn(Column[features.FixedLenSequenceFeature]):
     def decode(self, table: FeatureTable) -> Values:
         (request,) = self.requests()
         shape = self.feature.shape
-        if self.has_steps:
-            lists, counts, is_absent = table.steps(request)
-        else:
-            lists = table.lists(request)
-            counts = divide_evenly(lists.counts, math.prod(shape), self.name)
-            is_absent = lists.kinds == Kind.ABSENT
-        if not self.feature.allow_missing and np.count_nonzero(is_absent):
-            advice = "If it may be absent, pass allow_missing=True."
-            raise table.missing(request, int(is_absent.argmax()), advice)
-        with rows_holding(counts if self.has_steps else np.ones_like(counts)):
+        lists, counts, is_absent = table.steps(request)
+        if not self.feature.allow_missing and (row := first_true(is_absent)) is not None:
+            raise table.missing(request, row, "If it may be absent, pass allow_missing=True.")
+        with rows_holding(counts):
             if self.has_steps:
                 require_size(self.name, lists, shape, holder="a step of ")
+            else:
+                counts = divide_evenly(lists.counts, math.prod(shape), self.name)
             values = cast(table.buffer, lists, self.feature.dtype, self.name)
         return ragged(values.reshape(int(counts.sum()), *shape), counts)
 
@@ -171,10 +149,10 @@ class VarLenColumn(Column[features.VarLenFeature]):
         return [self._request(self.name, self.feature.dtype)]
 
     def decode(self, table: FeatureTable) -> Values:
-        def decode_lists(lists: Lists) -> Ragged:
-            return ragged(cast(table.buffer, lists, self.feature.dtype, self.name), lists.counts)
-
-        return self._per_list(table, decode_lists)
+        lists, counts, _ = table.steps(self.requests()[0])
+        with rows_holding(counts):
+            rows = ragged(cast(table.buffer, lists, self.feature.dtype, self.name), lists.counts)
+        return ragged(rows, counts) if self.has_steps else rows
 
     def to_batch(self, values: Ragged) -> dict[str, Any]:
         return {self.name: to_sparse(values)}
@@ -192,25 +170,48 @@ class RaggedColumn(Column[features.RaggedFeature]):
             if isinstance(partition, features.KeyedPartition)
         ]
 
+    @cached_property
+    def _blobs(self) -> BlobColumn | None:
+        """If the feature has an `element`, the column of its values as one flat list."""
+        if not (element := self.feature.element):
+            return None
+        return BlobColumn(self.requests()[0].key, element._replace(sequence=True), self.has_steps)
+
+    def declared_bytes(self) -> int:
+        return self._blobs.declared_bytes() if self._blobs else super().declared_bytes()
+
+    def expanding_blobs(self) -> BlobColumn | None:
+        return self._blobs and self._blobs.expanding_blobs()
+
     def decode(self, table: FeatureTable) -> Values:
-        key, splits_dtype = self.requests()[0].key, self.feature.row_splits_dtype
+        request, *others = self.requests()
+        lists, counts, _ = table.steps(request)
+        stored_partitions = []
+        for other in others:
+            stored, other_counts, _ = table.steps(other)
+            _require_same_counts(request.key, counts, other.key, other_counts, "step")
+            stored_partitions.append(stored)
+        with rows_holding(counts):
+            rows = self._to_rows(table, request.key, lists, stored_partitions)
+        return ragged(rows, counts, self.feature.row_splits_dtype) if self.has_steps else rows
 
-        def decode_lists(lists: Lists, *stored_partitions: Lists) -> Ragged:
-            values: Values = self._innermost(table, lists, key)
-            counts, stored = lists.counts, list(stored_partitions)
-            for partition in reversed(self.feature.partitions):
-                if isinstance(partition, features.KeyedPartition):
-                    splits, counts = divide(partition, stored.pop(), counts)
-                    values = unchecked_ragged(values, narrow_splits(splits, splits_dtype))
-                elif isinstance(partition, features.UniformRowLength):
-                    counts = divide_evenly(counts, partition.length, key)
-                    values = in_rows_of(values, partition.length, splits_dtype)
-            return ragged(values, counts, splits_dtype)
-
-        return self._per_list(table, decode_lists, splits_dtype)
-
-    def _innermost(self, table: FeatureTable, lists: Lists, key: str) -> Array:
-        return cast(table.buffer, lists, self.feature.dtype, key)
+    def _to_rows(self, table: FeatureTable, key: str, lists: Lists, stored: list[Lists]) -> Ragged:
+        """A row for each list, divided by the partitions from the inside out."""
+        values: Values
+        counts, splits_dtype = lists.counts, self.feature.row_splits_dtype
+        if self._blobs:
+            with rows_holding(counts):
+                values = self._blobs.codec.decode(table.buffer, lists.values, None)
+        else:
+            values = cast(table.buffer, lists, self.feature.dtype, key)
+        for partition in reversed(self.feature.partitions):
+            if isinstance(partition, features.KeyedPartition):
+                lengths, counts = divide(partition, stored.pop(), counts)
+                values = ragged(values, lengths, splits_dtype)
+            elif isinstance(partition, features.UniformRowLength):
+                counts = divide_evenly(counts, partition.length, key)
+                values = in_rows_of(values, partition.length, splits_dtype)
+        return ragged(values, counts, splits_dtype)
 
 
 class SparseColumn(Column[features.SparseFeature]):
@@ -228,15 +229,10 @@ class SparseColumn(Column[features.SparseFeature]):
         pairs["value"] = cast(table.buffer, lists, feature.dtype, feature.value_key)
         for axis, (key, index) in enumerate(zip(feature.index_key, indexes, strict=True)):
             _require_same_counts(feature.value_key, lists.counts, key, index.counts, "value")
-            is_outside = (index.values < 0) | (index.values >= feature.size[axis])
-            if np.count_nonzero(is_outside):
-                position = is_outside.argmax()
-                raise SchemaError(
-                    f"{quoted(key)} holds the index {index.values[position]}, outside the size of "
-                    f"{feature.size[axis]}.",
-                    record=row_ids(lists.counts)[position],
-                    key=key,
-                )
+            size = feature.size[axis]
+            if (place := first_true((index.values < 0) | (index.values >= size))) is not None:
+                problem = f"holds the index {index.values[place]}, outside the size of {size}."
+                raise error_about(key, problem, row_ids(lists.counts)[place])
             pairs["index"][:, axis] = index.values
         if not feature.already_sorted:
             pairs = pairs[np.lexsort((*pairs["index"].T[::-1], row_ids(lists.counts)))]
@@ -268,70 +264,53 @@ class BlobColumn(Column[features.BlobFeature]):
 
     def decode(self, table: FeatureTable) -> Values:
         request = self.requests()[0]
-        if not self.has_steps:
-            return self._decode_lists(table, table.lists(request), np.arange(table.size))
         lists, counts, _ = table.steps(request)
+        shapes = self._stored_shapes(table, lists, counts)
         with rows_holding(counts):
-            return ragged(self._decode_lists(table, lists, row_ids(counts)), counts)
-
-    def _decode_lists(self, table: FeatureTable, lists: Lists, records: Offsets) -> Values:
-        if self.feature.sequence:
+            if not self.feature.sequence and (row := first_true(lists.counts != 1)) is not None:
+                advice = "With sequence=True it may hold any number of values."
+                if not self.has_steps and not lists.kinds[row] & _LIST_BITS:
+                    raise table.missing(request, row, advice)
+                found = plural(int(lists.counts[row]), "value")
+                raise error_about(self.name, f"has {found}, not one. {advice}", row)
             with rows_holding(lists.counts):
-                values = self._decode_values(table, lists.values, records.repeat(lists.counts))
-            return ragged(values, lists.counts)
-        if np.count_nonzero(lists.counts != 1):
-            row = int((lists.counts != 1).argmax())
-            advice = "With sequence=True it may hold any number of values."
-            if not self.has_steps and not lists.kinds[row] & _LIST_BITS:
-                raise table.missing(self.requests()[0], row, advice)
-            found = plural(int(lists.counts[row]), "value")
-            raise SchemaError(
-                f"{quoted(self.name)} has {found}, not one. {advice}", record=row, key=self.name
-            )
-        return self._decode_values(table, lists.values, records)
-
-    def _decode_values(self, table: FeatureTable, values: Spans, records: Offsets) -> Array:
-        """One row per value. `records` has the record that each value belongs to."""
-        return self.codec.decode(table.buffer, values, self._stored_shapes(table, records))
+                values: Values = self.codec.decode(table.buffer, lists.values, shapes)
+        if self.feature.sequence:
+            values = ragged(values, lists.counts)
+        return ragged(values, counts) if self.has_steps else values
 
     def declared_bytes(self) -> int:
         return self.codec.declared_bytes(is_list=self.feature.sequence or self.has_steps)
 
-    def may_expand(self) -> bool:
+    def expanding_blobs(self) -> BlobColumn | None:
         is_open = self.feature.sequence or self.has_steps or self.codec.fixed_bytes() is None
-        return is_open and self.codec.may_expand()
+        return self if is_open and self.codec.may_expand() else None
 
     def decoded_bytes(self, table: FeatureTable) -> Array:
-        request = self.requests()[0]
-        if self.has_steps:
-            lists, counts, _ = table.steps(request)
-            records = row_ids(counts).repeat(lists.counts)
-        else:
-            lists = table.lists(request)
-            records = row_ids(lists.counts)
+        """The size of each record's row, without decoding it."""
+        lists, counts, _ = table.steps(self.requests()[0])
+        records = row_ids(counts).repeat(lists.counts)
         if (fixed := self.codec.fixed_bytes()) is not None:
             return np.bincount(records, minlength=table.size) * float(fixed)
-        shapes = self._stored_shapes(table, records)
+        shapes = self._stored_shapes(table, lists, counts)
         sizes = self.codec.decoded_bytes(table.buffer, lists.values, shapes)
         # Floats, because a header may declare a size that overflows an integer.
         return np.bincount(records, np.asarray(sizes, np.float64), table.size)
 
-    def _stored_shapes(self, table: FeatureTable, records: Offsets) -> Shapes:
+    def _stored_shapes(self, table: FeatureTable, values: Lists, counts: Offsets) -> Shapes:
         """The shape of each value, with the dimensions that its record stores filled in."""
         if not self.codec.shape_keys:
             return None
         shape, stored = self.codec.keyed_shape, {}
+        records = row_ids(counts).repeat(values.counts)
         for request in self.requests()[1:]:
             lists = table.lists(request)
             is_wrong = lists.kinds == Kind.ABSENT if shape == request.key else lists.counts != 1
-            if np.count_nonzero(is_wrong[records]):
-                place = int(is_wrong[records].argmax())
-                raise SchemaError(
-                    f"the shape of {quoted(self.name)} needs {quoted(request.key)}, which has "
-                    f"{plural(int(lists.counts[records[place]]), 'value')} here.",
-                    record=place,
-                    key=request.key,
-                )
+            if (place := first_true(is_wrong[records])) is not None:
+                found = plural(int(lists.counts[records[place]]), "value")
+                need = f"the shape of {quoted(self.name)} needs {quoted(request.key)}"
+                problem = f"{need}, which has {found} here."
+                raise SchemaError(problem, record=records[place], key=request.key)
             stored[request.key] = ragged(lists.values, lists.counts).to_list()
         if isinstance(shape, str):
             return [stored[shape][record] for record in records.tolist()]
@@ -341,80 +320,42 @@ class BlobColumn(Column[features.BlobFeature]):
         ]
 
 
-class RaggedBlobColumn(RaggedColumn):
-    """For a `RaggedFeature` with an `element`. Its values are those of a flat list of blobs."""
-
-    @cached_property
-    def _flat(self) -> BlobColumn:
-        element: Any = self.feature.element
-        return BlobColumn(self.requests()[0].key, element._replace(sequence=True), self.has_steps)
-
-    def _innermost(self, table: FeatureTable, lists: Lists, key: str) -> Array:
-        with rows_holding(lists.counts):
-            return self._flat.codec.decode(table.buffer, lists.values, None)
-
-    def declared_bytes(self) -> int:
-        return self._flat.declared_bytes()
-
-    def may_expand(self) -> bool:
-        return self._flat.may_expand()
-
-    def decoded_bytes(self, table: FeatureTable) -> Array:
-        return self._flat.decoded_bytes(table)
-
-
 def ragged(values: Values, counts: Offsets, splits_dtype: Any = np.int64) -> Ragged:
-    return unchecked_ragged(values, narrow_splits(splits_of(counts), splits_dtype))
-
-
-def narrow_splits(splits: Offsets, dtype: Any) -> Array:
-    """Cast row splits to the feature's `row_splits_dtype`, or raise if they overflow it."""
-    if splits[-1] >= 2**31 and dtype == np.int32:
+    """Rows of `counts` values. Raises if the splits overflow the feature's `row_splits_dtype`."""
+    splits = splits_of(counts)
+    if splits[-1] >= 2**31 and splits_dtype == np.int32:
         raise SchemaError(f"{splits[-1]:,} values need row_splits_dtype='int64'.")
-    return splits.astype(dtype, copy=False)
+    return unchecked_ragged(values, splits.astype(splits_dtype, copy=False))
 
 
 def require_size(
-    key: str, lists: Lists, shape: tuple[int, ...], among: Array | None = None, holder: str = ""
+    key: str, lists: Lists, shape: tuple[int, ...], among: Array | bool = True, holder: str = ""
 ) -> None:
     """Raise `SchemaError` for the first list whose length is not the size of the shape.
 
     `among` is a mask of the lists to check, and `holder` goes before the key in the message.
     """
     size = math.prod(shape)
-    is_wrong = lists.counts != size if among is None else (lists.counts != size) & among
-    if np.count_nonzero(is_wrong):
-        row = int(is_wrong.argmax())
-        raise SchemaError(
+    if (row := first_true((lists.counts != size) & among)) is not None:
+        problem = (
             f"{holder}{quoted(key)} has {plural(int(lists.counts[row]), 'value')}, but the shape "
-            f"{list(shape)} takes {size:,}. If its length varies, use a RaggedFeature.",
-            record=row,
-            key=key,
+            f"{list(shape)} takes {size:,}. If its length varies, use a RaggedFeature."
         )
+        raise SchemaError(problem, record=row, key=key)
 
 
 def _require_same_counts(key: str, counts: Offsets, other: str, others: Offsets, noun: str) -> None:
-    if np.count_nonzero(counts != others):
-        row = int((counts != others).argmax())
-        raise SchemaError(
-            f"{quoted(key)} has {plural(int(counts[row]), noun)}, but {quoted(other)} has "
-            f"{others[row]}.",
-            record=row,
-            key=other,
-        )
+    if (row := first_true(counts != others)) is not None:
+        problem = f"{quoted(key)} has {plural(int(counts[row]), noun)}, but {quoted(other)} has"
+        raise SchemaError(f"{problem} {others[row]}.", record=row, key=other)
 
 
 def divide_evenly(counts: Offsets, length: int, key: str) -> Offsets:
     """The number of rows of `length` values in lists of `counts` values."""
     row_counts, rest = np.divmod(counts, length) if length else (counts, counts)
-    if np.count_nonzero(rest):
-        row = int(rest.nonzero()[0][0])
-        raise SchemaError(
-            f"{quoted(key)} has {plural(int(counts[row]), 'value')}, which cannot be divided into "
-            f"rows of {length}.",
-            record=row,
-            key=key,
-        )
+    if (row := first_true(rest != 0)) is not None:
+        found = plural(int(counts[row]), "value")
+        raise error_about(key, f"has {found}, which cannot be divided into rows of {length}.", row)
     return row_counts
 
 
@@ -423,55 +364,46 @@ def divide(
 ) -> tuple[Offsets, Offsets]:
     """Divide lists of `counts` values by the `stored` partition of each, such as its row lengths.
 
-    Returns the row splits over all the values, and the number of rows that each list gave.
+    Returns the length of every row, and the number of rows that each list gave.
     """
     numbers, list_ids = stored.values, row_ids(stored.counts)
     is_first = np.diff(list_ids, prepend=-1) != 0
-    is_last = np.diff(list_ids, append=len(counts)) != 0
-    is_wrong, is_wrong_list = numbers < 0, (stored.counts == 0) & (counts > 0)
+    is_last = np.roll(is_first, -1)
+    previous = np.where(is_first, 0, np.roll(numbers, 1))
+    # `lengths` is how many values each number accounts for. In each list they must add up.
+    is_wrong = (numbers < 0) | (numbers > counts[list_ids])
     if isinstance(partition, features.RowLengths):
-        is_wrong_list |= lengths_of(splits_of(numbers)[stored.splits]) != counts
+        lengths = numbers
+    elif isinstance(partition, features.RowStarts):
+        lengths = np.where(is_last, counts[list_ids], np.roll(numbers, -1)) - numbers
+    elif isinstance(partition, features.RowLimits):
+        lengths = numbers - previous
+    elif isinstance(partition, features.RowSplits):
+        lengths = np.where(is_first, 0, numbers - previous)
     else:
-        is_wrong |= (np.diff(numbers, prepend=0) < 0) & ~is_first
-    if isinstance(partition, features.ValueRowIds):
-        is_wrong_list |= stored.counts != counts
-    else:  # Also for lengths, whose sum could otherwise overflow to the right total.
-        is_wrong |= numbers > counts[list_ids]
-    if isinstance(partition, features.RowStarts | features.RowSplits):
-        is_wrong |= is_first & (numbers != 0)
-    if isinstance(partition, features.RowLimits | features.RowSplits):
-        is_wrong |= is_last & (numbers != counts[list_ids])
-    is_wrong_list[list_ids[is_wrong]] = True
-    if is_wrong_list.any():
-        row = int(is_wrong_list.argmax())
+        lengths, is_wrong = np.ones_like(numbers), numbers < previous
+    is_wrong_list = lengths_of(splits_of(lengths)[stored.splits]) != counts
+    is_wrong_list[list_ids[is_wrong | (lengths < 0)]] = True
+    if (row := first_true(is_wrong_list)) is not None:
         shown = np.array2string(numbers[list_ids == row], threshold=12, separator=", ")
-        raise SchemaError(
-            f"{quoted(partition.key)} holds {shown}, which as {type(partition).__name__} does not "
-            f"divide {counts[row]} values.",
-            record=row,
-            key=partition.key,
-        )
-    if isinstance(partition, features.RowLengths):
-        return splits_of(numbers), stored.counts
-    if isinstance(partition, features.ValueRowIds):
-        check_expansion(
-            8 * int(numbers[is_last].sum(dtype=np.float64)),
-            numbers.nbytes,
-            f"the rows that {quoted(partition.key)} numbers",
-            "Check that it holds row ids.",
-            key=partition.key,
-            record=int(list_ids[numbers.argmax()]) if len(numbers) else None,
-        )
-        row_counts = np.zeros(len(counts), np.int64)
-        row_counts[list_ids[is_last]] = numbers[is_last] + 1
-        rows = splits_of(row_counts)
-        return splits_of(np.bincount(numbers + rows[list_ids], minlength=rows[-1])), row_counts
-    positions = numbers + splits_of(counts)[list_ids]
-    if isinstance(partition, features.RowStarts):
-        return np.append(positions, counts.sum()), stored.counts
-    if isinstance(partition, features.RowLimits):
-        return np.append(0, positions), stored.counts
-    return np.append(0, positions[~is_first]), (stored.counts - 1).clip(0)
+        problem = f"which as {type(partition).__name__} does not divide {counts[row]} values."
+        raise error_about(partition.key, f"holds {shown}, {problem}", row)
+    if isinstance(partition, features.RowSplits):
+        return lengths[~is_first], (stored.counts - 1).clip(0)
+    if not isinstance(partition, features.ValueRowIds):
+        return lengths, stored.counts
+    check_expansion(
+        8 * int(numbers[is_last].sum(dtype=np.float64)),
+        numbers.nbytes,
+        f"the rows that {quoted(partition.key)} numbers",
+        "Check that it holds row ids.",
+        key=partition.key,
+        record=int(list_ids[numbers.argmax()]) if len(numbers) else None,
+    )
+    row_counts = np.zeros(len(counts), np.int64)
+    row_counts[list_ids[is_last]] = numbers[is_last] + 1
+    rows = splits_of(row_counts)
+    return np.bincount(numbers + rows[list_ids], minlength=rows[-1]), row_counts
 
 
 def in_rows_of(values: Values, length: int, splits_dtype: Any) -> Values:

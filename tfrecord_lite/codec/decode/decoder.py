@@ -6,9 +6,10 @@ A *block* is a buffer and the spans of some records' payloads in it. `Decoder.de
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
 from typing import Any, Generic, TypeVar
 
@@ -17,18 +18,17 @@ import numpy as np
 from ...errors import SchemaError, TFRecordError, quoted
 from ...schema import features
 from ...schema.dtypes import Array, object_array
-from ...schema.ragged import Ragged, splits_of, unchecked_ragged
+from ...schema.ragged import Ragged
 from ...schema.schema import Schema
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from . import columns
-from .columns import LENGTH_SUFFIX, BlobColumn, Column, Values, copy_values, narrow_splits
+from .columns import LENGTH_SUFFIX, BlobColumn, Column, PaddedColumn, Values, copy_values, ragged
 from .large import LargeRecordDecoder, LargeSchemaDecoder
 from .protobuf_fallback import decode_with_fallback, parse_as
 from .protobuf_fallback import is_message_class as is_message_class
 from .single import RecordDecoder
-from .table import FeatureTable, RequestedKeys
+from .table import FeatureTable, KeyRequest, RequestedKeys
 
-_Result = TypeVar("_Result")
 _Output = TypeVar("_Output", covariant=True)
 
 # The column class that decodes each feature type. A new feature type needs a line here.
@@ -120,9 +120,9 @@ def concatenate(parts: Sequence[Decoded]) -> Decoded:
 def concatenate_values(parts: Sequence[Any]) -> Values:
     if not isinstance(parts[0], Ragged):
         return np.concatenate(parts)
-    splits = splits_of(np.concatenate([part.lengths for part in parts]))
     values = concatenate_values([part.values for part in parts])
-    return unchecked_ragged(values, narrow_splits(splits, parts[0].row_splits.dtype))
+    lengths = np.concatenate([part.lengths for part in parts])
+    return ragged(values, lengths, parts[0].row_splits.dtype)
 
 
 def columns_of(schema: Schema) -> list[Column[Any]]:
@@ -135,26 +135,7 @@ def columns_of(schema: Schema) -> list[Column[Any]]:
 
 
 def _column_type(feature: features.Feature) -> type[Column[Any]]:
-    if isinstance(feature, features.RaggedFeature) and feature.element:
-        return columns.RaggedBlobColumn
     return next(column for cls, column in COLUMN_TYPES.items() if isinstance(feature, cls))
-
-
-def _columns_to_copy(columns: list[Column[Any]]) -> list[int]:
-    """The indices of columns that read the same key as an earlier one, and share its memory."""
-    seen, indices = set(), []
-    for index, column in enumerate(columns):
-        for request in column.requests()[:1]:
-            if request in seen:
-                indices.append(index)
-            seen.add(request)
-    return indices
-
-
-def _block_records(row_bytes: int, key_count: int) -> int:
-    """The most records in a block, within the targets for its columns and for its table."""
-    by_cells = max(256, _BLOCK_CELLS // (key_count + 1))
-    return max(1, min(_BLOCK_OUTPUT_BYTES // (row_bytes + 1), by_cells))
 
 
 class Decoder(BlockDecoder[Decoded]):
@@ -176,17 +157,21 @@ class Decoder(BlockDecoder[Decoded]):
         is_complete: bool = False,
         is_strict: bool = True,
     ) -> None:
-        self.columns, self._is_strict = columns, is_strict
-        self.is_inferred, self._is_complete = is_inferred, is_complete
+        self.columns, self.is_inferred, self._is_complete = columns, is_inferred, is_complete
         requests = [request for column in columns for request in column.requests()]
         self._requested = RequestedKeys(requests, is_inferred, is_complete)
         if not is_strict:  # TensorFlow has no blobs, so there is no behaviour to match for those.
             self._requested.in_one_map &= {c.name for c in columns if isinstance(c, BlobColumn)}
-        self._wants_lists = is_complete or any(column.has_steps for column in columns)
-        row_bytes = sum(column.declared_bytes() for column in columns)
-        self.block_records = _block_records(row_bytes, len(requests))
-        self._columns_to_copy = _columns_to_copy(columns)
-        self._expanding = [column for column in columns if column.may_expand()]
+        wants_lists = is_complete or any(column.has_steps for column in columns)
+        self._with_fallback = partial(
+            decode_with_fallback, wants_lists=wants_lists, reject_other_messages=is_strict
+        )
+        by_bytes = _BLOCK_OUTPUT_BYTES // (sum(column.declared_bytes() for column in columns) + 1)
+        self.block_records = max(1, min(by_bytes, max(256, _BLOCK_CELLS // (len(requests) + 1))))
+        self._expanding = [blobs for column in columns if (blobs := column.expanding_blobs())]
+        # A column that reads the same key as an earlier one would share its memory.
+        first: dict[KeyRequest, Column[Any]] = {}
+        self._needs_copy = [first.setdefault(c.requests()[0], c) is not c for c in columns]
 
     @cached_property
     def _record_decoder(self) -> RecordDecoder:
@@ -245,17 +230,6 @@ class Decoder(BlockDecoder[Decoded]):
         # Cap the sizes. After a huge one, a float cumulative sum would round the others away.
         return np.minimum(sizes, 2 * _BLOCK_OUTPUT_BYTES)
 
-    def _with_fallback(
-        self, read: Callable[[Bytes, Spans], _Result], buffer: Bytes, payloads: Spans
-    ) -> _Result:
-        return decode_with_fallback(
-            read,
-            buffer,
-            payloads,
-            wants_lists=self._wants_lists,
-            reject_other_messages=self._is_strict,
-        )
-
     @property
     def schema(self) -> Schema | None:
         """The schema that the columns were made from."""
@@ -288,9 +262,9 @@ class Decoder(BlockDecoder[Decoded]):
 
     def _decode_canonical(self, buffer: Bytes, payloads: Spans) -> Decoded:
         table = self.table(buffer, payloads)
-        values = [column.decode(table) for column in self.columns]
-        for index in self._columns_to_copy:
-            values[index] = copy_values(values[index])
+        values = []
+        for column, needs_copy in zip(self.columns, self._needs_copy, strict=True):
+            values.append(copy_values(column.decode(table)) if needs_copy else column.decode(table))
         return Decoded(len(payloads), values)
 
     def to_batch(self, decoded: Decoded) -> dict[str, Any]:
@@ -310,18 +284,14 @@ class Decoder(BlockDecoder[Decoded]):
     def require_distinct_names(self) -> None:
         """Refuse a schema whose columns would overwrite each other in one flat dict."""
         names = [column.name for column in self.columns]
-        names += [
-            c.name + LENGTH_SUFFIX for c in self.columns if isinstance(c, columns.PaddedColumn)
-        ]
-        seen: set[str] = set()
-        for name in names:
-            if name in seen:
+        names += [c.name + LENGTH_SUFFIX for c in self.columns if isinstance(c, PaddedColumn)]
+        for name, count in Counter(names).items():
+            if count > 1:
                 raise SchemaError(
                     f"two columns would be named {quoted(name)}. Read one of them under another "
                     "name, with RaggedFeature(dtype, value_key=...).",
                     key=name,
                 )
-            seen.add(name)
 
 
 class PayloadDecoder(Decoder):

@@ -18,11 +18,18 @@ import numpy as np
 
 from ...schema import features
 from ...schema.dtypes import Array, Kind, array_dtype, object_array
-from ..wire.fields import BYTES_LIST_TAG, CONTEXT_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG
+from ..wire.fields import (
+    BYTES_LIST_TAG,
+    CONTEXT_TAG,
+    FLOAT_LIST_TAG,
+    INT64_LIST_TAG,
+    ITEM_TAG,
+    read_field,
+)
+from ..wire.fields import UnusualRecordError as UnusualRecordError
 from ..wire.spans import new_values
 from .columns import Column, FixedLenColumn, Values, VarLenColumn, ragged
-from .single import UnusualRecordError as UnusualRecordError
-from .single import header_of_run, list_reader, read_entries, read_field, reader_for
+from .single import header_of_run, list_reader, read_entries, reader_for
 from .table import encode_key
 
 WINDOW_BYTES = 1 << 11

@@ -1,37 +1,31 @@
 """From `Feature` messages to the values of their lists, and from those to a schema's dtype.
 
-`read_kinds` and `decode_lists` handle every canonical Feature. The `decode_if_*` functions are fast
-paths for *simple* Features: empty, or with one *run* (packed numbers or a single string) of less
-than about 16 KB. They make records of many scalars, or of equal steps, a tenth faster.
+`read_kinds` and `decode_lists` handle every canonical Feature. `decode_if_simple` is a fast path
+for *simple* Features: empty, or with one *run* (packed numbers or a single string) of less than
+about 16 KB. It makes records of many scalars a tenth faster.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from ...errors import SchemaError, TFRecordError, placed, quoted
-from ...schema.dtypes import Array, DType, Kind, object_array, out_of_range
+from ...errors import error_about, renumbering
+from ...schema.dtypes import KIND_NAMES, Array, DType, Kind, object_array, out_of_range
 from ...schema.ragged import row_holding, splits_of
 from ..wire.fields import (
-    BYTES_LIST_TAG,
-    FLOAT_LIST_TAG,
-    INT64_LIST_TAG,
     ITEM_TAG,
     LENGTH_DELIMITED,
     raise_if_noncanonical,
-    read_bodies,
     read_sole_field,
-    split_evenly,
     split_items,
 )
 from ..wire.spans import LOW_BYTES, Bytes, Offsets, Spans, join, read_rows, to_bytes
-from ..wire.varints import decode_runs, encode_varint
+from ..wire.varints import decode_runs
 
 # For a run below this size, each length in its header takes at most two bytes.
 _SIMPLE_RUN_BYTES = 16_000
@@ -40,12 +34,7 @@ _SIZE_SHIFT = np.uint64(56)
 _NO_SUCH_LENGTH = 7
 _NOT_A_LIST = 255
 _KIND_BY_TAG = np.full(256, _NOT_A_LIST, np.uint8)
-_KIND_BY_TAG[[0, BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG]] = (
-    Kind.NONE,
-    Kind.BYTES,
-    Kind.FLOAT,
-    Kind.INT,
-)
+_KIND_BY_TAG[[0, *(kind << 3 | LENGTH_DELIMITED for kind in KIND_NAMES)]] = [Kind.NONE, *KIND_NAMES]
 
 
 @dataclass(slots=True)
@@ -117,32 +106,6 @@ def decode_if_simple(
     return Lists(kinds, counts, values)
 
 
-def decode_if_uniform(
-    buffer: Bytes, kind: Kind, bodies: Spans, int_dtype: str = "int64"
-) -> tuple[Lists, Offsets] | None:
-    """Decode FeatureLists whose steps are all simple and of one size, or else return None.
-
-    Returns the steps and their number in each FeatureList. The header before a step's run,
-    `0A length kind length 0A length`, is the same in all of them.
-    """
-    if not np.count_nonzero(bodies.lengths):
-        return None
-    first = bodies.starts[bodies.lengths.argmax()]
-    length, headers = int(read_bodies(buffer, first[None]).lengths[0]), _simple_headers(kind)
-    simple = int(headers[length]).to_bytes(8, "little") if length < len(headers) else b"\0"
-    if not 2 < (header_size := simple[-1]) < _NO_SUCH_LENGTH:
-        return None
-    header = bytes([ITEM_TAG]) + encode_varint(length) + simple[:header_size]
-    if not (found := split_evenly(buffer, bodies, header, length - header_size)):
-        return None
-    runs, step_counts = found
-    kinds = np.full(len(runs), kind, np.uint8)
-    if kind == Kind.BYTES:
-        return Lists(kinds, np.ones(len(runs), np.int64), runs), step_counts
-    values, counts = _decode_numbers(buffer, kind, runs, int_dtype)
-    return Lists(kinds, counts, values), step_counts
-
-
 def _decode_numbers(
     buffer: Bytes, kind: Kind, runs: Spans, int_dtype: str, words: Array | None = None
 ) -> tuple[Array, Offsets]:
@@ -178,16 +141,14 @@ def _field_headers(tag: int, lengths: Offsets) -> tuple[Offsets, Offsets]:
     return tag | (lengths & 127 | is_long << 7) << 8 | lengths >> 7 << 16, 2 + is_long
 
 
-@contextmanager
-def rows_holding(counts: Offsets) -> Iterator[None]:
+def first_true(mask: Array) -> int | None:
+    """The first row that a mask flags, or None."""
+    return int(mask.argmax()) if np.count_nonzero(mask) else None
+
+
+def rows_holding(counts: Offsets) -> AbstractContextManager[None]:
     """Turn an error's `record` from the number of a value or step into that of its row."""
-    try:
-        yield
-    except TFRecordError as error:
-        if error.record is None:
-            raise
-        row = int(row_holding(splits_of(counts), error.record))
-        raise placed(error, record=row) from error.__cause__
+    return renumbering(lambda number: int(row_holding(splits_of(counts), number)))
 
 
 def cast(buffer: Bytes, lists: Lists, dtype: DType, key: str) -> Array:
@@ -206,20 +167,14 @@ def to_numbers(values: Array, dtype: np.dtype, key: str) -> Array:
     """Cast stored numbers. Floats are rounded, but one that would become infinite is an error."""
     with np.errstate(over="ignore", invalid="ignore"):
         numbers = values.astype(dtype)
+    index = None
     if dtype.kind != "f":
         index = out_of_range(values, dtype)
     elif dtype.itemsize < values.itemsize:
-        overflows = np.isinf(numbers) & np.isfinite(values)
-        index = int(overflows.argmax()) if np.count_nonzero(overflows) else None
-    else:
-        index = None
+        index = first_true(np.isinf(numbers) & np.isfinite(values))
     if index is not None:
-        raise SchemaError(
-            f"{quoted(key)} holds {values[index]}, which does not fit {dtype}. Read it as "
-            f"{values.dtype}.",
-            record=index,
-            key=key,
-        )
+        problem = f"holds {values[index]}, which does not fit {dtype}. Read it as {values.dtype}."
+        raise error_about(key, problem, index)
     return numbers
 
 
@@ -227,10 +182,9 @@ def _to_text(values: list[bytes], key: str) -> Array:
     try:
         return object_array(list(map(bytes.decode, values)))
     except UnicodeDecodeError as error:
-        raise SchemaError(
-            f"{quoted(key)} holds bytes that are not UTF-8 text ({error.reason} at byte "
-            f"{error.start}). Give it the dtype 'string' to read them as bytes, as "
-            "schema_from_tfds does with decode_text=False.",
-            record=values.index(error.object),
-            key=key,
-        ) from None
+        problem = (
+            f"holds bytes that are not UTF-8 text ({error.reason} at byte {error.start}). Give it "
+            "the dtype 'string' to read them as bytes, as schema_from_tfds does with "
+            "decode_text=False."
+        )
+        raise error_about(key, problem, values.index(error.object)) from None

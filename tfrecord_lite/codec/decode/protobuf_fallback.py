@@ -9,20 +9,19 @@ message reads as an empty Example, as in TensorFlow.
 
 Protobuf has three backends, and we follow upb, the usual one. The C++ backend stops at a zero tag
 or a stray end of a group with only a warning. It and the pure-Python one also accept a map entry
-with an unknown field, which upb drops. So under those two, `_read_fields` checks every payload.
+with an unknown field, which upb drops. So under those two, `read_fields` checks every payload.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
-from itertools import compress, repeat
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ...errors import CorruptRecordError, Hint, Message, SchemaError, placed
+from ...errors import CorruptRecordError, Hint, Message, SchemaError
 from ..wire.fields import (
     CONTEXT_TAG,
     FEATURE_LISTS_TAG,
@@ -45,9 +44,8 @@ OTHER_PAYLOAD_ADVICE = Message(
 )
 # Each attempt to decode may find more records to rewrite. The last round rewrites all the rest.
 _MAX_ROUNDS = 4
-# The wire types of protobuf, and the sizes of the two fixed ones.
-_VARINT, _DELIMITED, _START_GROUP, _END_GROUP = 0, 2, 3, 4
-_FIXED_BYTES = {1: 8, 5: 4}
+# The tags that start and end a group, with a field number that no message is likely to use.
+_GROUP_START, _GROUP_END = b"\xfb\xff\xff\xff\x07", b"\xfc\xff\xff\xff\x07"
 
 
 class UnparsableError(CorruptRecordError):
@@ -76,7 +74,8 @@ def decode_with_fallback(
             try:
                 message = parse(bytes(records[record]), wants_lists, reject_other_messages)
             except (CorruptRecordError, SchemaError) as error:
-                raise placed(error, record=record) from error.__cause__
+                error.record = record
+                raise
             records[record] = message.SerializeToString(deterministic=True)
         is_rewritten |= chosen
         buffer, payloads = pack(records)
@@ -119,31 +118,28 @@ def parse(payload: bytes, wants_lists: bool, reject_other_messages: bool) -> Any
     return message
 
 
-def parse_as(message_class: Any, payloads: Iterable[bytes]) -> list[Any]:
+def parse_as(message_class: Any, payloads: Collection[bytes]) -> list[Any]:
     """Parse the payloads as messages of the user's class.
 
-    Protobuf takes nearly any message for any other, and sets its fields aside as unknown. So a
-    payload that gives no value, only unknown fields, is refused.
+    Protobuf takes nearly any message for any other, and sets its fields aside as unknown. So it is
+    an error if the first payload that is not empty gives no value, only unknown fields. Checking
+    them all would take a fifth longer.
     """
-    proto, descriptor = load_protobuf(), message_class.DESCRIPTOR
+    proto, name = load_protobuf(), message_class.DESCRIPTOR.full_name
     parse_one = message_class.FromString if proto.is_upb else partial(proto.parse, message_class)
-    # An Example is all nested in field 1. If the class nests too, the unknown fields lie deeper.
-    nests = getattr(descriptor.fields_by_number.get(1), "message_type", None) is not None
-    looks_deeper = nests and descriptor.name not in ("Example", "SequenceExample")
     messages: list[Any] = []
     try:
         messages.extend(map(parse_one, payloads))
     except proto.failures as error:
-        problem = f"the payload does not parse as {descriptor.full_name}."
+        problem = f"the payload does not parse as {name}."
         raise UnparsableError(problem, record=len(messages)) from error
-    is_suspect = repeat(True) if looks_deeper else map(len, map(proto.unknown_fields, messages))
-    for record, message in compress(enumerate(messages), is_suspect):
-        if _has_no_value(message) and _discards_fields(message):
-            raise SchemaError(
-                f"the payload has no value of {descriptor.full_name}, only fields that it lacks. "
-                "For Examples, give a schema or none. " + OTHER_PAYLOAD_ADVICE,
-                record=record,
-            )
+    first = next((record for record, payload in enumerate(payloads) if payload), None)
+    if first is not None and _has_no_value(messages[first]) and _discards_fields(messages[first]):
+        raise SchemaError(
+            f"the payload has no value of {name}, only fields that it lacks. For Examples, give a "
+            "schema or none. " + OTHER_PAYLOAD_ADVICE,
+            record=first,
+        )
     return messages
 
 
@@ -159,6 +155,7 @@ class _Protobuf:
     """What we use of protobuf. It is imported when first needed, for a faster start-up."""
 
     def __init__(self) -> None:
+        from google.protobuf.empty_pb2 import Empty
         from google.protobuf.internal import api_implementation
         from google.protobuf.message import DecodeError
         from google.protobuf.unknown_fields import UnknownFieldSet
@@ -167,66 +164,36 @@ class _Protobuf:
 
         self.classes, self.is_upb = proto, api_implementation.Type() == "upb"
         self.unknown_fields: Any = UnknownFieldSet
+        self._empty, self._error = Empty, DecodeError
         # The pure-Python backend also raises the last two.
-        self.failures = DecodeError, _MalformedError, UnicodeError, RecursionError
+        self.failures = DecodeError, UnicodeError, RecursionError
 
     def parse(self, message_class: Any, payload: bytes) -> Any:
         if not self.is_upb:
-            _read_fields(payload)
+            self.read_fields(payload)
         return message_class.FromString(payload)
+
+    def read_fields(self, data: bytes) -> list[tuple[int, Any]]:
+        """The tag and the body of each field of any message.
+
+        They are parsed inside a group, where all backends refuse a zero tag or a stray end.
+        """
+        groups = self.unknown_fields(self._empty.FromString(_GROUP_START + data + _GROUP_END))
+        if len(groups) != 1 or not all(field.field_number for field in groups[0].data):
+            raise self._error("the bytes are not a sequence of fields")
+        return [(field.field_number << 3 | field.wire_type, field.data) for field in groups[0].data]
 
 
 load_protobuf = cache(_Protobuf)
 
 
-class _MalformedError(Exception):
-    """The bytes are not a sequence of protobuf fields."""
-
-
-def _read_fields(data: bytes | memoryview) -> list[tuple[int, memoryview]]:
-    """The tag and the body of each field of a message. A group has the body of its start tag."""
-    view, position, fields = memoryview(data), 0, []
-    open_groups: list[int] = []
-    while position < len(view):
-        tag, start = _read_varint(view, position, max_bytes=5)
-        number, wire_type, position = tag >> 3, tag & 7, start
-        if not number:
-            raise _MalformedError
-        if wire_type == _VARINT:
-            position = _read_varint(view, start, max_bytes=10)[1]
-        elif wire_type == _DELIMITED:
-            length, start = _read_varint(view, start, max_bytes=5)
-            position = start + length
-        elif wire_type in _FIXED_BYTES:
-            position += _FIXED_BYTES[wire_type]
-        elif wire_type != _START_GROUP and (wire_type, [number]) != (_END_GROUP, open_groups[-1:]):
-            raise _MalformedError
-        if not open_groups:
-            fields.append((tag, view[start:position]))
-        if wire_type == _START_GROUP:
-            open_groups.append(number)
-        elif wire_type == _END_GROUP:
-            open_groups.pop()
-    if open_groups or position > len(view):
-        raise _MalformedError
-    return fields
-
-
-def _read_varint(view: memoryview, position: int, max_bytes: int) -> tuple[int, int]:
-    number = 0
-    for place, byte in enumerate(view[position : position + max_bytes]):
-        number |= (byte & 127) << 7 * place
-        if byte < 128:
-            return number, position + place + 1
-    raise _MalformedError
-
-
 def _check_maps(payload: bytes, tags: list[int], wants_lists: bool, rejects_others: bool) -> None:
     """Raise if the payload is another type of message, or if upb would silently drop a feature."""
-    fields = _read_fields(payload)
-    items = [(tag, *item) for tag, body in fields if tag in tags for item in _read_fields(body)]
+    read_fields = load_protobuf().read_fields
+    fields = read_fields(payload)
+    items = [(tag, *item) for tag, body in fields if tag in tags for item in read_fields(body)]
     entries = [
-        (map_tag, {tag for tag, _ in _read_fields(entry)} <= {KEY_TAG, VALUE_TAG})
+        (map_tag, {tag for tag, _ in read_fields(entry)} <= {KEY_TAG, VALUE_TAG})
         for map_tag, item_tag, entry in items
         if item_tag == ITEM_TAG
     ]
@@ -259,8 +226,8 @@ def _is_list_of_examples(message: Any) -> bool:
                 return False
             keys.append(key.encode())
     for key in keys:
-        with suppress(_MalformedError):
-            if [tag for tag, _ in _read_fields(key)] == [KEY_TAG, VALUE_TAG]:
+        with suppress(*load_protobuf().failures):
+            if [tag for tag, _ in load_protobuf().read_fields(key)] == [KEY_TAG, VALUE_TAG]:
                 return True
     return False
 

@@ -29,7 +29,7 @@ from ..wire.spans import LOW_BYTES, PADDING, Bytes, Offsets, Spans, pack, read_r
 
 # The arrays for this many entries, and the bytes that they point to, fit the L2 cache.
 _SLICE_ENTRIES = 1 << 15
-_MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _MAX_SLOT_BITS = 20
 
 
@@ -127,37 +127,28 @@ def _read_entries(buffer: Bytes, positions: Offsets, counts: Offsets) -> Entries
 class KeyIndex:
     """A hash table of keys, probed for all entries at once.
 
-    A key is hashed by its 8-byte words and then compared in full. Keys that collide with
-    another go to an overflow table, which has a different multiplier.
+    A key is hashed by its 8-byte words and then compared in full. A slot holds one key, so the few
+    entries that land on a slot which several keys share are looked up in a dict.
     """
 
-    def __init__(self, keys: list[bytes], level: int = 0) -> None:
-        self._arguments = keys, level
+    def __init__(self, keys: list[bytes]) -> None:
+        self._numbers = {key: number for number, key in enumerate(keys)}
         buffer, spans = pack(keys)
-        self._size = len(keys)
         self._word_count = -(-int(spans.lengths.max(initial=0)) // 8)
-        self._multiplier = np.uint64(pow(_MULTIPLIER, 2 * level + 1, 1 << 64))
-        slot_bits = min(max(8, self._size.bit_length() + 6), _MAX_SLOT_BITS)
-        self._shift = np.uint64(64 - slot_bits)
+        self._slot_bits = min(max(10, len(keys).bit_length() + 6), _MAX_SLOT_BITS)
         # Empty slots point at one extra key. Its length is -1, so it never matches.
         self._lengths = np.append(spans.lengths, -1)
         words = self._words(buffer, spans)
         self._key_words = [np.append(word, np.uint64(0)) for word in words]
-        numbers, slots = np.arange(self._size), self._slots(words, spans.lengths)
-        self._key_in_slot = np.full(1 << slot_bits, self._size)
-        self._key_in_slot[slots] = numbers
-        displaced = numbers[self._key_in_slot[slots] != numbers]
+        slots = self._slots(words, spans.lengths)
+        self._key_in_slot = np.full(1 << self._slot_bits, len(keys))
+        self._key_in_slot[slots] = np.arange(len(keys))
+        self._is_shared = np.bincount(slots, minlength=1 << self._slot_bits) > 1
         self._has_ending = np.zeros(1 << 16, bool)
         self._has_ending[_endings(buffer, spans)] = True
-        self._overflow = None
-        if len(displaced):
-            self._overflow = KeyIndex([keys[number] for number in displaced], level + 1)
-            self._overflow_numbers = np.append(displaced, self._size)
-            self._has_collision = np.zeros(self._size + 1, bool)
-            self._has_collision[self._key_in_slot[slots[displaced]]] = True
 
-    def __reduce__(self) -> tuple[type[KeyIndex], tuple[list[bytes], int]]:
-        return KeyIndex, self._arguments  # The tables would take 140 KB.
+    def __reduce__(self) -> tuple[type[KeyIndex], tuple[list[bytes]]]:
+        return KeyIndex, (list(self._numbers),)  # The tables would take 140 KB.
 
     def candidates(self, buffer: Bytes, keys: Spans) -> Offsets:
         """The indices of keys whose last two bytes are a wanted key's. Cheaper than `lookup`."""
@@ -166,16 +157,15 @@ class KeyIndex:
     def lookup(self, buffer: Bytes, keys: Spans) -> Offsets:
         """Each key's index in the list of wanted keys, or that list's length if it is not there."""
         words = self._words(buffer, keys)
-        numbers = self._key_in_slot.take(self._slots(words, keys.lengths))
+        slots, unwanted = self._slots(words, keys.lengths), len(self._numbers)
+        numbers = self._key_in_slot.take(slots)
         differs = self._lengths.take(numbers) != keys.lengths
         for word, key_word in zip(words, self._key_words, strict=True):
             differs |= key_word.take(numbers) != word
         if np.count_nonzero(differs):
-            keys_in_slots = numbers
-            numbers = np.where(differs, self._size, numbers)
-            if self._overflow is not None:
-                again = (differs & self._has_collision.take(keys_in_slots)).nonzero()[0]
-                numbers[again] = self._overflow_numbers[self._overflow.lookup(buffer, keys[again])]
+            numbers = np.where(differs, unwanted, numbers)
+            again = (differs & self._is_shared.take(slots)).nonzero()[0]
+            numbers[again] = [self._numbers.get(k, unwanted) for k in to_bytes(buffer, keys[again])]
         return numbers
 
     def _words(self, buffer: Bytes, keys: Spans) -> list[Array]:
@@ -190,14 +180,14 @@ class KeyIndex:
         return words
 
     def _slots(self, words: list[Array], lengths: Offsets) -> Offsets:
-        hashes = lengths.view(np.uint64) * self._multiplier
+        hashes = lengths.view(np.uint64) * _MULTIPLIER
         for index, word in enumerate(words):
             if index:
                 # Multiplication only moves differences to higher bits, so fold the high half in.
                 hashes ^= hashes >> np.uint64(32)
             hashes += word
-            hashes *= self._multiplier
-        hashes >>= self._shift
+            hashes *= _MULTIPLIER
+        hashes >>= np.uint64(64 - self._slot_bits)
         return hashes.view(np.int64)
 
 

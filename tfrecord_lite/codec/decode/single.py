@@ -32,7 +32,9 @@ from ..wire.fields import (
     ITEM_TAG,
     KEY_TAG,
     VALUE_TAG,
-    NonCanonicalError,
+    Bounds,
+    UnusualRecordError,
+    read_field,
 )
 from ..wire.spans import PADDING, Bytes, Spans
 from ..wire.varints import encode_varint
@@ -49,8 +51,6 @@ from .lists import Lists, to_numbers
 from .protobuf_fallback import load_protobuf
 from .table import ABSENT_LENGTH, FeatureTable, KeyRequest, RequestedKeys, encode_key
 
-# The start and the end of a field's body.
-Bounds: TypeAlias = tuple[int, int]
 # The value of each key of a map.
 Cells: TypeAlias = dict[bytes, Bounds]
 # Reads the Feature or FeatureList `data[start:end]`, which is empty if it is absent or has no kind.
@@ -69,10 +69,6 @@ _FEW_INTS = 72
 _SHORT_STEPS_BYTES = 2048
 # A Feature with one int has two tags, two lengths and a varint.
 _MAX_SOLE_INT_BYTES = 14
-
-
-class UnusualRecordError(Exception):
-    """The record has to go to the vectorized decoder. Never reaches a user."""
 
 
 class RecordDecoder:
@@ -100,7 +96,7 @@ class RecordDecoder:
                     (value,) = column.to_records(column.decode(table))
                 record[name] = value
             return record
-        except (UnusualRecordError, NonCanonicalError, UnicodeError, TFRecordError):
+        except (UnusualRecordError, UnicodeError, TFRecordError):
             return None
 
     def _is_odd(self, cells: Cells, list_cells: Cells) -> bool:
@@ -110,26 +106,6 @@ class RecordDecoder:
             return not (keys <= self._keys and list_keys <= self._list_keys)
         misplaced = self._keys.intersection(list_cells) ^ self._list_keys.intersection(cells)
         return bool(misplaced) and not misplaced <= keys & list_keys
-
-
-def read_field(data: bytes, position: int, tag: int) -> Bounds:
-    """The body of the field at this position. The caller compares its end with its parent's."""
-    try:
-        if data[position] != tag:
-            raise UnusualRecordError
-        length = byte = data[position + 1]
-        position += 2
-        shift = 7
-        while byte > 127:
-            if shift > 28:
-                raise UnusualRecordError
-            byte = data[position]
-            length += (byte - 1) << shift  # The 1 cancels the previous byte's continuation bit.
-            position += 1
-            shift += 7
-    except IndexError:
-        raise UnusualRecordError from None
-    return position, position + length
 
 
 def _read_maps(data: bytes, position: int, end: int) -> list[Cells]:

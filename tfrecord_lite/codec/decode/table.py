@@ -12,19 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import SchemaError, did_you_mean, listing, quoted
+from ...errors import SchemaError, did_you_mean, error_about, listing, quoted
 from ...schema.dtypes import KIND_NAMES, Kind
 from ...schema.ragged import row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical, split_items
 from ..wire.spans import Bytes, Offsets, Spans
-from .lists import (
-    Lists,
-    decode_if_simple,
-    decode_if_uniform,
-    decode_lists,
-    read_kinds,
-    rows_holding,
-)
+from .lists import Lists, decode_if_simple, decode_lists, first_true, read_kinds, rows_holding
 from .scan import Entries, KeyIndex, find_maps, have_same_layout, key_names, scan, scan_in_slices
 
 ABSENT_LENGTH = -1
@@ -52,11 +45,16 @@ class KeyRequest(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A decoded feature list. `lists` has a row per step, and the others a value per record."""
+    """A decoded key. `lists` has a row per step, and the others a value per record."""
 
     lists: Lists
     counts: Offsets
     is_absent: np.ndarray
+
+
+def present(cells: Spans) -> Spans:
+    """The cells, with the absent ones empty."""
+    return Spans(cells.starts, np.maximum(cells.lengths, 0))
 
 
 def encode_key(key: str) -> bytes:
@@ -135,12 +133,12 @@ class FeatureTable:
         return self._decoded[request]
 
     def steps(self, request: KeyRequest) -> Steps:
-        """One list per step."""
+        """One list per step. A feature counts as one step, even where it is absent."""
+        if not request.has_steps:
+            lists = self.lists(request)
+            return Steps(lists, np.ones(self.size, np.int64), lists.kinds == np.uint8(Kind.ABSENT))
         cells = self.cells(request)
-        bodies = Spans(cells.starts, np.maximum(cells.lengths, 0))
-        if uniform := decode_if_uniform(self.buffer, request.kind, bodies, request.int_dtype):
-            return Steps(*uniform, cells.lengths == ABSENT_LENGTH)
-        features, counts = split_items(self.buffer, bodies)
+        features, counts = split_items(self.buffer, present(cells))
         with rows_holding(counts):
             return Steps(self._decode([request], features), counts, cells.lengths == ABSENT_LENGTH)
 
@@ -220,18 +218,15 @@ class FeatureTable:
         # kind, and no value is lost.
         if ignores_empty := self._requested.is_inferred or group[0].ignore_empty_kind:
             is_other &= bodies.lengths > 0
-        if not np.count_nonzero(is_other):
+        if (place := first_true(is_other)) is None:
             values, counts = decode_lists(self.buffer, kind, bodies, int_dtype)
             return Lists(kinds, counts, values)
-        place = int(is_other.argmax())
         found, body = Kind(kinds[place]), bodies[place : place + 1]
         if ignores_empty:  # Protobuf rewrites an empty packed run as an empty body.
             raise_if_noncanonical(decode_lists(self.buffer, found, body)[1] == 0, body)
         member, row = divmod(place, len(features) // len(group))
-        key, dtype = group[member].key, "'string', or a RawFeature if the bytes hold an array"
-        raise SchemaError(
-            f"{quoted(key)} holds {KIND_NAMES[found]} values, not {KIND_NAMES[kind]}. "
-            f"Give it the dtype {dtype if found == Kind.BYTES else repr(KIND_NAMES[found])}.",
-            record=row,
-            key=key,
-        )
+        dtype = repr(KIND_NAMES[found])
+        if found == Kind.BYTES:
+            dtype = "'string', or a RawFeature if the bytes hold an array"
+        problem = f"holds {KIND_NAMES[found]} values, not {KIND_NAMES[kind]}."
+        raise error_about(group[member].key, f"{problem} Give it the dtype {dtype}.", row)

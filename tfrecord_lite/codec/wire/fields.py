@@ -16,13 +16,16 @@ there are two methods, which give the same result, and the one that should cost 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...schema.dtypes import Array
 from ...schema.ragged import lengths_of, ranges, splits_of
-from .spans import LOW_BYTES, Bytes, Offsets, Spans, all_below_128, read_rows
+from .spans import LOW_BYTES, Bytes, Offsets, Spans, all_below_128, windows
+
+# The start and the end of a field's body.
+Bounds: TypeAlias = tuple[int, int]
 
 # A tag is `field number << 3 | wire type`.
 LENGTH_DELIMITED = 2
@@ -36,7 +39,6 @@ VALUE_TAG = 2 << 3 | LENGTH_DELIMITED
 BYTES_LIST_TAG = 1 << 3 | LENGTH_DELIMITED
 FLOAT_LIST_TAG = 2 << 3 | LENGTH_DELIMITED
 INT64_LIST_TAG = 3 << 3 | LENGTH_DELIMITED
-
 
 _MAX_LENGTH_BYTES = 5
 _IMPOSSIBLE_LENGTH = 1 << 40
@@ -62,8 +64,12 @@ _MAX_BURST = 64
 _HEADER_BYTES = np.int64(2)
 
 
-class NonCanonicalError(Exception):
-    """The records that hold these buffer positions are not canonical. Never reaches a user."""
+class UnusualRecordError(Exception):
+    """The record has to go to a more general decoder. Never reaches a user."""
+
+
+class NonCanonicalError(UnusualRecordError):
+    """The records that hold these buffer positions are not canonical."""
 
     def __init__(self, positions: Offsets) -> None:
         super().__init__()
@@ -76,6 +82,23 @@ def raise_if_noncanonical(is_noncanonical: Array, bodies: Spans) -> None:
         # Point at the length byte before the body. An empty body can start at the very end of its
         # record, and that position could be taken for the next record.
         raise NonCanonicalError(bodies.starts[is_noncanonical] - 1)
+
+
+def read_field(data: bytes | memoryview, position: int, tag: int) -> Bounds:
+    """The body of one field, in plain Python. The caller compares its end with its parent's."""
+    try:
+        length = byte = data[position + 1]
+        start, shift = position + 2, 7
+        while byte > 127 and shift < 7 * _MAX_LENGTH_BYTES:
+            byte = data[start]
+            length += (byte - 1) << shift  # The 1 cancels the previous byte's continuation bit.
+            start += 1
+            shift += 7
+        if byte < 128 and data[position] == tag:
+            return start, start + length
+    except IndexError:
+        pass
+    raise NonCanonicalError(np.array([position]))
 
 
 def read_bodies(buffer: Bytes, positions: Offsets, present: Array | None = None) -> Spans:
@@ -128,10 +151,8 @@ def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
     if not np.count_nonzero(firsts.ends != filled.ends):
         raise_if_noncanonical(buffer.take(filled.starts) != ITEM_TAG, firsts)
         return firsts, present.astype(np.int64)
-    if (length := firsts.shared_length()) is not None and buffer[filled.starts[0]] == ITEM_TAG:
-        header = buffer[filled.starts[0] : firsts.starts[0]].tobytes()
-        if even := split_evenly(buffer, bodies, header, length):
-            return even
+    if firsts.shared_length() is not None and (even := _split_evenly(buffer, bodies)):
+        return even
     positions, counts = find_items(buffer, bodies)
     return read_items(buffer, positions), counts
 
@@ -143,55 +164,38 @@ def read_items(buffer: Bytes, positions: Offsets) -> Spans:
     return items
 
 
-def split_evenly(
-    buffer: Bytes, bodies: Spans, header: bytes, length: int
-) -> tuple[Spans, Offsets] | None:
-    """Split bodies whose items all consist of this header and `length` more bytes.
+def _split_evenly(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets] | None:
+    """Split the bodies by their stride, if all their items have one tag and length.
 
-    Returns what follows each header and the number of items in each body, or None if the bodies
-    are not of that form. A header has at most 16 bytes. Without this function, reading long lists
-    of equal steps takes about 1.6 times as long.
+    Without this function, reading long lists of equal steps takes about 1.6 times as long.
     """
-    stride = len(header) + length
+    first = int(bodies.starts[bodies.lengths.argmax()])
+    start, end = read_field(buffer.data, first, ITEM_TAG)
+    header_size, stride = start - first, end - first
     counts, rest = np.divmod(bodies.lengths, stride)
     if np.count_nonzero(rest):
         return None
-    wanted = np.frombuffer(header.ljust(16, b"\0"), "<u8")
-    masks = LOW_BYTES.take([len(header), len(header) - 8], mode="clip")
-
-    def all_have_header(positions: Offsets) -> bool:
-        words = read_rows(buffer, positions, 16).view("<u8").T
-        return not any(
-            np.count_nonzero(words[place] & masks[place] != wanted[place])
-            for place in masks.nonzero()[0]
-        )
-
-    # Checking only each body's last item is cheap, and rejects most bodies of another form.
-    if not all_have_header((bodies.ends - stride)[counts > 0]):
-        return None
     splits = splits_of(counts) * stride
     positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], stride)
-    if not all_have_header(positions):
+    headers = windows(buffer, "<u8")[positions] & LOW_BYTES[header_size]
+    if np.count_nonzero(headers != int.from_bytes(buffer[first:start].tobytes(), "little")):
         return None
-    return Spans(positions + len(header), np.full(len(positions), length)), counts
+    return Spans(positions + header_size, np.full(len(positions), end - start)), counts
 
 
 def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
-    """Find the items of all bodies. Their tags are not checked here: `read_items` does that."""
-    if not np.count_nonzero(bodies.lengths):
+    """Find the items of all bodies, by the method whose estimated cost is lower.
+
+    Their tags may be wrong: `read_items` checks those.
+    """
+    if not (size := int(bodies.lengths.sum())):
         return ItemPositions(bodies.starts[:0], bodies.lengths)
     longest = bodies.lengths.argmax()
-    max_items = 16 + int(bodies.lengths.sum()) // _BYTES_PER_PROBE
     start, length = int(bodies.starts[longest]), int(bodies.lengths[longest])
     probed: list[int] = []
-    stop = _walk(buffer.data, start, start + length, probed, max_items)
-    return _by_cheaper_method(buffer, bodies, (stop - start) / len(probed))
-
-
-def _by_cheaper_method(buffer: Bytes, bodies: Spans, item_size: float) -> ItemPositions:
-    """Find the items by the method with the lower estimated cost, given their mean size."""
-    size = int(bodies.lengths.sum())
-    items, hops = size / item_size, int(bodies.lengths.max()) / item_size
+    stop = _walk(buffer.data, start, start + length, probed, 16 + size // _BYTES_PER_PROBE)
+    item_size = (stop - start) / len(probed)
+    items, hops = size / item_size, length / item_size
     hop_cost = _SHORT_HOP_COST if item_size < _SHORT_ITEM_BYTES else _HOP_COST
     # Cap the hops at four times the mean, since stragglers are finished by another method.
     hopping = _HOPPING_SETUP_COST + hop_cost * min(hops, 4 * items / len(bodies))
@@ -239,12 +243,9 @@ def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, max_hops: int) -
         return found
     stragglers = is_unfinished.nonzero()[0]
     tails = Spans(cursors, ends - cursors)[stragglers]
-    if unfinished * 8 <= len(bodies):
-        return _append_tails(found, stragglers, find_items(buffer, tails))
-    # Many bodies are unfinished, so the estimate of the item size was wrong. Use the mean size of
-    # the items seen so far, because sampling the longest body could be wrong again.
-    item_size = int((tails.starts - bodies.starts[stragglers]).sum()) / (unfinished * hops)
-    return _append_tails(found, stragglers, _by_cheaper_method(buffer, tails, item_size))
+    # If many bodies are unfinished, the estimate of the item size was wrong, and could be again.
+    find_rest = find_items if unfinished * 8 <= len(bodies) else _by_walking
+    return _append_tails(found, stragglers, find_rest(buffer, tails))
 
 
 def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
@@ -292,18 +293,13 @@ def _by_walking(buffer: Bytes, bodies: Spans) -> ItemPositions:
 def _walk(view: memoryview, position: int, end: int, positions: list[int], max_items: int) -> int:
     """Add the positions of up to `max_items` items, and return the position after them."""
     for _ in range(max_items):
-        if position == end:
+        if position >= end:
             break
         positions.append(position)
-        position += 2
-        length = byte = view[position - 1]
-        shift = 7
-        while byte > 127 and shift < 35:
-            byte = view[position]
-            length += (byte - 1) << shift  # The 1 cancels the previous byte's continuation bit.
-            position += 1
-            shift += 7
-        position += length
-        if position > end or byte > 127:
-            raise NonCanonicalError(np.array(positions[-1:]))
+        if (length := view[position + 1]) < 128:
+            position += 2 + length
+        else:
+            position = read_field(view, position, ITEM_TAG)[1]
+    if position > end:
+        raise NonCanonicalError(np.array(positions[-1:]))
     return position

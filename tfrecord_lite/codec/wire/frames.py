@@ -54,10 +54,6 @@ def unmask(stored: _Crc) -> _Crc:
     return (rotated >> 17 | rotated << 15) & _ALL_BITS
 
 
-def checksum(data: bytes | memoryview) -> int:
-    return mask(crc32c(data))
-
-
 def all_match(buffer: Bytes, start: int, end: int, checksum_positions: Offsets) -> bool:
     """Check a sequence of `message, checksum, message, checksum, ...` with one CRC call.
 
@@ -83,8 +79,7 @@ def frame(*parts: bytes) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _header(size: int) -> bytes:
-    length = _LENGTH.pack(size)
-    return length + _CHECKSUM.pack(checksum(length))
+    return _HEADER.pack(size, mask(crc32c(_LENGTH.pack(size))))
 
 
 def frame_all(lengths: Offsets, write: Callable[[Bytes, Offsets], None]) -> tuple[Bytes, Offsets]:
@@ -96,12 +91,6 @@ def frame_all(lengths: Offsets, write: Callable[[Bytes, Offsets], None]) -> tupl
     buffer = new_buffer(int(bounds[-1]))
     payloads = Spans(bounds[:-1] + HEADER_BYTES, lengths)
     write(buffer, payloads.starts)
-    _write_framing(buffer, payloads)
-    return buffer[: bounds[-1]], bounds
-
-
-def _write_framing(buffer: Bytes, payloads: Spans) -> None:
-    """Write the header and the checksum around each payload. The frames lie end to end."""
     view, words = buffer.data, windows(buffer, "<u4")
     windows(buffer, "<i8")[payloads.starts - HEADER_BYTES] = payloads.lengths
     words[payloads.starts - CHECKSUM_BYTES] = header_checksums(payloads.lengths)
@@ -109,6 +98,7 @@ def _write_framing(buffer: Bytes, payloads: Spans) -> None:
     if (length := payloads.shared_length()) and length <= _SHORT_PAYLOAD:
         each = windows(buffer, f"V{length}")[payloads.starts[0] :: length + FRAMING_BYTES].tolist()
     words[payloads.ends] = mask(np.fromiter(map(crc32c, each), np.uint32, len(payloads)))
+    return buffer[: bounds[-1]], bounds
 
 
 def claimed_length(data: bytes | memoryview, position: int = 0) -> int:
@@ -129,7 +119,7 @@ def is_valid_header(data: bytes | memoryview, position: int = 0) -> bool:
 
 
 def is_valid_payload(data: bytes | memoryview, start: int, end: int) -> bool:
-    return checksum(data[start:end]) == _CHECKSUM.unpack_from(data, end)[0]
+    return mask(crc32c(data[start:end])) == _CHECKSUM.unpack_from(data, end)[0]
 
 
 def is_valid_frame(data: bytes, checks_payload: bool) -> bool:
@@ -137,8 +127,7 @@ def is_valid_frame(data: bytes, checks_payload: bool) -> bool:
     end = len(data) - CHECKSUM_BYTES
     if end < HEADER_BYTES or not data.startswith(_header(end - HEADER_BYTES)):
         return False
-    stored = _CHECKSUM.unpack_from(data, end)[0]
-    return not checks_payload or mask(crc32c(memoryview(data)[HEADER_BYTES:end])) == stored
+    return not checks_payload or is_valid_payload(memoryview(data), HEADER_BYTES, end)
 
 
 def find_payloads(buffer: Bytes, start: int, end: int, stop: int) -> Spans:
@@ -211,10 +200,7 @@ def header_checksums(lengths: Array) -> Array:
 
 @cache
 def _length_tables() -> tuple[int, Array]:
-    crcs = [
-        [unmask(checksum(_LENGTH.pack(byte << 8 * place))) for byte in range(256)]
-        for place in range(4)
-    ]
+    crcs = [[crc32c(_LENGTH.pack(byte << 8 * place)) for byte in range(256)] for place in range(4)]
     return crcs[0][0], np.array(crcs, np.uint32) ^ np.uint32(crcs[0][0])
 
 

@@ -90,10 +90,6 @@ def decode_runs(
             numbers = _decode_at(words.ravel(), firsts, step=1)
             return _converted(numbers, dtype), is_filled.astype(np.int64)
     raise_if_noncanonical((buffer.take(runs.ends - 1) >= 128) & is_filled, runs)
-    if (width := runs.shared_length()) and all_below_128(buffer[runs.starts[0] :][:width]):
-        rows = read_rows(buffer, runs.starts, width).reshape(-1)
-        if all_below_128(rows):
-            return _converted(rows, dtype), runs.lengths
     byte_splits = splits_of(runs.lengths)
     data = new_buffer(int(byte_splits[-1]))
     copy_spans(buffer, runs, data, byte_splits[:-1])
