@@ -140,6 +140,8 @@ def test_cells_are_taken_as_written(content, rows):
         (f"a,b\n{2**63},1\n", "does not fit int64"),
         ("1,2\n3,4\n", "Add a header row"),
         ("a,,c\n1,2,3\n", "column 2 has no name"),
+        ("a,,\nx,y,z\nu,v,w\n", "column 2 has no name"),
+        ("a,,\nx,,NA\nu,1,2\n", "column 2 has no name"),
         ("a,a\n1,2\n", "'a' twice"),
         ("a,b\n99999999999999999999,1\n", "does not fit int64"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
