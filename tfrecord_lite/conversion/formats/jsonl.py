@@ -14,8 +14,7 @@ import json
 import os
 import re
 import zlib
-from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -23,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import WITH_SCHEMA, SchemaError, TFRecordError, quoted
+from ...errors import WITH_SCHEMA, SchemaError, TFRecordError, error_about, quoted
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import Array, object_array
 from ...schema.features import BlobFeature
@@ -35,9 +34,6 @@ from . import Batches, ColumnSelection, OutputSpec, in_groups, naming_file, open
 
 _FINGERPRINT_BYTES = 1 << 16
 _BATCH_CHARACTERS = 2 << 20
-_ABSENT = object()
-# The dtype of a key that has floats among its ints, and is declared as integers.
-_WHOLE = object()
 # JSON leaves these raw, but terminals act on some and line readers split at others.
 _TROUBLESOME = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -119,15 +115,11 @@ def write_sidecar(path: str, metadata: Metadata) -> str | None:
     return file.name
 
 
-def _read_sidecar(path: str) -> Metadata:
+def _read_sidecar(file: LocalFile) -> Metadata:
     """The metadata beside a file, if there is any and it was written for this content."""
-    folder, name = os.path.split(path)
-    try:
-        with open(os.path.join(folder, metadata_name(name)), "rb") as file:
-            metadata, document = Metadata.from_json(file.read(), path)
-    except OSError:
-        return Metadata()
-    return metadata if document.get("fingerprint") == _fingerprint(path) else Metadata()
+    sidecar = file.beside(metadata_name(os.path.basename(file.path)))
+    metadata, document = Metadata.from_json(sidecar.read() if sidecar else None, file.name)
+    return metadata if document.get("fingerprint") == _fingerprint(file.path) else Metadata()
 
 
 def _fingerprint(path: str) -> list[int]:
@@ -137,40 +129,34 @@ def _fingerprint(path: str) -> list[int]:
 
 @dataclass
 class _KeyType:
-    """The Python types of a key's innermost values, and how deep its lists nest.
+    """The Python types of a key's innermost values, and how deep its lists nest, or else 1.
 
     `longest_int` is the integer that needs the most bits of a float, with that number first.
     """
 
     leaves: frozenset[type] = frozenset()
-    depth: int = 0
+    depth: int = 1
     longest_int: tuple[int, int] = (0, 0)
     dtype: Any = None
 
 
-def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
-    """Each key gets one type, which fits all the lines of all the sources."""
-    types: dict[str, _KeyType] = {}
-    for source in dict.fromkeys(sources):
-        with naming_file(source.name):
-            _add_types(types, source, selection)
-    with naming_file(sources[0].name):
+def read(files: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
+    """Each key gets one type, which fits all the lines of all the files."""
+    types: dict[str, _KeyType] = defaultdict(_KeyType)
+    for file in dict.fromkeys(files):
+        with naming_file(file.name):
+            for record, (line, _, row) in enumerate(_rows(file)):
+                for key, value in row.items():
+                    try:
+                        _widen(types[key], value if selection.wants(key) else None)
+                    except ValueError as error:
+                        problem = f"on line {line}, {quoted(key)} {error}"
+                        raise SchemaError(problem, record=record, key=key) from None
+    with naming_file(files[0].name):
         types = {key: types[key] for key in (selection.among(types) if types else [])}
         for key, known in types.items():
             known.dtype = _dtype_of(key, known, selection)
-    return (_read_file(source, types) for source in sources)
-
-
-def _add_types(types: dict[str, _KeyType], source: LocalFile, selection: ColumnSelection) -> None:
-    for record, line, _, row in _rows(source):
-        for key, value in row.items():
-            known = types.setdefault(key, _KeyType())
-            if value is not None and selection.wants(key):
-                try:
-                    _widen(known, value)
-                except ValueError as error:
-                    problem = f"on line {line}, {quoted(key)} {error}"
-                    raise SchemaError(problem, record=record, key=key) from None
+    return (_read_file(file, types) for file in files)
 
 
 def _dtype_of(key: str, known: _KeyType, selection: ColumnSelection) -> Any:
@@ -180,59 +166,46 @@ def _dtype_of(key: str, known: _KeyType, selection: ColumnSelection) -> Any:
         return bool if known.leaves == {bool} else np.int64
     (bits, number), feature = known.longest_int, selection.feature(key)
     dtype = np.dtype(getattr(feature, "dtype", None) or np.float64)
-    if dtype == np.float64 and bits > (
-        53 if selection.keeps_doubles or isinstance(feature, BlobFeature) else 24
-    ):
-        raise SchemaError(
-            f"{quoted(key)} mixes floats with the integer {number}, which as a float would change. "
+    exact_bits = 53 if selection.keeps_doubles or isinstance(feature, BlobFeature) else 24
+    if dtype == np.float64 and bits > exact_bits:
+        raise error_about(
+            key,
+            f"mixes floats with the integer {number}, which as a float would change. "
             f"If all are whole, put {quoted(key)}: tfr.RaggedFeature('int64') in the schema, and "
             "otherwise tfr.RawFeature([], 'float64', sequence=True), which is exact up to 2**53. "
             "To let them round, give it the dtype 'float32' there." + WITH_SCHEMA,
-            key=key,
         )
-    return _WHOLE if dtype.kind in "iu" else np.float64
+    return np.int64 if dtype.kind in "iu" else np.float64
 
 
-def _read_file(source: LocalFile, types: dict[str, _KeyType]) -> Batches:
-    metadata = _read_sidecar(source.path)
+def _read_file(file: LocalFile, types: dict[str, _KeyType]) -> Batches:
+    metadata = _read_sidecar(file)
     # `{"a": []}` on one line and `{"a": [{"b": 1}]}` on another give the keys `a` and `a/b`. Such
     # an `a` never has values, and is dropped.
-    keys = sorted(types)
-    empty_parents = {
-        key
-        for key in keys
-        if not (types[key].leaves or key in metadata.schema) and _has_members(key, keys)
-    }
-    types = {key: known for key, known in types.items() if key not in empty_parents}
-    # A feature list that never has a step looks like a plain list, so only the metadata tells.
-    feature_lists = types.keys() & metadata.schema.sequences.keys() & metadata.columns.keys()
-    types = types | {
-        key: _KeyType(depth=max(2, types[key].depth), dtype=np.int64)
-        for key in feature_lists
-        if not types[key].leaves
-    }
+    in_order = sorted(types, key=lambda key: key.split("/"))
+    parents = {key for key, after in pairwise(in_order) if after.startswith(f"{key}/")}
+    keys = [
+        key for key in types if key not in parents or types[key].leaves or key in metadata.schema
+    ]
     # However short a line is, it gets a cell in every column.
-    for group in in_groups(_rows(source), lambda r: max(r[2], 2 * len(types)), _BATCH_CHARACTERS):
-        yield _to_batch([row for _, _, _, row in group], types, metadata)
+    for group in in_groups(_rows(file), lambda row: max(row[1], 2 * len(keys)), _BATCH_CHARACTERS):
+        batch, rows = ColumnBatch(len(group), {}, metadata), [row for _, _, row in group]
+        for key in keys:
+            batch.columns[key], batch.presence[key] = _to_column(rows, key, types[key], metadata)
+        yield batch
 
 
-def _has_members(key: str, sorted_keys: list[str]) -> bool:
-    place = bisect_left(sorted_keys, f"{key}/")
-    return place < len(sorted_keys) and sorted_keys[place].startswith(f"{key}/")
-
-
-def _rows(source: LocalFile) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
-    """Each record's number, line number, length and flattened object."""
-    with open_content(source) as file:
-        encoding, record = json.detect_encoding(file.read(4)), 0
+def _rows(file: LocalFile) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each record's line number, length and flattened object."""
+    with open_content(file) as content:
+        encoding, line, record = json.detect_encoding(content.read(4)), 0, 0
     # Bad bytes are kept as surrogates, so that the line that has them can be named.
-    with io.TextIOWrapper(open_content(source), encoding, "surrogateescape") as lines:
-        line = 0
+    with io.TextIOWrapper(open_content(file), encoding, "surrogateescape") as lines:
         try:
             for line, text in enumerate(lines, 1):
                 # Files that were joined have a byte-order mark in the middle too.
                 if text := text.lstrip("\ufeff").strip():
-                    yield record, line, len(text), _parse(text)
+                    yield line, len(text), _parse(text)
                     record += 1
         except (ValueError, RecursionError) as error:
             raise TFRecordError(f"line {max(1, line)} {_reason(error)}", record=record) from None
@@ -256,9 +229,7 @@ def _parse(text: str) -> dict[str, Any]:
         raise ValueError(
             "is not a JSON object. JSON Lines has one object on each line, and no [ ] around them."
         )
-    row: dict[str, Any] = {}
-    _flatten(row, "", pairs)
-    return row
+    return _flatten({}, "", pairs)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -271,7 +242,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
 
 
-def _flatten(row: dict[str, Any], prefix: str, members: dict[str, Any]) -> None:
+def _flatten(row: dict[str, Any], prefix: str, members: dict[str, Any]) -> dict[str, Any]:
     """Nested objects become `a/b` keys, and a list of objects a list for each of their keys."""
     for name, value in members.items():
         key = prefix + name
@@ -283,6 +254,7 @@ def _flatten(row: dict[str, Any], prefix: str, members: dict[str, Any]) -> None:
             raise ValueError(f"has the key {quoted(key)} twice.")
         else:
             row[key] = value
+    return row
 
 
 def _transposed(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -305,7 +277,9 @@ def _is_object(value: Any) -> bool:
 
 def _widen(known: _KeyType, value: Any) -> None:
     """Make the type fit this value too, or raise a ValueError that says why it cannot."""
-    items, depth = [value], 0
+    if value is None:
+        return
+    items, depth = value if type(value) is list else [value], 1
     while list in (leaves := set(map(type, items))):
         if len(leaves) > 1:
             raise ValueError("mixes lists with other values.")
@@ -331,8 +305,7 @@ def _widen(known: _KeyType, value: Any) -> None:
                 bits = (item // (item & -item)).bit_length()  # Without its trailing zeros.
                 known.longest_int = max(known.longest_int, (bits, item))
     # Lists with no value in them may stop short of the values' depth, but not go past it.
-    own, earlier = max(depth, 1), max(known.depth, 1)
-    if (items and own < earlier) or (known.leaves and own > earlier):
+    if (items and depth < known.depth) or (known.leaves and depth > known.depth):
         raise ValueError("is nested more or less deeply than on earlier lines.")
     known.leaves, known.depth = known.leaves | leaves, max(known.depth, depth)
 
@@ -341,43 +314,38 @@ def _to_bytes(item: Any) -> Any:
     return base64.b64decode(item["base64"], validate=True) if type(item) is dict else item
 
 
-def _to_batch(
-    rows: list[dict[str, Any]], types: dict[str, _KeyType], metadata: Metadata
-) -> ColumnBatch:
-    batch = ColumnBatch(len(rows), {}, metadata)
-    for key, known in types.items():
-        has_nulls = Presence.NULL in metadata.column(key).blanks
-        # An empty list that no value ever gives a type has no kind.
-        has_kind = known.leaves or key in metadata.schema or known.depth > 1
-        null = Presence.NULL if has_nulls else Presence.ABSENT
-        empty = Presence.LIST if has_kind else Presence.NULL
-        items = [row.get(key, _ABSENT) for row in rows]
-        if known.dtype is _WHOLE:  # Among integers, NaN marks a gap.
-            items = [item if item == item else _ABSENT for item in items]
-        presence = [
-            Presence.ABSENT if item is _ABSENT else null if item is None else empty
-            for item in items
-        ]
-        batch.presence[key] = np.array(presence, np.uint8)
-        items = [
-            [] if item is _ABSENT or item is None else item if type(item) is list else [item]
-            for item in items
-        ]
-        batch.columns[key] = _to_column(items, known, max(1, known.depth))
-    return batch
+def _to_column(
+    rows: list[dict[str, Any]], key: str, known: _KeyType, metadata: Metadata
+) -> tuple[Ragged, Array]:
+    """A key's values, and each record's `Presence`."""
+    # A feature list that never has a step looks like a plain list, so only the metadata tells.
+    is_stepless = not known.leaves and key in metadata.schema.sequences and key in metadata.columns
+    # An empty list that no value ever gives a type has no kind.
+    has_kind = known.leaves or key in metadata.schema or known.depth > 1
+    given, absent = Presence.LIST if has_kind else Presence.NULL, Presence.ABSENT
+    null = Presence.NULL if Presence.NULL in metadata.column(key).blanks else absent
+    lists, presence, is_integer = [], [], known.dtype is np.int64
+    for row in rows:
+        value = row.get(key)
+        if value is None or (is_integer and value != value):  # Among integers, NaN marks a gap.
+            lists.append([])
+            presence.append(null if key in row else absent)
+        else:
+            lists.append(value if type(value) is list else [value])
+            presence.append(given)
+    depth = max(2, known.depth) if is_stepless else known.depth
+    return _to_values(lists, known, depth), np.array(presence, np.uint8)
 
 
-def _to_column(items: list[Any], known: _KeyType, depth: int) -> Any:
+def _to_values(items: list[Any], known: _KeyType, depth: int) -> Any:
     if depth:
-        lengths = np.fromiter(map(len, items), np.int64, len(items))
-        return unchecked_ragged(
-            _to_column(list(chain.from_iterable(items)), known, depth - 1), splits_of(lengths)
-        )
+        inner = _to_values(list(chain.from_iterable(items)), known, depth - 1)
+        return unchecked_ragged(inner, splits_of(np.fromiter(map(len, items), np.int64)))
     if known.dtype is object:
         return object_array(list(map(_to_bytes, items)) if dict in known.leaves else items)
-    if known.dtype is _WHOLE:  # A double would round the long ints. The encoder refuses 1.5.
-        is_whole = all(
-            type(item) is not float or (item % 1 == 0 and abs(item) < 2**53) for item in items
-        )
-        return np.array(items, np.int64 if is_whole else np.float64)
+    # Floats that a schema calls integers stay floats unless all are whole. The encoder refuses 1.5.
+    if known.dtype is np.int64 and float in known.leaves:
+        floats = (item for item in items if type(item) is float)
+        if not all(item % 1 == 0 and abs(item) < 2**53 for item in floats):
+            return np.array(items, np.float64)
     return np.array(items, known.dtype)

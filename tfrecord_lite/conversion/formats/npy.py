@@ -16,11 +16,11 @@ import shutil
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -31,7 +31,7 @@ from ...codec.encode.columns import unpadded
 from ...codec.encode.values import naming
 from ...codec.wire.frames import FRAMING_BYTES
 from ...codec.wire.spans import Spans, pack, to_bytes
-from ...errors import WITH_KEYS, Message, SchemaError, TFRecordError, quoted
+from ...errors import TFRecordError, error_about, quoted
 from ...limits import MAX_DIMENSIONS, check_expansion
 from ...records.names import DistinctNames, escaped
 from ...schema.dtypes import Array, object_array
@@ -40,7 +40,7 @@ from ...schema.ragged import Ragged, splits_of, unchecked_ragged
 from ...storage.files import File, LocalFile
 from ...tables import ColumnBatch, Metadata, Presence, holds_strings
 from ...writing.targets import METADATA_NAME
-from . import Batches, ColumnSelection, OutputSpec, format_of
+from . import Batches, ColumnSelection, OutputSpec, format_of, leave_out_error
 
 _VALUES, _ROW_SPLITS, _SHAPES, _PRESENCE = ":values", ":row_splits", ":shapes", ":blanks"
 # The memory for one row inside a record, which becomes a Python object when it is encoded.
@@ -102,7 +102,7 @@ def _write_arrays(
 ) -> tuple[dict[str, str], int]:
     """The path of each array, and the number of records."""
     arrays: dict[str, _ArrayAppender] = {}
-    file_name, records = DistinctNames(), 0
+    file_names, records = DistinctNames(), 0
     for batch in batches:
         records += len(batch)
         for column, values in batch.columns.items():
@@ -114,26 +114,21 @@ def _write_arrays(
                     parts.append((column + _PRESENCE, batch.presence[column]))
             for name, array in parts:
                 if name not in arrays:
-                    path = os.path.join(folder, file_name[name] + _SUFFIX)
-                    is_splits = name != column and name.endswith(_ROW_SPLITS)
-                    arrays[name] = _ArrayAppender(path, array, column, is_splits)
+                    path = os.path.join(folder, file_names[name] + _SUFFIX)
+                    arrays[name] = _ArrayAppender(path, array, column)
                 if (owner := arrays[name].column) != column:
-                    problem = f"{quoted(column)} and {quoted(owner)} both need {quoted(name)}."
-                    raise _leave_out_error(problem, column)
-                arrays[name].append(array)
-    for appender in arrays.values():
-        appender.write_header()
-    for name in metadata.schema:
-        if _is_padded(metadata, name):
-            _pad(arrays[name], arrays[name + LENGTH_SUFFIX], metadata.schema[name])
+                    raise leave_out_error(column, f"and {quoted(owner)} both need {quoted(name)}.")
+                arrays[name].append(array, name != column and name.endswith(_ROW_SPLITS))
+    for name in filter(partial(_is_padded, metadata), metadata.schema):
+        _pad(arrays[name], np.load(arrays[name + LENGTH_SUFFIX].path), metadata.schema[name])
     return {name: array.path for name, array in arrays.items()}, records
 
 
 def _flatten(name: str, values: Any, feature: Feature) -> Iterator[tuple[str, Array]]:
-    """The arrays of one batch of a column. In place of row splits come the rows' lengths."""
+    """The arrays of one batch of a column."""
     if isinstance(values, Ragged):
         yield from _flatten(name + _VALUES, values.values, feature)
-        yield name + _ROW_SPLITS, values.lengths.astype(np.int64)
+        yield name + _ROW_SPLITS, values.row_splits.astype(np.int64)
     elif values.dtype != object:
         yield name, values
     elif values.ndim > 1:
@@ -145,66 +140,54 @@ def _flatten(name: str, values: Any, feature: Feature) -> Iterator[tuple[str, Ar
         is_text = items and isinstance(items[0], str)
         buffer, spans = pack(list(map(str.encode, items)) if is_text else items)
         yield name + _VALUES, buffer[: spans.lengths.sum()]
-        yield name + _ROW_SPLITS, spans.lengths
+        yield name + _ROW_SPLITS, splits_of(spans.lengths)
     elif len(values):
         if len({(item.ndim, item.dtype) for item in values}) > 1 or values[0].dtype == object:
-            raise SchemaError(
-                f"{quoted(name)} holds arrays of strings, or of more than one rank or dtype, which "
-                "plain arrays cannot hold. Read it as bytes, or convert to pickle.",
-                key=name,
-            )
+            problem = "holds arrays of strings, or of more than one rank or dtype."
+            raise error_about(name, f"{problem} Read it as bytes, or convert to pickle.")
         yield name + _VALUES, np.concatenate(list(values), axis=None)
-        yield name + _ROW_SPLITS, np.array([item.size for item in values], np.int64)
+        yield name + _ROW_SPLITS, splits_of(np.array([item.size for item in values]))
         yield name + _SHAPES, np.array([item.shape for item in values], np.int64)
 
 
 class _ArrayAppender:
-    """A `.npy` file that is appended to. It is closed in between, as there may be thousands.
+    """A `.npy` file that is appended to. It is closed in between, as there may be thousands."""
 
-    With `is_splits`, it is given the lengths of rows and stores their splits.
-    """
+    def __init__(self, path: str, like: Array, column: str) -> None:
+        self.path, self.column, self.like = path, column, like[:0].copy()
+        self._rows = self._last_split = 0
+        with open(path, "xb") as file:
+            np.save(file, self.like)
 
-    def __init__(self, path: str, like: Array, column: str, is_splits: bool = False) -> None:
-        self.path, self.column, self.like, self.rows = path, column, like[:0].copy(), 0
-        self._last_split = 0 if is_splits else None
-        self.write_header("wb")
-        if is_splits:
-            self.append(np.zeros(1, np.int64))
-
-    def append(self, array: Array) -> None:
+    def append(self, array: Array, is_splits: bool = False) -> None:
         if (array.dtype, array.shape[1:]) != (self.like.dtype, self.like.shape[1:]):
-            problem = "changes its rank or dtype from record to record."
-            raise SchemaError(f"{quoted(self.column)} {problem}", key=self.column)
-        if self._last_split is not None:
-            splits = splits_of(array) + self._last_split
-            array, self._last_split = splits[1:], int(splits[-1])
-        with open(self.path, "ab") as file:
+            raise error_about(self.column, "changes its rank or dtype from record to record.")
+        if is_splits:  # They go on from the last one, which is written only once.
+            splits = array + self._last_split
+            array, self._last_split = splits[1:] if self._rows else splits, int(splits[-1])
+        self._rows += len(array)
+        header = npy_format.header_data_from_array_1_0(self.like)
+        header["shape"] = (self._rows, *array.shape[1:])
+        with open(self.path, "r+b") as file:
+            # NumPy pads a header so that its number of rows can be changed in place.
+            npy_format.write_array_header_1_0(file, header)
+            file.seek(0, os.SEEK_END)
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        self.rows += len(array)
-
-    def write_header(self, mode: str = "r+b") -> None:
-        """NumPy pads a header so that its number of rows can be changed in place."""
-        fields = npy_format.header_data_from_array_1_0(self.like)
-        fields["shape"] = (self.rows, *self.like.shape[1:])
-        with open(self.path, mode) as file:
-            npy_format.write_array_header_1_0(file, fields)
 
 
-def _pad(steps: _ArrayAppender, lengths: _ArrayAppender, feature: Any) -> None:
+def _pad(steps: _ArrayAppender, counts: Array, feature: Any) -> None:
     """Replace the steps, which lie end to end, by a row for each record."""
-    name, counts = steps.column, np.load(lengths.path)
-    like = np.empty((0, int(counts.max(initial=0)), *feature.shape), steps.like.dtype)
-    size = len(counts) * math.prod(like.shape[1:]) * like.itemsize
+    name, shape = steps.column, (int(counts.max(initial=0)), *feature.shape)
+    size = len(counts) * math.prod(shape) * steps.like.itemsize
     stored, advice = os.path.getsize(steps.path) + 8 * len(counts), "Read it as a RaggedFeature."
     check_expansion(size, stored, f"padding {quoted(name)}", advice, key=name)
     flat = _ArrayRows(name, partial(open, steps.path, "rb"))
-    padded = _ArrayAppender(f"{steps.path}.padded", like, name)
+    padded = _ArrayAppender(f"{steps.path}.padded", np.empty((0, *shape), flat.dtype), name)
+    default = 0 if feature.default_value is None else feature.default_value
     for some in _batch_slices(len(counts), size):
-        rows = np.zeros((len(counts[some]), *like.shape[1:]), like.dtype)
-        rows[...] = 0 if feature.default_value is None else feature.default_value
-        rows[np.arange(like.shape[1]) < counts[some, None]] = flat.read(int(counts[some].sum()))
+        rows = np.full((len(counts[some]), *shape), default, flat.dtype)
+        rows[np.arange(shape[0]) < counts[some, None]] = flat.read(int(counts[some].sum()))
         padded.append(rows)
-    padded.write_header()
     os.replace(padded.path, steps.path)
 
 
@@ -219,49 +202,37 @@ def _batch_slices(records: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + step, records)) for start in range(0, records, step))
 
 
-def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
-    return (_read_source(source, selection) for source in sources)
+def read(files: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
+    for file in files:
+        is_archive = os.path.isfile(file.path) and format_of(file).name == "npz"
+        yield (_read_archive if is_archive else _read_folder)(Path(file.path), selection)
 
 
-def _read_source(source: LocalFile, selection: ColumnSelection) -> Batches:
-    """An archive, a folder of `.npy` files, or one such file."""
-    path = Path(source.path)
-    is_archive = path.is_file() and format_of(source).name == "npz"
-    files: dict[str, Callable[[], Any]]
-    with ExitStack() as stack:
-        if is_archive:
-            with _unzipping():
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                stored = archive.comment if archive.comment.startswith(_COMMENT_START) else None
-                members = archive.namelist()
-                stored = archive.read(METADATA_NAME) if METADATA_NAME in members else stored
-                files = {
-                    member: partial(_unzipping, stack.enter_context(archive.open(member)))
-                    for member in members
-                    if member.endswith(_SUFFIX)
-                }
+def _read_folder(path: Path, selection: ColumnSelection) -> Batches:
+    """A folder of `.npy` files, or one such file."""
+    paths = sorted(path.glob("[!.]*.[nN][pP][yY]")) if path.is_dir() else [path]
+    stored = own.read_bytes() if (own := path / METADATA_NAME).exists() else None
+    files = {each.name: partial(open, each, "rb") for each in paths}
+    yield from _batches(files, stored, sum(map(os.path.getsize, paths)), selection, False)
+
+
+def _read_archive(path: Path, selection: ColumnSelection) -> Batches:
+    try:
+        with zipfile.ZipFile(path) as archive, ExitStack() as stack:
+            members = archive.namelist()
+            stored = archive.comment if archive.comment.startswith(_COMMENT_START) else None
+            stored = archive.read(METADATA_NAME) if METADATA_NAME in members else stored
+            files = {
+                member: partial(nullcontext, stack.enter_context(archive.open(member)))
+                for member in members
+                if member.endswith(_SUFFIX)
+            }
             if members and not (files or stored):
                 raise TFRecordError("this zip archive holds no .npy arrays. Unpack it first.")
-            size = path.stat().st_size
-        else:
-            paths = sorted(path.glob("[!.]*.[nN][pP][yY]")) if path.is_dir() else [path]
-            stored = own.read_bytes() if (own := path / METADATA_NAME).exists() else None
-            files = {each.name: partial(open, each, "rb") for each in paths}
-            size = sum(each.stat().st_size for each in paths)
-        metadata, document = Metadata.from_json(stored, source.path)
-        names = {_array_name(file, document, is_archive): file for file in files}
-        arrays = {name: _ArrayRows(name, files[file]) for name, file in names.items()}
-        yield from _batches(arrays, metadata, document.get("records"), size, selection)
-
-
-@contextmanager
-def _unzipping(stream: IO[bytes] | None = None) -> Iterator[IO[bytes] | None]:
-    """Report a damaged archive. `zipfile` raises whatever its decompressors and seeks raise."""
-    try:
-        yield stream
+            yield from _batches(files, stored, os.path.getsize(path), selection, True)
     except (TFRecordError, MemoryError):
         raise
-    except Exception as error:
+    except Exception as error:  # `zipfile` raises whatever its decompressors and seeks raise.
         # Seeking to a damaged offset gives EINVAL. Any other errno is a failure of the disk.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
@@ -292,16 +263,20 @@ def _column_names(arrays: Iterable[str]) -> list[str]:
 
 
 def _batches(
-    arrays: Mapping[str, _ArrayRows],
-    metadata: Metadata,
-    records: int | None,
+    files: Mapping[str, Callable[[], Any]],
+    stored_json: bytes | None,
     file_bytes: int,
     selection: ColumnSelection,
+    is_archive: bool,
 ) -> Batches:
+    """`files` has a function for each file's name, which gives its stream for a `with` block."""
+    metadata, document = Metadata.from_json(stored_json, "")
+    by_name = {_array_name(file, document, is_archive): files[file] for file in files}
+    arrays = {name: _ArrayRows(name, reopen) for name, reopen in by_name.items()}
     # A user may have added arrays later.
     others = _column_names(name for name in arrays if not _is_described(name, metadata))
     names = selection.among([*metadata.schema, *others])
-    if records == 0:
+    if (records := document.get("records")) == 0:
         return
     columns = {
         name: _open_column(name, arrays, holds_strings(metadata.feature(name)), file_bytes)
@@ -314,8 +289,7 @@ def _batches(
     beside = {}
     for name, column in columns.items():
         if column.rows != records:
-            problem = f"{quoted(name)} has {column.rows:,} rows where others have {records:,}."
-            raise _leave_out_error(problem, name)
+            raise leave_out_error(name, f"has {column.rows:,} rows where others have {records:,}.")
         if _is_padded(metadata, name) or len(metadata.column(name).blanks) > 1:
             other = name + (LENGTH_SUFFIX if _is_padded(metadata, name) else _PRESENCE)
             if not _holds_integers(arrays.get(other), 1) or arrays[other].shape[0] != records:
@@ -353,7 +327,7 @@ def _open_column(
 ) -> _Column:
     if array := arrays.get(name):
         if not array.shape:
-            raise _leave_out_error(f"{quoted(name)} is a single value, not a column.", name)
+            raise leave_out_error(name, "is a single value, not a column.")
         if not (size := math.prod(array.shape) * array.dtype.itemsize):
             _check_empty_rows([array.shape], 0 if depth else array.shape[0], file_bytes, name)
         return _Column(array.shape[0], size, array.read)
@@ -416,8 +390,7 @@ class _ArrayRows:
         """The next rows. An array in Fortran order has to be held in memory whole."""
         if self.dtype.hasobject:
             problem = "is an object array, which is stored as a pickle, and so is never loaded."
-            advice = "Save it with a plain dtype."
-            raise _leave_out_error(f"{quoted(self._name)} {problem} {advice}", self._name)
+            raise leave_out_error(self._name, f"{problem} Save it with a plain dtype.")
         if not self._is_fortran:
             return self._next((count, *self.shape[1:]))
         whole = self._next(self.shape[::-1]).T if self._whole is None else self._whole
@@ -476,8 +449,3 @@ def _check_empty_rows(
 
 def _damage_error(name: str, problem: str) -> TFRecordError:
     return TFRecordError(f"{quoted(name)} {problem}.", key=name)
-
-
-def _leave_out_error(problem: str, key: str) -> SchemaError:
-    advice = Message(" To leave it out, name the other keys", WITH_KEYS, ".")
-    return SchemaError(problem + advice, key=key)

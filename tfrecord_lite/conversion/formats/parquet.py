@@ -45,28 +45,23 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
                 # it the type that it has in the other batches.
                 table = pa.concat_tables(group, promote_options="default")
                 if writer is None:
-                    stored = {METADATA_NAME: spec.metadata.to_json()}
-                    writer = pq.ParquetWriter(path, table.schema.with_metadata(stored))
-                    stack.enter_context(writer)
+                    schema = table.schema.with_metadata({METADATA_NAME: spec.metadata.to_json()})
+                    writer = stack.enter_context(pq.ParquetWriter(path, schema))
                 writer.write_table(table.cast(writer.schema), row_group_size=max(1, len(table)))
                 del table, group  # Free this row group before the next is gathered.
-    except pa.ArrowException as error:
-        if isinstance(error, OSError):
-            raise
-        raise SchemaError(
-            f"a column changes its rank or dtype, which Parquet cannot hold ({error})."
-        ) from error
+    except pa.ArrowException as error:  # Arrow's OSErrors are not among these.
+        problem = f"a column changes its rank or dtype, which Parquet cannot hold ({error})."
+        raise SchemaError(problem) from error
 
 
 def _to_table(batch: ColumnBatch) -> Any:
     if len(batch) and not batch.columns:
-        problem = "the records have no features, and Parquet cannot hold rows without columns."
-        raise SchemaError(problem)
+        raise SchemaError("the records have no features, and a row of Parquet needs a column.")
     return pa.Table.from_batches([to_record_batch(batch)])
 
 
-def read(sources: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
-    return (_read_file(source.path, selection) for source in sources)
+def read(files: Sequence[LocalFile], selection: ColumnSelection) -> Iterator[Batches]:
+    return (_read_file(file.path, selection) for file in files)
 
 
 def _read_file(path: str, selection: ColumnSelection) -> Batches:
@@ -75,10 +70,11 @@ def _read_file(path: str, selection: ColumnSelection) -> Batches:
             stored_json = (file.schema_arrow.metadata or {}).get(METADATA_NAME.encode())
             metadata = Metadata.from_json(stored_json, path)[0]
             names, wanted = _wanted(file.schema_arrow, selection)
-            tables = _read_tables(path, file, names)
+            groups = in_groups(_read_batches(path, file, names), _decoded_bytes, _USUAL_BYTES // 2)
+            tables = map(pa.Table.from_batches, groups)
             # A file without rows still gives its columns and their types.
             for table in tables if file.metadata.num_rows else [file.read(names)]:
-                yield ColumnBatch(len(table), to_columns(_with_keys(table, wanted)), metadata)
+                yield ColumnBatch(len(table), _to_columns(table, wanted), metadata)
     except pa.ArrowException as error:
         raise TFRecordError(f"this is not a valid Parquet file ({error}).") from error
 
@@ -96,37 +92,31 @@ def _wanted(schema: Any, selection: ColumnSelection) -> tuple[list[str], set[str
     return list(dict(pairs)), {key for _, key in pairs}
 
 
-def _with_keys(table: Any, wanted: set[str]) -> Any:
+def _to_columns(table: Any, wanted: set[str]) -> dict[str, Any]:
     members = [
         (key, member)
         for name, column in zip(table.column_names, table.columns, strict=True)
         for key, member in struct_members(name, column.combine_chunks())
         if key in wanted
     ]
-    return pa.table([member for _, member in members], [key for key, _ in members])
+    return to_columns(pa.table([member for _, member in members], [key for key, _ in members]))
 
 
-def _read_tables(path: str, file: Any, names: list[str]) -> Iterator[Any]:
+def _read_batches(path: str, file: Any, names: list[str]) -> Iterator[Any]:
     """The named columns of `file`, which is the open `ParquetFile` at `path`."""
-    with_dictionaries = {
-        field.name for field in file.schema_arrow if list(_dictionaries(pa.nulls(0, field.type)))
-    }.intersection(names)
+    paths = [column.path for column in file.schema]
+    with _open(path, metadata=file.metadata, read_dictionary=paths) as coded:
+        for group in range(file.num_row_groups):
+            count = _rows_per_read(coded, group, names)
+            yield from file.iter_batches(count, [group], names, use_threads=False)
 
-    def batches() -> Iterator[Any]:
-        paths = [column.path for column in file.schema]
-        with _open(path, metadata=file.metadata, read_dictionary=paths) as coded:
-            for group in range(file.num_row_groups):
-                count = _rows_per_read(coded, group, names)
-                for batch in file.iter_batches(count, [group], names, use_threads=False):
-                    # A name with a dot in it may have brought other columns along.
-                    yield batch if batch.num_columns == len(names) else batch.select(names)
 
-    def size(batch: Any) -> int:
-        expanded = sum(_expanded_bytes(batch[name]) for name in with_dictionaries)
-        least = len(batch) * _USUAL_BYTES // _MOST_ROWS
-        return max(least, batch.get_total_buffer_size() + expanded)
-
-    return map(pa.Table.from_batches, in_groups(batches(), size, _USUAL_BYTES // 2))
+def _decoded_bytes(batch: Any) -> int:
+    """Arrow keeps some columns encoded, such as a pandas categorical. No row counts as tiny."""
+    size = batch.get_total_buffer_size()
+    for array in _dictionaries(batch.columns):
+        size += int(_lengths(array)[array.indices.drop_null().to_numpy()].sum())
+    return max(size, len(batch) * _USUAL_BYTES // _MOST_ROWS)
 
 
 def _rows_per_read(file: Any, group: int, names: list[str]) -> int:
@@ -158,7 +148,7 @@ def _longest(file: Any, group: int, chunk: Any, rows: int) -> int:
     if "DELTA_BYTE_ARRAY" not in chunk.encodings:
         # The first value that is read brings the chunk's whole dictionary with it.
         for batch in file.iter_batches(rows, [group], [chunk.path_in_schema], use_threads=False):
-            arrays = [each for column in batch.columns for each in _dictionaries(column)]
+            arrays = list(_dictionaries(batch.columns))
             if not arrays:  # Extension types, such as JSON, are always decoded.
                 break
             if lengths := [_lengths(each).max() for each in arrays if len(each.dictionary)]:
@@ -173,25 +163,17 @@ def _may_repeat_values(chunk: Any) -> bool:
     )
 
 
-def _dictionaries(array: Any) -> Iterator[Any]:
-    """The dictionary-encoded arrays in `array`, at any depth."""
-    if pa.types.is_dictionary(array.type):
-        yield array
-    elif pa.types.is_struct(array.type):
-        for child in array.flatten():
-            yield from _dictionaries(child)
-    elif is_arrow_list(array.type):
-        yield from _dictionaries(array.flatten())
+def _dictionaries(arrays: list[Any]) -> Iterator[Any]:
+    """The dictionary-encoded arrays in these, at any depth."""
+    for array in arrays:
+        if pa.types.is_dictionary(array.type):
+            yield array
+        elif pa.types.is_struct(array.type):
+            yield from _dictionaries(array.flatten())
+        elif is_arrow_list(array.type):
+            yield from _dictionaries([array.flatten()])
 
 
 def _lengths(array: Any) -> Any:
     """The bytes in each entry of a dictionary-encoded array's dictionary."""
     return pc.binary_length(array.dictionary).to_numpy()
-
-
-def _expanded_bytes(array: Any) -> int:
-    """What decoding will add to a column that Arrow keeps encoded, such as a pandas categorical."""
-    return sum(
-        int(_lengths(each)[each.indices.drop_null().to_numpy()].sum())
-        for each in _dictionaries(array)
-    )
