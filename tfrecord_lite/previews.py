@@ -8,9 +8,9 @@ from __future__ import annotations
 import colorsys
 import math
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import chain, filterfalse, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,17 +24,14 @@ from .codec.decode.schemaless import SchemalessDecoder
 from .codec.encode.values import leaves
 from .codec.wire.spans import pack
 from .conversion.formats.images import LABEL_KEYS
-from .errors import Hint, Message, SchemaError, did_you_mean, listing, printable, quoted
+from .errors import Hint, Message, SchemaError, no_such_key, placed, printable
 from .inference.values import content_of
-from .reading.options import CheckOptions, ErrorHandler, Settings, to_settings
+from .reading.options import CheckOptions, to_settings
 from .reading.reader import Reader
 from .reading.sources import AnySource, open_source
-from .records.blocks import BlockCursor
-from .records.decoding import decode_events, sizer_for
-from .records.numbered import Records
+from .records.decoding import ORIGIN_RECORD, ORIGIN_STEP
 from .schema.dtypes import Array
 from .schema.features import ImageFeature, Shape
-from .storage.files import File
 from .tfds.description import find_tfds_folder
 
 if TYPE_CHECKING:
@@ -71,10 +68,9 @@ _MAX_LEGEND_ENTRIES = 60
 
 class Tile(NamedTuple):
     image: Image
+    place: str  # "#7", or "#7 step 2"
     label: str
     boxes: list[Box]
-    step: int | None
-    record: int = 0
 
 
 class PreviewOptions(CheckOptions, total=False):
@@ -109,7 +105,8 @@ def preview(
         **options: As for `read`: `split`, `shuffle`, `seed`, and how to open and check the files.
 
     Returns:
-        A Pillow image, which a notebook shows and whose `save` writes a file.
+        A Pillow image, which a notebook shows and whose `save` writes a file. Its `info` has the
+        "key" that was drawn, and the number of "images".
 
     Raises:
         SchemaError: If the first records have no images, or lack `key` or `label`.
@@ -120,92 +117,78 @@ def preview(
         >>> tfr.preview("pets.tfrecord").save("sheet.png")
     """
     settings = to_settings(options, PreviewOptions)
-    return draw(find_tiles(open_source(source, settings).data, settings, limit, key, label, raw)[1])
-
-
-def find_tiles(
-    source: Records | Sequence[File],
-    settings: Settings,
-    limit: int,
-    key: str | None,
-    label: str | None,
-    raw: Sequence[int] | None,
-) -> tuple[str, list[Tile]]:
-    """The key of the images, and a tile for each of the first `limit`."""
     limit = whole_number("limit", limit, least=1)
     shape = None if raw is None else tuple(whole_number("raw", size) for size in raw)
     if shape is not None and not is_image_shape(shape):
         raise ValueError(f"raw is a height and a width, or also 1, 3 or 4 channels, not {shape}")
-    reader, decoder = Reader(source, settings), SchemalessDecoder()
+    data = open_source(source, settings).data
+    reader = Reader(data, replace(settings, limit=limit + _EXTRA_RECORDS, origin=True))
     class_names = find_tfds_folder(reader.files, settings.storage_options).class_names
-    finder = _Finder(key, label, shape, class_names)
-    # One record at a time, so that no more images are decoded than are drawn.
-    sizer = sizer_for(decoder, max_records=1)
-    with closing(reader.blocks(sizer)) as events, ErrorHandler(settings.on_error) as report:
-        results = decode_events(
-            BlockCursor(events).take(limit + _EXTRA_RECORDS),
-            decoder,
-            settings.framing,
-            sizer,
-            finish=lambda decoded: finder.tiles(*decoder.to_records(decoded)),
-        )
-        found = (
-            tile._replace(record=block.numbers[0], step=block.steps[0])
-            if block.steps is not None
-            else tile._replace(record=block.numbers[0])
-            for block, tiles in report.without_errors(results)
-            for tile in tiles
-        )
-        if not (tiles := list(islice(found, limit))):
-            raise SchemaError(finder.no_images_message(), path=reader.files[0].name)
-    return str(finder.key), tiles
+    decoder = _TileDecoder(key, label, shape, class_names)
+    with closing(reader.decoded(decoder, finish=decoder.tiles)) as found:
+        tiles = list(islice(chain.from_iterable(found), limit))
+    if not tiles:
+        raise placed(decoder.no_images_error(), path=reader.files[0].name)
+    sheet = draw(tiles)
+    sheet.info.update(key=decoder.key, images=len(tiles))
+    return sheet
 
 
-@dataclass
-class _Finder:
+class _TileDecoder(SchemalessDecoder):
     """Makes the tiles of each record. With no `key`, the first record with images settles it."""
 
-    key: str | None
-    _label: str | None
-    _raw_shape: Shape | None
-    _class_names: Mapping[str, list[str]]
-    _keys_seen: set[str] = field(default_factory=set)
+    block_records = 1  # So that no more images are decoded than are drawn.
 
-    def tiles(self, stored: dict[str, Any]) -> list[Tile]:
+    def __init__(
+        self, key: str | None, label: str | None, raw: Shape | None, names: Mapping[str, list[str]]
+    ) -> None:
+        super().__init__()
+        self.key, self._label, self._raw, self._class_names = key, label, raw, names
+        self._keys_seen: set[str] = set()
+
+    def tiles(self, decoded: Any) -> list[Tile]:
+        (stored,) = self.to_records(decoded)
         record = {
-            key: leaves(values) if isinstance(values, list) else values
-            for key, values in stored.items()
+            key: leaves(each) if isinstance(each, list) else each for key, each in stored.items()
         }
         if self._label is not None and self._label not in record and not self._keys_seen:
-            raise SchemaError(_no_feature(self._label, record), record=0, key=self._label)
+            raise placed(no_such_key("there is no feature", self._label, sorted(record)), record=0)
         self._keys_seen.update(record)
-        self.key = self.key or self._find_key(record)
-        images = record.get(self.key or "", [])
-        if not (self._holds_encoded(images) or self._holds_raw(images, record)):
-            return []
-        record |= {
-            key: _with_names(record[key], names)
-            for key, names in self._class_names.items()
-            if isinstance(record.get(key), np.ndarray)
-        }
-        steps = np.unique(np.linspace(0, len(images) - 1, _STEPS_SHOWN).round().astype(int))
-        return [self._tile(record, images, step) for step in steps.tolist()]
-
-    def no_images_message(self) -> str:
-        if self.key is not None and self.key not in self._keys_seen:
-            return _no_feature(self.key, self._keys_seen)
-        if self._raw_shape:
-            return "found no bytes of that size with 1, 3 or 4 channels. `inspect` shows sizes."
-        return Message(
-            "found no encoded images. If they are raw pixels, give their size with ",
-            Hint("raw=(height, width).", "--raw."),
-        )
-
-    def _find_key(self, record: dict[str, Any]) -> str | None:
-        keys = sorted(record)
-        encoded = (key for key in keys if self._holds_encoded(record[key]))
+        keys = [self.key] if self.key else sorted(record)
+        keys = [key for key in keys if isinstance(next(iter(record.get(key, ())), None), bytes)]
+        encoded = [key for key in keys if not self._raw and image_format(record[key][0])]
         raw = (key for key in keys if self._holds_raw(record[key], record))
-        return next(chain(encoded, raw), None)
+        if (key := next(chain(encoded, raw), None)) is None:
+            return []
+        self.key, images = key, record[key]
+        for name, names in self._class_names.items():
+            if isinstance(record.get(name), np.ndarray):
+                record[name] = _with_names(record[name], names)
+        labels, tiles = record.get(self._label or self._find_caption_key(record), []), []
+        for step in np.unique(np.linspace(0, len(images) - 1, _STEPS_SHOWN).round().astype(int)):
+            pixels: Any
+            if encoded:
+                (pixels,) = codec_for(key, ImageFeature("RGB")).decode(*pack([images[step]]), None)
+            else:
+                pixels = _raw_pixels(images[step], record, self._raw)
+            place = f"#{decoded.origin[ORIGIN_RECORD][0]}"
+            if ORIGIN_STEP in decoded.origin:
+                place += f" step {decoded.origin[ORIGIN_STEP][0]}"
+            elif len(images) > 1:
+                place += f" step {step}"
+            own = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
+            boxes = list(_boxes(record, *pixels.shape[:2])) if len(images) == 1 else []
+            tiles.append(Tile(_thumbnail(pixels), place, ", ".join(map(_as_text, own)), boxes))
+        return tiles
+
+    def no_images_error(self) -> SchemaError:
+        if self.key is not None and self.key not in self._keys_seen:
+            return no_such_key("there is no feature", self.key, sorted(self._keys_seen))
+        if self._raw:
+            problem = "found no bytes of that size with 1, 3 or 4 channels. `inspect` shows sizes."
+            return SchemaError(problem)
+        problem = "found no encoded images. If they are raw pixels, give their size with "
+        return SchemaError(Message(problem, Hint("raw=(height, width).", "--raw.")))
 
     def _find_caption_key(self, record: dict[str, Any]) -> str:
         # Classes under a prefix, such as `objects/label`, belong to parts of the image.
@@ -217,35 +200,11 @@ class _Finder:
         keys = *_IMAGE_LABEL_KEYS, *classes, *_TEXT_KEYS
         return next((key for key in keys if len(record.get(key, ()))), "")
 
-    def _holds_encoded(self, values: Any) -> bool:
-        if self._raw_shape or not len(values):
-            return False
-        return isinstance(values[0], bytes) and image_format(values[0]) is not None
-
     def _holds_raw(self, values: Any, record: dict[str, Any]) -> bool:
-        return len(values) > 0 and all(
-            isinstance(value, bytes) and _raw_pixels(value, record, self._raw_shape) is not None
+        return all(
+            isinstance(value, bytes) and _raw_pixels(value, record, self._raw) is not None
             for value in values
         )
-
-    def _tile(self, record: dict[str, Any], images: list[bytes], step: int) -> Tile:
-        pixels: Any
-        if self._holds_encoded(images):
-            codec = codec_for(str(self.key), ImageFeature("RGB"))
-            (pixels,) = codec.decode(*pack([images[step]]), None)
-        else:
-            pixels = _raw_pixels(images[step], record, self._raw_shape)
-        labels = record.get(self._label or self._find_caption_key(record), [])
-        labels = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
-        caption = ", ".join(map(_as_text, labels))
-        if len(images) > 1:
-            return Tile(_thumbnail(pixels), caption, [], step)
-        return Tile(_thumbnail(pixels), caption, list(_boxes(record, *pixels.shape[:2])), None)
-
-
-def _no_feature(key: str, keys: Collection[str]) -> str:
-    found = listing(sorted(keys)) or "none"
-    return f"no feature {quoted(key)}. It has {found}.{did_you_mean(key, keys)}"
 
 
 def _as_text(value: Any) -> str:
@@ -334,13 +293,13 @@ def draw(tiles: list[Tile]) -> Image:
     legend_height = math.ceil(len(legend) / columns) * _CAPTION_HEIGHT + _GAP * bool(legend)
     size = _GAP + columns * cell_width, grid_height + legend_height
     canvas = ImageDraw.Draw(sheet := Image.new("RGB", size, _BACKGROUND))
-    for number, (image, label, boxes, step, record) in enumerate(tiles):
+    for number, (image, place, label, boxes) in enumerate(tiles):
         left, top = _GAP + number % columns * cell_width, _GAP + number // columns * cell_height
         _draw_boxes(ImageDraw.Draw(image), image.size, boxes, colours, font)
         margins = (_TILE_PIXELS - image.width) // 2, (height - image.height) // 2
         sheet.paste(image, (left + margins[0], top + margins[1]))
-        caption = f"#{record}  {label}" if step is None else f"#{record} step {step}  {label}"
-        canvas.text((left, top + height + 4), _fit_text(caption, font), _FOREGROUND, font)
+        caption = _fit_text(f"{place}  {label}", font)
+        canvas.text((left, top + height + 4), caption, _FOREGROUND, font)
     for number, label in enumerate(legend):
         row, column = divmod(number, columns)
         left, top = _GAP + column * cell_width, grid_height + row * _CAPTION_HEIGHT

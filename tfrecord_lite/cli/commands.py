@@ -26,7 +26,7 @@ from ..errors import (
     printable,
 )
 from ..integrity import Report, build_index, repair, verify
-from ..previews import draw, find_tiles
+from ..previews import preview
 from ..reading.api import count_records
 from ..reading.options import CheckOptions, to_settings
 from ..records.compression import compression_names
@@ -375,16 +375,17 @@ def _preview(options: Namespace) -> None:
     """
     if not options.target.lower().endswith(".png"):
         raise ValueError(f"the last argument is the PNG to write, not {options.target!r}")
-    order = {name: getattr(options, name) for name in ("shuffle", "shuffle_buffer", "seed")}
-    settings = to_settings(_read_options(options, shows_progress=options.shuffle) | order)
-    files = settings.files(options.sources)
-    sheet = Target(options.target, settings.storage_options)
-    sheet.require_no_folder()
-    sheet.require_free([file.name for file in files], options.overwrite)
-    key, tiles = find_tiles(files, settings, options.limit, options.key, options.label, options.raw)
-    with sheet.replacing() as path:
-        draw(tiles).save(path, "PNG")
-    print(f"drew {plural(len(tiles), 'image')} of {printable(f'{key!r} in {options.target}')}")
+    reading = _read_options(options)
+    files: Any = to_settings(reading).files(options.sources)
+    output = Target(options.target, options.storage_options)
+    output.require_no_folder()
+    output.require_free([file.name for file in files], options.overwrite)
+    names = "limit", "key", "label", "raw", "shuffle", "shuffle_buffer", "seed"
+    sheet = preview(files, **{name: getattr(options, name) for name in names}, **reading)
+    with output.replacing() as path:
+        sheet.save(path, "PNG")
+    where = printable(f"{sheet.info['key']!r} in {options.target}")
+    print(f"drew {plural(sheet.info['images'], 'image')} of {where}")
 
 
 @command(["index data/train"], SOURCES)

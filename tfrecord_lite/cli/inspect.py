@@ -102,7 +102,7 @@ def _sample(
             count = (records - seen) // shares if records else ALL_RECORDS
             compressions.append(compression_of(file, settings.compression))
             ratio = compression_ratio(file, compressions[-1])
-            with open_cursor([file], settings.framing, consumes=True) as cursor:
+            with open_cursor([file], settings.framing, count, consumes=True) as cursor:
                 for event in cursor.take(count, bytes_left // shares):
                     if isinstance(event, Block):
                         seen += len(event)

@@ -27,7 +27,7 @@ from ..codec.decode.decoder import (
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.encode.values import leaves
 from ..codec.wire.spans import Bytes, Spans
-from ..errors import CorruptRecordError, SchemaError, TFRecordError, plural, quoted, warn
+from ..errors import CorruptRecordError, SchemaError, plural, quoted, renumbering, warn
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.decoding import decode_events, decode_valid
 from ..records.frame_reader import Framing
@@ -52,13 +52,17 @@ ALL_RECORDS = 1 << 62
 
 @contextmanager
 def open_cursor(
-    source: FilesOrRecords, framing: Framing, consumes: bool = False
+    source: FilesOrRecords,
+    framing: Framing,
+    likely_count: int = ALL_RECORDS,
+    consumes: bool = False,
 ) -> Iterator[BlockCursor]:
     """A cursor, whose `take` gives the next records up to a number of them and of bytes.
 
-    Unless it `consumes` them, even a pipe can be read again afterwards.
+    It reads ahead by about `likely_count` at most. Unless it `consumes` the records, even a pipe
+    can be read again afterwards.
     """
-    sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
+    sizer = BlockSizer(max_records=min(likely_count, SchemalessDecoder.block_records))
     if isinstance(source, Records):
         with closing(_in_growing_reads(source, sizer)) as events:
             yield BlockCursor(events)
@@ -80,7 +84,7 @@ def first_decoded(
     Damage is passed over, since the read that follows reports it.
     """
     framing = replace(framing, recovers=True)
-    with open_cursor(source, framing) as cursor:
+    with open_cursor(source, framing, count) as cursor:
         results = decode_events(cursor.take(count, max_bytes), decoder, framing, **options)
         yield from (result[1] for result in results if isinstance(result, tuple))
 
@@ -179,11 +183,8 @@ class InferredDecoder(Decoder):
             row, key = error.record, error.key
             if row is None or key is None:
                 raise
-            try:
+            with renumbering(lambda _: row):
                 stored = SchemalessDecoder(self.names).decode(buffer, payloads[row : row + 1])
-            except TFRecordError as damage:
-                damage.record = row
-                raise
             record = statistics_of(stored)
             explained = self.statistics.mixed_kinds_error(record) or self._mismatch(key, record)
             explained.record = row

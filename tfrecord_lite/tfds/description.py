@@ -58,7 +58,7 @@ class Leaf:
         lengths: The lengths of the sequences around it, outermost first.
         encoding: How a tensor is stored: "none" for a plain list, "bytes" or "zlib".
         has_classes: Whether its values are class numbers, as in a label or a segmentation mask.
-        classes: How many classes there are. Only set for writing, as is `image_format`.
+        classes: Their names. Only set for writing, as is `image_format`.
         problem: Why its kind is "unknown", as the rest of a sentence that starts with its key.
     """
 
@@ -70,7 +70,7 @@ class Leaf:
     encoding: str = "none"
     is_optional: bool = False
     has_classes: bool = False
-    classes: int = 0
+    classes: tuple[str, ...] = ()
     image_format: str = "png"
     problem: str = ""
 

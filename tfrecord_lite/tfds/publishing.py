@@ -128,7 +128,7 @@ def write_tfds_metadata(
     folder = os.fsdecode(folder).rstrip("/")
     if not isinstance(class_names, Mapping | None):
         raise TypeError('class_names is a dict of lists, such as {"label": ["cat", "dog"]}')
-    leaves, names = _labelled_leaves(to_schema(schema), class_names or {})
+    leaves = _labelled_leaves(to_schema(schema), class_names or {})
     Target(f"{folder}/{INFO_NAME}", storage_options)  # Refuses HTTP before anything is read.
     files = resolve(f"{glob.escape(folder)}/*", storage_options=storage_options)
     splits = _splits_of(files)
@@ -140,16 +140,14 @@ def write_tfds_metadata(
         raise
 
     texts, info = {}, _earlier_info(files[0])
-    if not _is_described(files[0], leaves, names):
+    if not _is_described(files[0], leaves):
         earlier = files[0].beside(FEATURES_NAME) or files[0].beside(INFO_NAME)
         if earlier and not overwrite:
             hint = option_hint("overwrite", True, "; to replace it, use {}")
             problem = Message("This describes other features or class names", hint)
             raise FileExistsError(errno.EEXIST, problem, earlier.name)
         info = {key: info[key] for key in _CREDITS if key in info}
-        texts = {
-            names_file(leaf): "\n".join(names[leaf.key]) for leaf in leaves if leaf.has_classes
-        }
+        texts = {names_file(leaf): "\n".join(leaf.classes) for leaf in leaves if leaf.has_classes}
         tree = nest({leaf.key: leaf for leaf in leaves})
         texts[FEATURES_NAME] = json.dumps(_describe(tree, is_top=True), indent=2)
     info = _identity(folder, files) | info | {"fileFormat": "tfrecord"}
@@ -161,10 +159,8 @@ def write_tfds_metadata(
     return [f"{os.path.dirname(files[0].name)}/{name}" for name in texts]
 
 
-def _labelled_leaves(
-    schema: Schema, class_names: Mapping[str, Sequence[str]]
-) -> tuple[list[Leaf], dict[str, list[str]]]:
-    """The leaves of the schema, and the class names as TFDS will read them back."""
+def _labelled_leaves(schema: Schema, class_names: Mapping[str, Sequence[str]]) -> list[Leaf]:
+    """The leaves of the schema, with the class names as TFDS will read them back."""
     if not len(schema):
         raise SchemaError("the schema has no features.")
     leaves = {name: _leaf(name, schema) for name in schema}
@@ -172,30 +168,17 @@ def _labelled_leaves(
         if leaf.stores_shape:
             del leaves[leaf.child("shape").key]
     nest({leaf.key: leaf for leaf in leaves.values()})  # Refuses "a" beside "a/b".
-    names, keys_by_file = {}, dict[str, str]()
+    keys_by_file: dict[str, str] = {}
     for key, given in class_names.items():
         if key not in leaves:
             raise no_such_key("there are class names, but the schema has no key", key, leaves)
-        names[key] = _checked_names(key, given)
-        leaves[key] = _with_classes(leaves[key], len(given))
+        leaves[key] = _with_classes(leaves[key], given)
         file = names_file(leaves[key])
         is_taken = keys_by_file.setdefault(file.lower(), key) != key
         if is_taken or not file.isprintable() or re.search(r'[\\:*?"<>|]', file):
             problem = f"cannot have class names, which TFDS would look for in {quoted(file)}."
             raise error_about(key, f"{problem} Rename the key.")
-    return list(leaves.values()), names
-
-
-def _checked_names(key: str, given: Sequence[str]) -> list[str]:
-    if isinstance(given, str | Mapping | Set) or not all(isinstance(name, str) for name in given):
-        raise error_about(key, "needs a list of class names. Give one str for each class number.")
-    # TFDS strips each line and skips the empty ones, which would shift the later numbers.
-    names = [str(name or number) for number, name in enumerate(given)]
-    for name, count in Counter(names).items():
-        if count > 1 or name.splitlines() != [name.strip()]:
-            remedy = "TFDS needs distinct names of one line each, with no space at either end."
-            raise error_about(key, f"has the class name {quoted(name)}. {remedy}")
-    return names
+    return list(leaves.values())
 
 
 def _leaf(name: str, schema: Schema) -> Leaf:
@@ -209,9 +192,7 @@ def _leaf(name: str, schema: Schema) -> Leaf:
         leaf = replace(leaf, lengths=(-1,) * (1 + len(feature.partitions) - len(shape)))
         partitions = (*map(RowLengths, leaf.row_lengths_keys), *map(UniformRowLength, shape))
         if (feature.value_key or name, feature.partitions) != (leaf.values_key, partitions):
-            theirs = RaggedFeature(
-                feature.dtype, leaf.values_key, partitions, element=feature.element
-            )
+            theirs = feature._replace(value_key=leaf.values_key, partitions=partitions)
             raise error_about(name, f"is not stored as TFDS stores lists. Write it as {theirs}.")
         feature = feature.element or feature
     elif not isinstance(feature, FixedLenFeature):
@@ -220,15 +201,12 @@ def _leaf(name: str, schema: Schema) -> Leaf:
         leaf, shape = leaf.in_sequence(shape[0]), shape[1:]
     elif feature.default_value is not None:
         # TFDS fills in one default only. Under any other, every record must have the key.
-        leaf = replace(
-            leaf, is_optional=bool(np.all(feature.default_value == lowest(feature.dtype)))
-        )
+        is_lowest = np.all(feature.default_value == lowest(feature.dtype))
+        leaf = replace(leaf, is_optional=bool(is_lowest))
 
     if isinstance(feature, SparseFeature | TensorFeature):
         remedy = "Use a RawFeature for an array, or a RaggedFeature for each list."
-        raise error_about(
-            name, f"is a {type(feature).__name__}, which TFDS does not have. {remedy}"
-        )
+        raise error_about(name, f"is a {type(feature).__name__}, which TFDS lacks. {remedy}")
     if leaf.is_step and not leaf.lengths:
         remedy = f"Use a RaggedFeature or sequence=True, or a name outside '{STEPS}/'."
         raise error_about(name, f"must have a value for each step of the episode. {remedy}")
@@ -279,17 +257,26 @@ def _raw_leaf(leaf: Leaf, feature: RawFeature, schema: Schema) -> Leaf:
     return replace(outer, shape=(-1,) * rank[0])
 
 
-def _with_classes(leaf: Leaf, count: int) -> Leaf:
+def _with_classes(leaf: Leaf, given: Sequence[str]) -> Leaf:
     """The leaf as class numbers: labels, or the pixels of a mask."""
+    key = leaf.key
+    if isinstance(given, str | Mapping | Set) or not all(isinstance(name, str) for name in given):
+        raise error_about(key, "needs a list of class names. Give one str for each class number.")
+    # TFDS strips each line and skips the empty ones, which would shift the later numbers.
+    names = tuple(str(name or number) for number, name in enumerate(given))
+    for name, count in Counter(names).items():
+        if count > 1 or name.splitlines() != [name.strip()]:
+            remedy = "TFDS needs distinct names of one line each, with no space at either end."
+            raise error_about(key, f"has the class name {quoted(name)}. {remedy}")
     is_mask = leaf.kind == "image" and leaf.shape[-1] in (1, -1) and leaf.dtype != "float32"
     is_list = leaf.kind == "tensor" and leaf.encoding == "none" and "int" in leaf.dtype
     if is_list and len(leaf.shape) == 1 and not leaf.lengths:
         leaf = replace(leaf.in_sequence(leaf.shape[0]), shape=())
     if not (is_mask or (is_list and not leaf.shape)):
         problem = "is not an integer, a list of them or a one-channel image."
-        raise error_about(leaf.key, f"{problem} Leave it out of class_names.")
+        raise error_about(key, f"{problem} Leave it out of class_names.")
     dtype = leaf.dtype if is_mask else "int64"
-    return replace(leaf, dtype=dtype, has_classes=True, classes=count, is_optional=False)
+    return replace(leaf, dtype=dtype, has_classes=True, classes=names, is_optional=False)
 
 
 def _check_records(files: list[File], leaves: list[Leaf]) -> list[Leaf]:
@@ -322,7 +309,7 @@ def _check_records(files: list[File], leaves: list[Leaf]) -> list[Leaf]:
 
 def _check_column(leaf: Leaf, values: Any, images: set[tuple[str, int]]) -> None:
     """Check what decoding does not. The decode loop turns an error's row into a record."""
-    rows = np.arange(len(values))
+    rows, count = np.arange(len(values)), len(leaf.classes)
     while isinstance(values, Ragged):
         rows, values = np.repeat(rows, values.lengths), values.values
     if leaf.kind == "image":
@@ -331,18 +318,16 @@ def _check_column(leaf: Leaf, values: Any, images: set[tuple[str, int]]) -> None
     elif leaf.encoding != "none" and values.dtype == object:
         sizes = np.fromiter(map(np.size, values), np.int64, len(values))[:, None]
     # TFDS uses -1 for a label that is withheld, as in a test split.
-    elif leaf.has_classes and len(odd := np.argwhere((values < -1) | (values >= leaf.classes))):
-        problem = f"is {values[tuple(odd[0])]}, and class_names has {leaf.classes} names for it."
+    elif leaf.has_classes and len(odd := np.argwhere((values < -1) | (values >= count))):
+        problem = f"is {values[tuple(odd[0])]}, and class_names has {count} names for it."
         raise error_about(leaf.key, problem, rows[odd[0, 0]])
     else:
         return
     # TFDS stacks the arrays of a list, unless the list is the steps of an episode.
     differs = (sizes[1:] != sizes[:-1]).any(axis=1) & (rows[1:] == rows[:-1])
     if len(leaf.lengths) > leaf.is_step and differs.any():
-        problem = "holds arrays of different sizes, which TFDS allows only in an episode."
-        raise error_about(
-            leaf.key, f"{problem} Write them under '{STEPS}/'.", rows[differs.argmax()]
-        )
+        problem = f"holds arrays of different sizes, which TFDS allows only under '{STEPS}/'."
+        raise error_about(leaf.key, f"{problem} Write them there.", rows[differs.argmax()])
 
 
 def _check_image(leaf: Leaf, data: bytes, row: int, seen: set[tuple[str, int]]) -> tuple[int, int]:
@@ -386,19 +371,15 @@ def _completed(leaf: Leaf, seen: set[tuple[str, int]]) -> Leaf:
 
 
 def _require_equal_steps(columns: dict[Leaf, Any]) -> None:
-    steps = {
-        leaf.key: column.lengths
-        if isinstance(column, Ragged)
-        else np.full(len(column), leaf.lengths[0])
-        for leaf, column in columns.items()
-    }
+    steps = {}
+    for leaf, column in columns.items():
+        is_fixed = not isinstance(column, Ragged)
+        steps[leaf.key] = np.full(len(column), leaf.lengths[0]) if is_fixed else column.lengths
     for (earlier, expected), (key, counts) in pairwise(steps.items()):
         if (differs := counts != expected).any():
             row = differs.argmax()
-            problem = (
-                f"has {counts[row]} steps, and {quoted(earlier)} has {expected[row]}. A step of"
-            )
-            remedy = "n values needs partitions=[RaggedFeature.UniformRowLength(n)]."
+            problem = f"has {counts[row]} steps, and {quoted(earlier)} has {expected[row]}."
+            remedy = "A step of n values needs partitions=[RaggedFeature.UniformRowLength(n)]."
             raise error_about(key, f"{problem} {remedy}", row)
 
 
@@ -421,22 +402,20 @@ def _describe(node: Leaf | Mapping[str, Any], is_top: bool = False) -> dict[str,
 
 def _describe_element(leaf: Leaf) -> dict[str, Any]:
     content: dict[str, Any] = {"shape": {"dimensions": leaf.shape}, "dtype": leaf.dtype}
-    classes = {"numClasses": leaf.classes}
+    classes = {"numClasses": len(leaf.classes)}
     if leaf.kind == "text":
         return _feature("text_feature.Text", text={})
     if leaf.kind == "image" and leaf.has_classes:
         return _feature("labeled_image.LabeledImage", image=content | {"label": classes})
     if leaf.kind == "image":
-        return _feature(
-            "image_feature.Image", image=content | {"encodingFormat": leaf.image_format}
-        )
+        content["encodingFormat"] = leaf.image_format
+        return _feature("image_feature.Image", image=content)
     if leaf.has_classes:
         return _feature("class_label_feature.ClassLabel", classLabel=classes)
-    # Older releases of TFDS refuse a field that they do not know, even if it is false.
-    optional = {"optional": True} if leaf.is_optional else {}
-    return _feature(
-        "tensor_feature.Tensor", tensor=content | {"encoding": leaf.encoding} | optional
-    )
+    content["encoding"] = leaf.encoding
+    if leaf.is_optional:  # Older releases of TFDS refuse the field, even if it is false.
+        content["optional"] = True
+    return _feature("tensor_feature.Tensor", tensor=content)
 
 
 def _feature(name: str, **content: Any) -> dict[str, Any]:
@@ -513,10 +492,11 @@ def _earlier_info(shard: File) -> dict[str, Any]:
     return {}
 
 
-def _is_described(shard: File, leaves: list[Leaf], names: dict[str, list[str]]) -> bool:
+def _is_described(shard: File, leaves: list[Leaf]) -> bool:
     """Whether the folder's own description reads the same values. It may say more, so it stays."""
     with suppress(TFRecordError):
         if file := shard.beside(FEATURES_NAME):
+            names = {leaf.key: list(leaf.classes) for leaf in leaves if leaf.has_classes}
             has_names = names.items() <= names_beside(file).items()
             return has_names and schema_of(read_leaves(file)) == schema_of(leaves)
     return False
