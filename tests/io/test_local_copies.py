@@ -21,7 +21,7 @@ from support.http_server import serving, wait_for_downloads
 from support.record_files import SCHEMA, ids, write_numbered
 
 import tfrecord_lite as tfr
-from tfrecord_lite.storage import work_folder
+from tfrecord_lite.records.cache import WorkFolder
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 # Prints the number of records, waits for a line, and then prints the sum of their ids.
@@ -121,7 +121,7 @@ def test_remote_files_above_the_cap_are_streamed_and_downloaded_once(server, tmp
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_short_epochs_above_the_cap_go_on_near_where_they_stopped(server, monkeypatch, shuffle):
-    monkeypatch.setattr("tfrecord_lite.order.division._BUNDLE_BYTES", 1)
+    monkeypatch.setattr("tfrecord_lite.order.epochs._BUNDLE_BYTES", 1)
     urls, options = serve(server, files=48, records=10), {"max_cache_bytes": 0, "shuffle": shuffle}
     loader = tfr.Loader(urls, SCHEMA, batch_size=10, steps_per_epoch=24, **options)
     first = [number for batch in loader for number in batch["id"]]
@@ -314,8 +314,7 @@ def test_a_work_folder_has_one_turn_at_a_time_while_others_come_and_go(temporary
 
     def visit():
         for _ in range(20):
-            folder = work_folder.WorkFolder(str(temporary), "0" * 32)
-            folder.hold()
+            folder = WorkFolder(str(temporary), "0" * 32)
             with folder.turn():
                 inside.append(path := Path(folder.path, "file"))
                 path.write_bytes(b"x")
@@ -345,7 +344,7 @@ def test_a_file_system_without_locks_will_do(tmp_path, temporary, monkeypatch):
     def unsupported(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(work_folder, "_try_lock", unsupported)
+    monkeypatch.setattr("tfrecord_lite.records.cache._try_lock", unsupported)
     paths = write_numbered(tmp_path / "data", [5], "gzip")
     datasets = [tfr.Dataset(paths, cache_dir=each) for each in (None, None, tmp_path / "cache")]
     while datasets:

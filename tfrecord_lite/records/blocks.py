@@ -8,7 +8,7 @@ how fast records come, never which.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -17,7 +17,7 @@ import numpy as np
 
 from ..codec.decode.decoder import Decoded
 from ..codec.decode.large import LargeRecordDecoder
-from ..codec.wire.frames import FRAMING_BYTES
+from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
 from ..errors import TFRecordError, placed
 from ..schema.ragged import splits_of
@@ -83,6 +83,11 @@ class Block:
     def records(self) -> list[bytes]:
         return to_bytes(self.buffer, self.payloads).tolist()
 
+    def frames(self) -> memoryview:
+        """The whole frames of a streamed block, which lie end to end."""
+        start, end = self.payloads.starts[0], self.payloads[-1:].ends[0]
+        return self.buffer.data[start - HEADER_BYTES : end + CHECKSUM_BYTES]
+
     def locate(self, error: _Error, row: int) -> _Error:
         path = self.sources[self.files[row]].name
         return placed(error, path=path, record=self.numbers[row], offset=self.offsets[row])
@@ -107,12 +112,11 @@ def keep_freed_memory() -> None:
 class BlockSizer:
     """Sizes the blocks of one pass. Readers ask it how much to fetch.
 
-    It knows where batches end by counting the records that the decode loop passes to `split`.
-
     Attributes:
         large_records: With this, a reader may decode large records as it reads them, and give
             blocks that cannot be joined. It is set to None once the records prove unsuitable.
         wants: Whether the decoder needs a partition key, which large records would not get.
+        position: The records that the decode loop has been given, which tells where batches end.
     """
 
     batch_size: int = 1
@@ -120,7 +124,7 @@ class BlockSizer:
     target_bytes: int = BLOCK_BYTES
     large_records: LargeRecordDecoder | None = None
     wants: Callable[[str], bool] = bool
-    _position: int = 0
+    position: int = 0
     # Of the sizes of recent frames.
     _mean: float = 0.0
     _deviation: float = 0.0
@@ -128,23 +132,19 @@ class BlockSizer:
     def __post_init__(self) -> None:
         keep_freed_memory()
 
-    def split(self, lengths: Offsets) -> Iterator[slice]:
-        """Cut fetched records, whose payloads have these lengths, into blocks to decode."""
-        start = 0
-        while start < len(lengths):
-            count = self.records_to_decode(lengths[start:])
-            self._position += count
-            yield slice(start, start + count)
-            start += count
-
-    def records_to_decode(self, lengths: Offsets) -> int:
-        """How many of the upcoming records may be decoded together."""
-        return self._first_block(lengths, self.max_records)
-
-    def records_to_read(self, lengths: Offsets) -> int:
-        """How many of the upcoming records an indexed reader should fetch now."""
-        # Not `max_records`: the more records a read takes, the fewer times each file is opened.
-        return self._first_block(lengths, BLOCK_RECORDS)
+    def first_block(self, lengths: Offsets, max_records: int) -> int:
+        """How many of the upcoming records, which have these lengths, belong in the next block."""
+        is_few = len(lengths) <= _TOLERANCE * max_records
+        if is_few and lengths.sum() <= _TOLERANCE * self.target_bytes:
+            return len(lengths)
+        ends = lengths[:max_records].cumsum()
+        fitting = max(1, int(ends.searchsorted(self.target_bytes, side="right")))
+        if count := self._whole_batches(fitting):
+            return count
+        rest = lengths[: self._rest_of_batch()]
+        if len(rest) <= _MAX_GROWTH * max_records and rest.sum() <= _MAX_GROWTH * self.target_bytes:
+            return len(rest)
+        return fitting
 
     def bytes_to_read(self) -> int:
         """How many bytes a sequential reader should have in its buffer."""
@@ -158,37 +158,21 @@ class BlockSizer:
 
     def records_to_take(self, lengths: Offsets, buffered_bytes: int) -> int:
         """How many of the records in a sequential reader's buffer to take; 0 to read more first."""
-        self._learn_sizes(lengths)
+        mean = float(lengths.sum()) / len(lengths) + FRAMING_BYTES
+        if len(lengths) > 16 or not self._mean:
+            self._mean, self._deviation = mean, float(lengths.max() - lengths.min()) / 3
+        else:  # So few records say little, so they only move the estimate half-way.
+            self._mean = (self._mean + mean) / 2
         count = self._whole_batches(len(lengths))
         can_read_more = self._batch_fits_a_read() and buffered_bytes < _MAX_READ_BYTES
         return count if count or can_read_more else len(lengths)
 
-    def _first_block(self, lengths: Offsets, max_records: int) -> int:
-        is_few = len(lengths) <= _TOLERANCE * max_records
-        if is_few and lengths.sum() <= _TOLERANCE * self.target_bytes:
-            return len(lengths)
-        ends = lengths[:max_records].cumsum()
-        fitting = max(1, int(ends.searchsorted(self.target_bytes, side="right")))
-        if count := self._whole_batches(fitting):
-            return count
-        rest = lengths[: self._rest_of_batch()]
-        if len(rest) <= _MAX_GROWTH * max_records and rest.sum() <= _MAX_GROWTH * self.target_bytes:
-            return len(rest)
-        return fitting
-
-    def _learn_sizes(self, lengths: Offsets) -> None:
-        if len(lengths) > 16 or not self._mean:
-            self._mean = float(lengths.sum()) / len(lengths) + FRAMING_BYTES
-            self._deviation = float(lengths.max() - lengths.min()) / 3
-        else:  # So few records say little, so they only move the estimate half-way.
-            self._mean = (self._mean + sum(lengths.tolist()) / len(lengths) + FRAMING_BYTES) / 2
-
     def _rest_of_batch(self) -> int:
-        return self.batch_size - self._position % self.batch_size
+        return self.batch_size - self.position % self.batch_size
 
     def _whole_batches(self, records: int) -> int:
         """The largest number, up to `records`, that reaches the end of a batch."""
-        return max(0, records - (self._position + records) % self.batch_size)
+        return max(0, records - (self.position + records) % self.batch_size)
 
     def _batch_fits_a_read(self) -> bool:
         return self.batch_size * self._mean <= _MAX_READ_BYTES
@@ -214,24 +198,21 @@ def merge(blocks: Sequence[Block]) -> Block:
     joiner = BlockJoiner(sum(size for _, size in extents))
     for block, extent in zip(blocks, extents, strict=True):
         joiner.add(block, extent)
-    return joiner.finish()
+    merged = joiner.finish(blocks[0].sources)
+    if any(block.steps is not None for block in blocks):  # A mixture may have whole records too.
+        merged.steps = np.concatenate([0 * b.files if b.steps is None else b.steps for b in blocks])
+    return merged
 
 
 class BlockJoiner:
     """Copies blocks end to end into one buffer, which starts at `capacity` bytes and grows."""
 
     def __init__(self, capacity: int) -> None:
-        self._buffer, self._size, self._records = new_buffer(capacity), 0, 0
-        self._sources: Sequence[File] = ()
-        self._steps: list[Offsets | int] = []  # For a block of whole records, its length
+        self._buffer, self._size = new_buffer(capacity), 0
         self._columns: list[tuple[Offsets, ...]] = []
-
-    def __len__(self) -> int:
-        return self._records
 
     def add(self, block: Block, extent: tuple[int | None, int] | None = None) -> None:
         """With no `extent`, the records must lie in their order, as streamed ones do."""
-        assert block.decoded is None
         starts, lengths = block.payloads.starts, block.payloads.lengths
         if extent is None:
             extent = starts.item(0), starts.item(-1) + lengths.item(-1) - starts.item(0)
@@ -247,17 +228,12 @@ class BlockJoiner:
         else:
             self._buffer[position : self._size] = block.buffer[first : first + size]
             starts = starts + (position - first)
-        self._sources, self._records = block.sources, self._records + len(block)
         self._columns.append((starts, lengths, block.files, block.numbers, block.offsets))
-        self._steps.append(len(block) if block.steps is None else block.steps)
 
-    def finish(self) -> Block:
-        columns = map(np.concatenate, zip(*self._columns, strict=True))
-        (starts, lengths, files, numbers, offsets), steps = columns, None
-        if not all(isinstance(each, int) for each in self._steps):  # A mixture may have both.
-            steps = np.concatenate([[0] * s if isinstance(s, int) else s for s in self._steps])
-        buffer, payloads = self._buffer[: self._size + PADDING], Spans(starts, lengths)
-        return Block(buffer, payloads, self._sources, files, numbers, offsets, steps)
+    def finish(self, sources: Sequence[File]) -> Block:
+        starts, lengths, *origins = map(np.concatenate, zip(*self._columns, strict=True))
+        buffer = self._buffer[: self._size + PADDING]
+        return Block(buffer, Spans(starts, lengths), sources, *origins)
 
 
 def _extent(block: Block) -> tuple[int | None, int]:
@@ -268,51 +244,6 @@ def _extent(block: Block) -> tuple[int | None, int]:
     first, needed = int(block.payloads.starts.min()), block.payload_bytes
     size = int(block.payloads.ends.max()) - first
     return (first, size) if size <= needed * 5 // 4 + 16 * len(block) else (None, needed)
-
-
-def join_small_blocks(
-    events: Iterable[Event], max_records: int, starts_small: bool = False
-) -> Iterator[Event]:
-    """Join neighbouring small blocks, since decoding has a fixed cost for each block.
-
-    With `starts_small`, the first block is passed on at once and the joined ones double in size
-    from there, so that what is read ahead stays in proportion to what has been used.
-    """
-    pending: list[Block] = []
-    records_given = records = payload_bytes = buffer_bytes = 0
-
-    def flush() -> Iterator[Block]:
-        nonlocal records_given, records, payload_bytes, buffer_bytes
-        if pending:
-            block = merge(pending)
-            pending.clear()
-            records_given, records, payload_bytes, buffer_bytes = records_given + records, 0, 0, 0
-            yield block
-
-    for event in events:
-        if not isinstance(event, Block) or event.decoded is not None:
-            yield from flush()
-            yield event
-        elif len(event):
-            size = event.payload_bytes
-            # Blocks of different reads number their files differently.
-            is_other_read = bool(pending) and event.sources is not pending[-1].sources
-            if (is_large := size >= BLOCK_BYTES // 8) or is_other_read:
-                yield from flush()
-            # A few records that were picked from a block still keep its whole buffer alive.
-            if not pending or event.buffer is not pending[-1].buffer:
-                buffer_bytes += len(event.buffer)
-            pending.append(event)
-            records, payload_bytes = records + len(event), payload_bytes + size
-            if (
-                is_large
-                or payload_bytes >= BLOCK_BYTES // 4
-                or records >= max_records // 2
-                or buffer_bytes >= 4 * BLOCK_BYTES
-                or (starts_small and records >= records_given)
-            ):
-                yield from flush()
-    yield from flush()
 
 
 class BlockCursor:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from ..errors import CorruptRecordError, SchemaError, TFRecordError
 from ..schema.dtypes import Array, object_array
 from ..schema.ragged import splits_of
 from ..storage.parallel import ordered_map
-from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, join_small_blocks
+from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, merge
 from .frame_reader import Framing
 
 ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP = "origin:path", "origin:record", "origin:step"
@@ -81,21 +82,29 @@ def decode_events(
             could take thousands of epochs.
     """
     sizer = sizer or BlockSizer(max_records=decoder.block_records)
-    max_records, step = sizer.max_records, _DecodeStep(decoder, framing, finish, origin)
-    blocks = _cut(join_small_blocks(events, max_records, starts_small), decoder, sizer)
-    with closing(ordered_map(step, blocks, threads)) as lists:
-        for results in lists:
-            for result in results:
-                if not isinstance(result, TFRecordError):
-                    block, decoded, finished = result
-                    if isinstance(decoded, Decoded):  # Small ints grow eightfold when decoded.
-                        fitting = decoded.records_per_block() * _block_scale(threads)
-                        sizer.max_records = min(max_records, fitting)
-                    yield block, finished
-                elif framing.recovers and isinstance(result, CorruptRecordError):
-                    yield result
-                else:
-                    raise result
+    max_records = sizer.max_records
+
+    def decode(block: Block) -> tuple[Block, Any, Any]:
+        if (decoded := block.decoded) is None:
+            whole = with_partitions(block, decoder.wants)
+            decoded = decoder.for_files(block.files).decode(whole.buffer, whole.payloads)
+        if origin:
+            decoded = replace(decoded, origin=origin_of(block))
+        return block, decoded, finish(decoded) if finish else decoded
+
+    blocks = _cut(_join_small(events, max_records, starts_small), decoder, sizer)
+    with closing(ordered_map(partial(_around_errors, decode, framing), blocks, threads)) as lists:
+        for result in chain.from_iterable(lists):
+            if _ends_reading(result, framing):
+                raise result
+            if isinstance(result, CorruptRecordError):
+                yield result
+                continue
+            block, decoded, finished = result
+            if isinstance(decoded, Decoded):  # Small ints grow eightfold when decoded.
+                fitting = decoded.records_per_block() * _block_scale(threads)
+                sizer.max_records = min(max_records, fitting)
+            yield block, finished
 
 
 def decode_valid(
@@ -106,80 +115,102 @@ def decode_valid(
     return (result for result in results if isinstance(result, tuple))
 
 
+def _join_small(events: Iterable[Event], max_records: int, starts_small: bool) -> Iterator[Event]:
+    """Join neighbouring small blocks, since decoding has a fixed cost for each block.
+
+    With `starts_small`, the first block is passed on at once and the joined ones double in size
+    from there, so that what is read ahead stays in proportion to what has been used.
+    """
+    pending: list[Block] = []
+    # How full the pending blocks make one that is worth decoding, from 0 to 1.
+    fullness, records_given = 0.0, 0 if starts_small else max_records
+
+    def flush() -> Iterator[Block]:
+        nonlocal pending, fullness, records_given
+        if pending:
+            block, pending, fullness = merge(pending), [], 0.0
+            records_given += len(block)
+            yield block
+
+    for event in events:
+        is_undecoded = isinstance(event, Block) and event.decoded is None
+        if not is_undecoded or (size := event.payload_bytes) >= BLOCK_BYTES // 8:
+            yield from flush()
+            yield event
+        elif len(event):
+            if pending and event.sources is not pending[-1].sources:  # Files are numbered anew.
+                yield from flush()
+            # A few records that were picked from a block still keep its whole buffer alive.
+            held = 0 if pending and event.buffer is pending[-1].buffer else len(event.buffer)
+            enough = max(1, min(records_given, max_records // 2))
+            fullness += max(len(event) / enough, 4 * size / BLOCK_BYTES, held / (4 * BLOCK_BYTES))
+            pending.append(event)
+            if fullness >= 1:
+                yield from flush()
+    yield from flush()
+
+
 def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer) -> Iterator[Event]:
     """The events in blocks whose size is bounded both before and after decoding."""
     for event in events:
         if not isinstance(event, Block):
             yield event
             continue
-        for rows in sizer.split(event.payloads.lengths):
-            block = event if rows == slice(0, len(event)) else event[rows]
-            if block.decoded is not None:
-                yield block
-                continue
-            start = 0
-            for count in decoder.for_files(block.files).block_sizes(block.buffer, block.payloads):
-                yield block if count == len(block) else block[start : start + count]
+        start = 0
+        while start < len(event):
+            rest = event.payloads[start:]
+            counts: Iterable[int] = [size := sizer.first_block(rest.lengths, sizer.max_records)]
+            sizer.position += size
+            if event.decoded is None:
+                own = decoder.for_files(event.files[start : start + size])
+                counts = own.block_sizes(event.buffer, rest[:size])
+            for count in counts:
+                yield event if count == len(event) else event[start : start + count]
                 start += count
 
 
-@dataclass
-class _DecodeStep:
-    """What a thread does with one event."""
+def _around_errors(decode: Callable[[Block], Any], framing: Framing, event: Event) -> list[Any]:
+    """The decoded parts of a block and the errors between them, up to one that ends reading."""
+    results: list[Any] = []
+    pending = [event]
+    while pending and not (results and _ends_reading(results[-1], framing)):
+        if not isinstance(item := pending.pop(), Block):
+            results.append(item)
+        elif len(item):
+            try:
+                results.append(decode(item))
+            except TFRecordError as error:
+                if error.record is None or error.path is not None:
+                    raise
+                # An earlier record may hold another error, so those before this one are decoded
+                # again. Halving the rest keeps many errors from costing their square.
+                row, middle = error.record, (error.record + 1 + len(item)) // 2
+                located = _locate(error, item, row, framing)
+                pending += [item[middle:], item[row + 1 : middle], located, item[:row]]
+    return results
 
-    decoder: BlockDecoder[Any]
-    framing: Framing
-    finish: Callable[[Any], Any] | None
-    origin: bool
 
-    def __call__(self, event: Event) -> list[tuple[Block, Any, Any] | TFRecordError]:
-        """The decoded parts of a block and the errors between them, up to one that ends reading."""
-        results: list[tuple[Block, Any, Any] | TFRecordError] = []
-        pending = [event]
-        while pending:
-            item = pending.pop()
-            if not isinstance(item, Block):
-                results.append(item)
-                if not (self.framing.recovers and isinstance(item, CorruptRecordError)):
-                    break
-            elif len(item):
-                try:
-                    decoded = self._decode(item)
-                    finished = self.finish(decoded) if self.finish else decoded
-                    results.append((item, decoded, finished))
-                except TFRecordError as error:
-                    if error.record is None or error.path is not None:
-                        raise
-                    # An earlier record may hold another error, so those before this one are decoded
-                    # again. Halving the rest keeps many errors from costing their square.
-                    row, middle = error.record, (error.record + 1 + len(item)) // 2
-                    located = self._locate(error, item, row)
-                    pending += [item[middle:], item[row + 1 : middle], located, item[:row]]
-        return results
+def _ends_reading(result: object, framing: Framing) -> bool:
+    is_skipped = framing.recovers and isinstance(result, CorruptRecordError)
+    return isinstance(result, TFRecordError) and not is_skipped
 
-    def _decode(self, block: Block) -> Any:
-        if (decoded := block.decoded) is None:
-            block = with_partitions(block, self.decoder.wants)
-            decoded = self.decoder.for_files(block.files).decode(block.buffer, block.payloads)
-        return replace(decoded, origin=origin_of(block)) if self.origin else decoded
 
-    def _locate(self, error: TFRecordError, block: Block, row: int) -> TFRecordError:
-        """The decoder's error with its file, record and offset."""
-        cause = error.__cause__
-        if isinstance(error, UnparsableError):
-            # A first record that does not parse, but whose checksum is right, is probably not
-            # damaged. The file holds some other type of message.
-            ((start, end),) = block.payloads[row : row + 1].bounds()
-            is_other_message = block.numbers[row] == 0 and (
-                self.framing.checks_payloads or is_valid_payload(block.buffer.data, start, end)
-            )
-            error_type = SchemaError if is_other_message else CorruptRecordError
-            error = error_type(error.args[0] + " " + OTHER_PAYLOAD_ADVICE)
-        located = block.locate(error, row)
-        located.__cause__ = cause
-        if isinstance(located, CorruptRecordError):
-            located.size = int(block.payloads.lengths[row]) + FRAMING_BYTES
-        return located
+def _locate(error: TFRecordError, block: Block, row: int, framing: Framing) -> TFRecordError:
+    """The decoder's error with its file, record and offset."""
+    cause, ((start, end),) = error.__cause__, block.payloads[row : row + 1].bounds()
+    if isinstance(error, UnparsableError):
+        # A first record that does not parse, but whose checksum is right, is probably not
+        # damaged. The file holds some other type of message.
+        is_other_message = block.numbers[row] == 0 and (
+            framing.checks_payloads or is_valid_payload(block.buffer.data, start, end)
+        )
+        error_type = SchemaError if is_other_message else CorruptRecordError
+        error = error_type(error.args[0] + " " + OTHER_PAYLOAD_ADVICE)
+    located = block.locate(error, row)
+    located.__cause__ = cause
+    if isinstance(located, CorruptRecordError):
+        located.size = end - start + FRAMING_BYTES
+    return located
 
 
 def origin_of(block: Block) -> dict[str, Array]:

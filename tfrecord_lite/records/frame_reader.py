@@ -84,12 +84,6 @@ def walk_frames(file: File, framing: Framing, on_damage: OnDamage) -> Iterator[B
             on_damage(event)
 
 
-def frames_of(block: Block) -> memoryview:
-    """The bytes of a block from `read_frames`, whose frames lie end to end."""
-    start, end = block.payloads.starts[0] - HEADER_BYTES, block.payloads[-1:].ends[0]
-    return block.buffer.data[start : end + frames.CHECKSUM_BYTES]
-
-
 def for_mapping(framing: Framing) -> Framing:
     """Payloads are checked ahead of reading only where the damaged ones are to be left out."""
     return replace(framing, checks_payloads=framing.recovers and framing.checks_payloads)
@@ -119,7 +113,7 @@ def map_by_reading(
         offsets.extend(block.offsets)
         sizes.extend(block.frame_sizes)
         if not framing.compression:
-            file.remember(int(block.offsets[0]), frames_of(block))
+            file.remember(int(block.offsets[0]), block.frames())
         on_block(block)
     count = len(sizes.array()) + len(gaps)
     numbers = np.delete(np.arange(count, dtype=np.uint32), gaps) if gaps else None

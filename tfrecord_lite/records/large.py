@@ -147,7 +147,8 @@ def read_large_in_order(
             # would be a waste for a caller that wants only a few records.
             most = sizer.batch_size + min(decoder.records_added, 2 * sizer.target_bytes // size)
             left = -(-(file_size - rest.start) // size)
-            decoder.start(capacity := sizer.records_to_decode(np.full(min(left, most), size)))
+            capacity = sizer.first_block(np.full(min(left, most), size), sizer.max_records)
+            decoder.start(capacity)
             stop = min(file_size, rest.start + int(_MAX_OVERSHOOT * capacity * size))
             bounds = [rest.start]
             while (count := len(bounds) - 1) < capacity and bounds[-1] < stop:
@@ -168,7 +169,8 @@ def read_large_at(
     files: Sequence[File], origins: Origins, sizes: Offsets, checksums: bool, sizer: BlockSizer
 ) -> Block | None:
     """The records in the order given, or None if they are left to the ordinary steps."""
-    if not (decoder := sizer.large_records) or sizer.records_to_decode(sizes) < len(sizes):
+    decoder = sizer.large_records
+    if not decoder or sizer.first_block(sizes, sizer.max_records) < len(sizes):
         return None
     rows = np.lexsort((origins.offsets, origins.files)).tolist()
     file_numbers, offsets = origins.files.tolist(), origins.offsets.tolist()

@@ -26,7 +26,7 @@ from ..schema.ragged import row_holding, splits_of
 from ..storage.fetching import read_spans
 from ..storage.files import File, RecordSlice
 from ..storage.parallel import ordered_map
-from .blocks import Block, BlockSizer, Event, Origins, in_order, merge
+from .blocks import BLOCK_RECORDS, Block, BlockSizer, Event, Origins, in_order, merge
 from .cache import LocalCopy
 from .frame_reader import BAD_PAYLOAD, GrowingArray
 from .index import FileMap
@@ -125,7 +125,8 @@ class Records:
         likely = int(2 * sizer.target_bytes / max(1, self.mean_size)) + sizer.batch_size
         start, likely = 0, min(likely, max_records)
         while start < len(numbers):
-            count = sizer.records_to_read(self.size_of(numbers[start : start + likely]))
+            # Not the sizer's `max_records`: the more a read takes, the fewer files are opened.
+            count = sizer.first_block(self.size_of(numbers[start : start + likely]), BLOCK_RECORDS)
             yield numbers[start : start + count]
             start += count
 

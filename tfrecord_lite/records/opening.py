@@ -200,7 +200,7 @@ def stored_count(file: File, cache: Cache, framing: Framing) -> int | None:
     """The number of records, if it can be had without reading them."""
     if file.known_count is not None:
         return file.known_count
-    stored = cache.load(file, "count") or b""
+    stored = cache.load(file, "count")
     if stored.endswith(b"\n") and stored[:-1].isdigit():
         return int(stored)
     for index in indexes_beside(file):

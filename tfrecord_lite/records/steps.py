@@ -87,7 +87,7 @@ def _index_file(
     name = f"{_FORMAT}-{digest.hexdigest()[:32]}.npz"
     # An npz file has checksums, so a damaged index raises one of these.
     failures = OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile
-    with suppress(*failures), np.load(io.BytesIO(cache.load(file, name) or b"")) as stored:
+    with suppress(*failures), np.load(io.BytesIO(cache.load(file, name))) as stored:
         found = EpisodeCells(stored["steps"], stored["cells"])
         progress.add(len(group))
         return found

@@ -14,7 +14,7 @@ from itertools import islice
 
 import numpy as np
 
-from ..order.division import RecordRange
+from ..order.epochs import RecordRange
 from ..order.shuffling import permutation
 from ..storage.fetching import read_ahead
 from ..storage.files import File
@@ -74,7 +74,7 @@ def stream_shuffled(
         cursor = BlockCursor(events)
         while not cursor.is_spent:
             # Copying each block at once lets the files' buffers be freed and used again.
-            window, failure = BlockJoiner(2 * (max_bytes or 0)), None
+            window, first, failure = BlockJoiner(2 * (max_bytes or 0)), cursor.position, None
             for event in cursor.take(records, max_bytes):
                 if isinstance(event, Block):
                     window.add(event)
@@ -83,8 +83,8 @@ def stream_shuffled(
                 else:
                     failure = event
                     break
-            if count := len(window):
-                yield window.finish()[permutation(count, random)]
+            if count := cursor.position - first:
+                yield window.finish(files)[permutation(count, random)]
             if failure:
                 yield failure
                 return
