@@ -8,13 +8,12 @@ fetches the parts of all the files. The bytes requested and not yet read are lim
 from __future__ import annotations
 
 import copy
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice, pairwise
-from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -27,10 +26,11 @@ if TYPE_CHECKING:  # Importing it takes asyncio, which local reading has no use 
     from .remote import RemoteFile
 
 _Answer = TypeVar("_Answer")
+_Pieces: TypeAlias = deque[bytes | Exception]
 
 _MAX_ALLOWANCE_BYTES = 64 << 20
 _ALLOWANCE_PER_BYTE_READ = 16
-_MAX_PARTS = 32
+_MAX_PARTS = 48
 # A smaller part, which is the end of a file, counts as this large: it took a request too.
 _MIN_PART_BYTES = 1 << 18
 _DISK_THREADS = 8
@@ -55,19 +55,17 @@ def read_spans(files: Sequence[File], file_numbers: Offsets, spans: Spans) -> tu
     file_runs = np.append(is_new_file[firsts].nonzero()[0], len(firsts))
     is_cold = len(firsts) >= _MANY_RANGES and any_uncached(files, file_numbers, spans)
     view, places = buffer.data, pairwise(run_splits[file_runs].tolist())
-    reads, requests = list[Callable[[], None]](), list[Callable[[], None]]()
+    reads, threads = [], 1
     for number, (first, end), (low, high) in zip(
         file_numbers[is_new_file].tolist(), pairwise(file_runs.tolist()), places, strict=True
     ):
         file, ranges = files[number], (starts[first:end], lengths[first:end])
         if is_cold and isinstance(file, LocalFile):
             file.prefetch(*ranges)  # One read at a time would leave the disk idle between them.
-        read = partial(file.read_into, view[low:high], *ranges)
-        (requests if file.access == "remote" else reads).append(read)
-    for local_read in reads:
-        local_read()
-    if requests:
-        list(ordered_map(lambda request: request(), requests, REQUESTS, ahead=len(requests)))
+        if file.access == "remote":
+            threads = REQUESTS
+        reads.append(partial(file.read_into, view[low:high], *ranges))
+    list(ordered_map(lambda read: read(), reads, threads, ahead=len(reads)))
     return buffer, splits[:-1]
 
 
@@ -134,133 +132,108 @@ def look_then_read(
                 yield file, look(number)
 
 
+class _Part(NamedTuple):
+    file: RemoteFile
+    start: int
+    size: int
+    is_last: bool
+
+
 class _Pass:
-    """Chooses the parts, and hands each to its download. It runs on the reader's thread alone."""
+    """Chooses the parts, and hands each to its file. Only `_fetch` leaves the reader's thread."""
 
     def __init__(
         self, open_files: int, needed_bytes: int, prepare: Callable[[File], object] | None
     ) -> None:
         self._open_files, self._prepare = open_files, prepare
         self._first_allowance = max(needed_bytes, open_files * _MIN_PART_BYTES)
-        # Those that have parts left to request, in the order in which they will be opened.
-        self._unrequested: deque[_Download] = deque()
-        self._downloads: list[_Download] = []
-        self._waiting: _Download
-        self.bytes_read = self.held_bytes = 0
-        self._results = ordered_map(_Part.fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
+        self._bytes_read = 0
+        # The files that have parts left to request, in the order in which they will be opened.
+        self._next_starts: OrderedDict[RemoteFile, int] = OrderedDict()
+        self._held_bytes: Counter[RemoteFile] = Counter()
+        # Each part's size, and its bytes in pieces. A failure is the last piece.
+        self._arrived: defaultdict[RemoteFile, deque[tuple[int, _Pieces]]] = defaultdict(deque)
+        self._waiting: RemoteFile
+        self._results = ordered_map(self._fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
 
     def add(self, file: File) -> File:
-        self._unrequested.append(download := _Download(cast("RemoteFile", file), self))
-        self._downloads.append(download)
-        (reading := copy.copy(download.file)).download = download
+        reading = copy.copy(cast("RemoteFile", file))
+        reading.download, self._next_starts[reading] = self._download(reading), 0
         return reading
 
-    def wait_for(self, download: _Download) -> None:
-        """Take the next part that has arrived, which may be another file's."""
-        self._waiting = download
-        part, pieces = next(self._results)
-        if not part.download.is_closed:
-            part.download.arrived.append((part.size, pieces))
+    def _download(self, file: RemoteFile) -> Generator[bytes]:
+        """One file's bytes: the parts that were requested, and then any rest as one response."""
+        position = 0
+        try:
+            while file in self._next_starts or self._held_bytes[file]:
+                size, pieces = self._next_part(file)
+                position += size
+                while pieces:
+                    if isinstance(piece := pieces.popleft(), Exception):
+                        raise piece
+                    yield piece
+        finally:
+            for state in self._next_starts, self._held_bytes, self._arrived:
+                state.pop(file, None)
+        if not position or position != file.size:
+            for piece in file.pieces(position):
+                self._bytes_read += len(piece)
+                yield piece
+
+    def _next_part(self, file: RemoteFile) -> tuple[int, _Pieces]:
+        self._waiting = file
+        while not self._arrived[file]:
+            part, pieces = next(self._results)
+            if self._held_bytes[part.file]:  # Or else its reader has left it.
+                self._arrived[part.file].append((part.size, pieces))
+        size, pieces = self._arrived[file].popleft()
+        self._held_bytes[file] -= max(size, _MIN_PART_BYTES)
+        self._bytes_read += max(size, _MIN_PART_BYTES)
+        return size, pieces
 
     def _allowance(self) -> int:
-        allowance = max(self._first_allowance, _ALLOWANCE_PER_BYTE_READ * self.bytes_read)
+        allowance = max(self._first_allowance, _ALLOWANCE_PER_BYTE_READ * self._bytes_read)
         return min(allowance, _MAX_ALLOWANCE_BYTES)
 
     def _ahead(self) -> int:
         """Past the allowance, a part is requested only for a reader that has none on its way."""
-        is_starved = self._waiting.is_requesting and not self._waiting.held_bytes
-        has_room = self.held_bytes + _MIN_PART_BYTES <= self._allowance()
-        return _MAX_PARTS if has_room or is_starved else 1
+        has_room = self._held_bytes.total() + _MIN_PART_BYTES <= self._allowance()
+        return _MAX_PARTS if has_room or not self._held_bytes[self._waiting] else 1
 
     def _parts(self) -> Iterator[_Part]:
-        while self._unrequested:
-            choices = [self._waiting, *islice(self._unrequested, self._open_files)]
-            download = min(
-                filter(attrgetter("is_requesting"), choices), key=attrgetter("held_bytes")
+        while starts := self._next_starts:
+            choices = [self._waiting, *islice(starts, self._open_files)]
+            file = min(
+                (each for each in choices if each in starts), key=self._held_bytes.__getitem__
             )
-            start, size = download.requested, self._part_size(download)
-            download.requested += size
-            download.hold(max(size, _MIN_PART_BYTES))
-            if not size or download.requested == download.file.size:
-                self.stop_requesting(download)
-            yield _Part(download, start, size, None if download.is_requesting else self._prepare)
+            start, size = starts[file], self._part_size(file, starts[file])
+            self._held_bytes[file] += max(size, _MIN_PART_BYTES)
+            starts[file] += size
+            if not size or starts[file] == file.size:
+                del starts[file]
+            yield _Part(file, start, size, is_last=file not in starts)
 
-    def _part_size(self, download: _Download) -> int:
+    def _part_size(self, file: RemoteFile, start: int) -> int:
         """The size of the file's next part, or 0 if the rest has to come as one response."""
-        file, allowance = download.file, self._allowance()
-        left = (file.size or 0) - download.requested
+        left, allowance = (file.size or 0) - start, self._allowance()
         size = max(_MIN_PART_BYTES, allowance // (_MAX_PARTS if file.is_cheap_to_cut else 8))
         if left <= size or file.serves_ranges():
             return min(left, size)
         # A reader that waited for the whole file would get its first records late.
-        most = (
-            allowance // self._open_files
-            if download is self._waiting
-            else _MAX_ALLOWANCE_BYTES // 2
-        )
-        return left if not download.requested and left <= most else 0
+        most = allowance // self._open_files if file is self._waiting else _MAX_ALLOWANCE_BYTES // 2
+        return left if not start and left <= most else 0
 
-    def stop_requesting(self, download: _Download) -> None:
-        if download.is_requesting:
-            download.is_requesting = False
-            self._unrequested.remove(download)
+    def _fetch(self, part: _Part) -> tuple[_Part, _Pieces]:
+        pieces: _Pieces = deque()
+        try:
+            pieces.extend(part.file.pieces(part.start, part.size))
+            if part.is_last and self._prepare:
+                with suppress(Exception):
+                    self._prepare(part.file)
+        except Exception as error:
+            pieces.append(error)
+        return part, pieces
 
     def close(self) -> None:
         self._results.close()
-        for download in self._downloads:
-            download.close()
-
-
-class _Download:
-    """One file's bytes: the parts that were requested, and then any rest as one response."""
-
-    def __init__(self, file: RemoteFile, owner: _Pass) -> None:
-        self.file, self._pass = file, owner
-        self.requested = self.held_bytes = 0
-        self.is_requesting, self.is_closed = True, False
-        # Each part's size, and its bytes in pieces. A failure is the last piece.
-        self.arrived: deque[tuple[int, deque[bytes | Exception]]] = deque()
-
-    def hold(self, size: int) -> None:
-        self.held_bytes += size
-        self._pass.held_bytes += size
-
-    def pieces(self) -> Generator[bytes]:
-        while self.is_requesting or self.held_bytes:
-            while not self.arrived:
-                self._pass.wait_for(self)
-            size, pieces = self.arrived.popleft()
-            self.hold(-max(size, _MIN_PART_BYTES))
-            self._pass.bytes_read += max(size, _MIN_PART_BYTES)
-            while pieces:
-                if isinstance(piece := pieces.popleft(), Exception):
-                    raise piece
-                yield piece
-        if not self.requested or self.requested != self.file.size:
-            for piece in self.file.pieces(self.requested):
-                self._pass.bytes_read += len(piece)
-                yield piece
-
-    def close(self) -> None:
-        self._pass.stop_requesting(self)
-        self.hold(-self.held_bytes)
-        self.is_closed = True
-        self.arrived.clear()
-
-
-class _Part(NamedTuple):
-    download: _Download
-    start: int
-    size: int
-    prepare: Callable[[File], object] | None
-
-    def fetch(self) -> tuple[_Part, deque[bytes | Exception]]:
-        pieces: deque[bytes | Exception] = deque()
-        try:
-            pieces.extend(self.download.file.pieces(self.start, self.size))
-            if self.prepare:
-                with suppress(Exception):
-                    self.prepare(self.download.file)
-        except Exception as error:
-            pieces.append(error)
-        return self, pieces
+        self._arrived.clear()

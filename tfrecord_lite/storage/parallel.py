@@ -54,30 +54,27 @@ def ordered_map(
     pool = _Pool(threads) if executor is None else executor
     limit = ahead if callable(ahead) else lambda: ahead or threads + 1
     calls: deque[Any] = deque()
-    failures: list[Exception] = []
+    remaining = iter(items)
     try:
-        for item in _until_failure(items, failures):
-            calls.append(pool.submit(function, item))
+        while True:
+            try:
+                calls.append(pool.submit(function, next(remaining)))
+            except StopIteration:
+                break
+            except Exception:  # As with `map`, a failure of `items` comes after earlier results.
+                while calls:
+                    yield calls.popleft().result()
+                raise
             while calls and len(calls) >= limit():
                 yield calls.popleft().result()
         while calls:
             yield calls.popleft().result()
-        if failures:  # As with `map`, a failure of `items` comes after the results before it.
-            raise failures.pop()
     finally:
         if executor is None:
             pool.close()
         else:
             for call in calls:
                 call.cancel()
-
-
-def _until_failure(items: Iterable[_Item], failures: list[Exception]) -> Iterator[_Item]:
-    try:
-        for item in items:  # noqa: UP028  (`yield from` would close the caller's generator)
-            yield item
-    except Exception as failure:
-        failures.append(failure)
 
 
 class _Cancelled(BaseException):

@@ -12,7 +12,7 @@ import zlib
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import partial
@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..errors import CorruptRecordError
-from .files import File, Readable, changed_error, local_file, public_name, read_fully
+from .files import File, PieceStream, Readable, changed_error, local_file, public_name, read_fully
 from .parallel import REQUESTS, ordered_map, waiting
 from .stores import (
     VERSION_KEYS,
@@ -66,10 +66,10 @@ class RemoteFile(File):
             self.version = f"{place} {self.size} {self._version}"
         # Otherwise each range also takes a look-up, or counts against a limit.
         self.is_cheap_to_cut = self._kind.reports_version and not self._kind.is_rationed
-        # In a file that `beside` gave: the start and the bytes of one short read.
-        self.kept: tuple[int, bytes] | None = None
+        # All of its bytes, if they came with the look-up of `beside`.
+        self.content: bytes | None = None
         # What the next `open` reads, if `read_ahead` has set it.
-        self.download: Any = None
+        self.download: Generator[bytes] | None = None
         self._stores: dict[int, Store] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,18 +78,15 @@ class RemoteFile(File):
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:
-        with ExitStack() as stack:
-            if self.download and not start:
-                pieces, self.download = stack.enter_context(closing(self.download)).pieces(), None
-            else:
-                pieces = self.pieces(start)
-            yield _PieceStream(stack.enter_context(closing(pieces)))
+        if self.download and not start:
+            pieces, self.download = self.download, None
+        else:
+            pieces = self.pieces(start)
+        with closing(pieces):
+            yield PieceStream(pieces)
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
-        data = b"".join(self.pieces(start, size))
-        if self.kept and len(self.kept[1]) != self.size and len(data) <= _BESIDE_BYTES:
-            self.kept = start, data
-        return data
+        return b"".join(self.pieces(start, size))
 
     def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
         step = max(sizes, default=0) or 1
@@ -103,7 +100,7 @@ class RemoteFile(File):
 
         def fill(each: tuple[int, memoryview]) -> None:
             start, room = each
-            for piece in self._read_range(store, start, start + len(room), checks=False):
+            for piece in self._read_range(store, start, start + len(room)):
                 room[: len(piece)], room = piece, room[len(piece) :]
             room[:] = bytes(len(room))
 
@@ -115,15 +112,14 @@ class RemoteFile(File):
     def pieces(self, start: int, size: int | None = None) -> Generator[bytes]:
         """One range, or the rest, as it arrives. Each piece is known to be of this version."""
         end = None if size is None else start + size
-        if (kept := self.kept) and self.size and kept[0] <= start:
-            stop = min(self.size, self.size if end is None else end) - kept[0]
-            if stop <= len(kept[1]):
-                yield kept[1][start - kept[0] : stop]
-                return
+        if self.content:
+            yield self.content[start:end]
+            return
         while True:
             process = os.getpid()
             with closing(self._open_store()) as store:
                 for piece in self._read_range(store, start, end):
+                    self._look_up_version(store)
                     yield piece
                     start += len(piece)
                     if os.getpid() != process:  # The connection belongs to the parent process.
@@ -131,30 +127,25 @@ class RemoteFile(File):
                 else:
                     return
 
-    def _read_range(
-        self, store: Store, start: int, end: int | None, checks: bool = True
-    ) -> Iterator[bytes]:
+    def _read_range(self, store: Store, start: int, end: int | None) -> Iterator[bytes]:
         """The one place where bytes are retried. A cut response is picked up where it left off."""
-        is_streamed = end is None and store.can_stream
         # Some servers give 0 for a size that they do not know.
-        end = min((each for each in (end, self.size or None) if each is not None), default=None)
+        stop = min(self.size or sys.maxsize, sys.maxsize if end is None else end)
         failures = 0
-        while end is None or start < end:
-            first, asked_end = start, None if is_streamed else end
+        while (first := start) < stop:
+            asked_end = None if end is None else stop
             if not store.can_stream:
-                asked_end = min(start + _LONGEST_RANGE_BYTES, end or sys.maxsize)
+                asked_end = min(start + _LONGEST_RANGE_BYTES, stop)
             try:
-                for piece in self._request(store, start, asked_end, end, checks):
+                for piece in self._request(store, start, asked_end, stop):
                     start, failures = start + len(piece), 0
                     yield piece
-                if (
-                    not self.size and start != asked_end
-                ):  # With no size, a short response is the end.
+                if not self.size and start != asked_end:  # Only a short response shows the end.
                     return
-                if start == first:
-                    self._look_up_version(store)
-                    raise EOFError(f"the response ended before byte {self.size}")
-                continue
+                if start > first:
+                    continue
+                self._look_up_version(store)
+                raise EOFError(f"the response ended before byte {self.size}")
             except Exception as error:
                 failure = error
             with suppress(Exception):
@@ -165,26 +156,20 @@ class RemoteFile(File):
                 return
             pause_or_raise(failure, failures := failures + 1, self._url, start)
 
-    def _request(
-        self, store: Store, start: int, asked_end: int | None, end: int | None, checks: bool
-    ) -> Iterator[bytes]:
-        """What one response has from `start` to `end`. A server may send more than was asked."""
-        with closing(store.get(start, asked_end)) as response:
+    def _request(self, store: Store, start: int, end: int | None, stop: int) -> Iterator[bytes]:
+        """Ask for `start` to `end`. A server may send more, which is cut at `start` and `stop`."""
+        with closing(store.get(start, end)) as response:
             with waiting():
                 info, pieces = next(response)
             self._require_version(info)
-            if checks:
-                self._look_up_version(store)
             if (position := info["start"]) > start:
                 raise EOFError(f"the response starts at byte {position}")
             while pieces:
                 for piece in pieces:
-                    stop = None if end is None else max(0, end - position)
-                    if wanted := piece[max(0, start - position) : stop]:
+                    if wanted := piece[max(0, start - position) : stop - position]:
                         yield wanted
-                    position += len(piece)
-                if end is not None and position >= end:
-                    return
+                    if (position := position + len(piece)) >= stop:
+                        return
                 with waiting():
                     _, pieces = next(response, (info, []))
 
@@ -233,17 +218,6 @@ def _comparable(version: object) -> object:
     if isinstance(version, str):  # An ETag, with or without its quotes and its mark of weakness
         return version.removeprefix("W/").strip('"')
     return version
-
-
-class _PieceStream:
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._piece = pieces, memoryview(b"")
-
-    def readinto(self, target: memoryview) -> int:
-        self._piece = self._piece or memoryview(next(self._pieces, b""))
-        count = min(len(target), len(self._piece))
-        target[:count], self._piece = self._piece[:count], self._piece[count:]
-        return count
 
 
 class _InflatedFile(File):
@@ -299,7 +273,7 @@ class Remote:
         self._listed: set[str] = set()
         self._sorted_urls: list[str] = []
         self._small_files: dict[str, File] = {}
-        self._with_bytes: deque[RemoteFile] = deque()
+        self._with_content: deque[RemoteFile] = deque()
 
     def around(self, url: str) -> Remote:
         """A copy for a pickle, which knows only of the files whose URLs begin with this one."""
@@ -348,10 +322,11 @@ class Remote:
                 return None
             file = RemoteFile(url, info, self)
             self._small_files[url] = _content_of(file, info)
-            file.kept = 0, info.pop("head", b"")
-            self._with_bytes.append(file)
-            if len(self._with_bytes) > _BESIDE_FILES:
-                self._with_bytes.popleft().kept = None
+            if len(head := info.pop("head", b"")) == file.size:
+                file.content = head
+                self._with_content.append(file)
+            if len(self._with_content) > _BESIDE_FILES:
+                self._with_content.popleft().content = None
         return self._small_files[url]
 
     def list_folder(self, url: str) -> list[str]:

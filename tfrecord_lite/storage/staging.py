@@ -100,9 +100,9 @@ class NotRestoredError(OSError):
 
 @contextmanager
 def _all_or_none(work: str, remove_work: Callable[[], None]) -> Iterator[list[Callable[[], Any]]]:
-    """Around moves into and out of the hidden folder `work`, which is removed afterwards.
+    """Around moves into and out of the hidden folder `work`. Yields a list for steps to undo them.
 
-    Yields a list for the steps that undo the moves. If the block fails, they run, last first.
+    If the block fails, those run, last first, and the folder is removed.
     """
     undo: list[Callable[[], Any]] = []
     try:
@@ -119,10 +119,6 @@ def _all_or_none(work: str, remove_work: Callable[[], None]) -> Iterator[list[Ca
         with suppress(Exception):  # The first error is the one worth showing.
             remove_work()
         raise
-    try:
-        remove_work()
-    except OSError as error:
-        warn(f"the output is complete, but what it replaced is in {printable(work)}: {error}")
 
 
 class LocalFolder:
@@ -212,6 +208,10 @@ class LocalFolder:
                 undo.append(partial(_move_back, source, destination))  # Ctrl-C may come just after.
                 with _naming_lock(self.path + name):
                     os.replace(source, destination)
+        try:
+            remove_local(work)
+        except OSError as error:
+            warn(f"the output is complete, but what it replaced is in {printable(work)}: {error}")
 
 
 def _move_back(source: str, destination: str) -> None:
@@ -369,9 +369,8 @@ class RemoteFolder:
                 for name in new:
                     undo.append(partial(self.remove, name))  # A request may act and still fail.
                     self._transfer(f"{work}/new/{name}", name)
-        for name in earlier:
-            if name not in staged:
-                self.remove(name)
+        for name in (*(name for name in earlier if name not in staged), work):
+            self.remove(name)
         for path in staged.values():
             remove_local(path)
 

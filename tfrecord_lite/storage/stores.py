@@ -201,7 +201,8 @@ class _S3Store(_AsyncStore):
             finally:
                 answer["Body"].close()
 
-        info = _content_range(answer.get("ContentRange"), start) | {"ETag": answer.get("ETag")}
+        details = answer["ResponseMetadata"]
+        info = _response_info(details["HTTPStatusCode"], details["HTTPHeaders"], start)
         yield info, [self._wait_for(read_body)]
 
 
@@ -265,7 +266,7 @@ class _HubStore(Store):
             raise _StatusError(answer.status_code, answer.headers)
         # The Hub names the content in its redirect. The ETag of its CDN is another one.
         named = [*answer.history, answer][0].headers
-        info = _body_info(answer.status_code, answer.headers, start)
+        info = _response_info(answer.status_code, answer.headers, start)
         info |= {"X-Linked-Etag": named.get("X-Linked-Etag"), "xet_hash": named.get("X-Xet-Hash")}
         yield info, [answer.content]
 
@@ -304,7 +305,7 @@ class _HttpStore(_AsyncStore):
             _range_support[urlsplit(self.path).netloc] = True
         else:
             _range_support.pop(urlsplit(self.path).netloc, None)
-        return _http_info(answer, 0) | {"type": "file"}
+        return _response_info(answer.status, answer.headers, 0) | {"type": "file"}
 
     def get(self, start: int, end: int | None) -> Response:
         wanted = _STREAMED_BYTES if end is None else min(end - start, _LONGEST_PULL_BYTES)
@@ -319,7 +320,7 @@ class _HttpStore(_AsyncStore):
 
         answer, pieces = self._wait_for(begin)
         try:
-            info = _http_info(answer, start)
+            info = _response_info(answer.status, answer.headers, start)
             # A server that ignores a range sends the whole file, which may be all that was asked.
             is_partial = answer.status == 206
             if is_partial or (is_ranged and (start or (end or 0) < (info["size"] or 0))):
@@ -446,34 +447,19 @@ def _range(start: int, end: int | None) -> str:
     return f"bytes={start}-{'' if end is None else end - 1}"
 
 
-def _http_info(answer: Any, start: int) -> Info:
-    headers = answer.headers
-    versions = {key: headers.get(key) for key in ("ETag", "Last-Modified")}
-    versions["generation"] = headers.get("X-Goog-Generation")
-    return _body_info(answer.status, headers, start) | versions
-
-
-def _body_info(status: int, headers: Mapping[str, str], asked_start: int) -> Info:
-    info: Info = {"start": 0, "size": None}
+def _response_info(status: int, headers: Mapping[str, str], asked_start: int) -> Info:
+    """What a response says of its file. Boto has the headers' names in lower case only."""
+    info: Info = {key: headers.get(key.lower()) for key in ("ETag", "Last-Modified")}
+    info["generation"] = headers.get("x-goog-generation")
+    encoding = headers.get("content-encoding", "identity")
+    start, size = 0, headers.get("content-length")
     if status == 206:
-        info = _content_range(headers.get("Content-Range"), asked_start)
-    elif length := headers.get("Content-Length"):
-        info["size"] = int(length)
+        match = re.match(r"bytes (\d+)-\d+/(\d+)?", headers.get("content-range", ""))
+        start, size = (int(match[1]), match[2]) if match else (asked_start, None)
     # Google inflates an object that was stored with an encoding, and then ignores ranges.
-    stored = headers.get("X-Goog-Stored-Content-Encoding", "identity")
-    encoding = headers.get("Content-Encoding", "identity")
-    return (
-        info
-        | {"encoding": encoding}
-        | ({"size": None} if stored not in ("identity", encoding) else {})
-    )
-
-
-def _content_range(header: str | None, asked_start: int) -> Info:
-    """The first byte and the file's size, from a header such as `bytes 10-19/500`."""
-    match = re.match(r"bytes (\d+)-\d+/(\d+)?", header or "")
-    size = int(match[2]) if match and match[2] else None
-    return {"start": int(match[1]) if match else asked_start, "size": size}
+    if headers.get("x-goog-stored-content-encoding", encoding) not in ("identity", encoding):
+        size = None
+    return info | {"start": start, "size": int(size) if size else None, "encoding": encoding}
 
 
 class _StatusError(Exception):
