@@ -30,7 +30,7 @@ from ..previews import preview
 from ..reading.api import count_records
 from ..reading.options import CheckOptions, to_settings
 from ..records.compression import compression_names
-from ..records.splits import SplitNeededError
+from ..records.finding import SplitNeededError
 from ..schema.schema import Schema
 from ..tfds.description import FEATURES_NAME, class_names, is_description
 from ..tfds.publishing import write_tfds_metadata

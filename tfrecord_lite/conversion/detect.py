@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from ..errors import TFRecordError
 from ..reading.options import Settings
 from ..records.compression import holds_records
-from ..records.finding import source_parts, system_for
+from ..records.finding import parse_split, source_parts, system_for
 from ..records.names import (
     SHARD,
     SHARD_PLACE,
@@ -26,7 +26,6 @@ from ..records.names import (
     require_one_set_per_name,
     shard_templates,
 )
-from ..records.splits import parse_split
 from ..storage.fetching import read_ahead
 from ..storage.files import File, LocalFile, is_url, read_fully
 from ..writing.targets import METADATA_NAME, metadata_name
@@ -53,7 +52,10 @@ def find_files(source: Any, settings: Settings, scratch: str) -> tuple[Format, l
                 "folder, or give a slice of the records such as '[:90%]'.",
                 path=folders[0].name,
             )
-        return format, [_local_arrays(each, scratch) if format == NPY else each for each in folders]
+        for folder in folders:
+            if format == NPY and is_url(folder.path):
+                folder.path = _download(_arrays(folder), scratch)
+        return format, list(folders)
     files = (replace(settings, split=None) if is_slice else settings).files(parts)
     files = [local_copy(file, scratch) if file.access == "once" else file for file in files]
     format = _file_format(files[0])
@@ -125,39 +127,39 @@ def _npy_shards(name: str) -> list[str]:
 
 def _folder_format(folder: Folder) -> Format | None:
     """None for a folder that is only a list of files."""
-    system = system_for(folder.location, folder.storage_options)
-    files = files_in(system, folder.location)
+    system = system_for(folder.path, folder.storage_options)
+    files = files_in(system, folder.path)
     inner = {format.name for format in map(format_by_suffix, files) if format} - _ANNOTATIONS
     others = (system.file(files[k]) for k in files if not (is_image_name(k) or k.endswith(".npy")))
     if inner - {"npy"} or any(file.access != "once" and holds_records(file) for file in others):
         return None
     if inner or METADATA_NAME in files:
         return NPY
-    return IMAGES if any(is_image_name(name) for name, _ in walk(system, folder.location)) else None
+    return IMAGES if any(is_image_name(name) for name, _ in walk(system, folder.path)) else None
 
 
-def _local_arrays(folder: Folder, scratch: str) -> LocalFile:
-    if not is_url(folder.location):
-        return _stand_in(folder, folder.location)
-    system = system_for(folder.location, folder.storage_options)
-    # An object's key may be any text, including text that would lead out of a local folder.
-    files = {
+def _arrays(folder: Folder) -> dict[str, File]:
+    """An object's key may be any text, including text that would lead out of a local folder."""
+    system = system_for(folder.path, folder.storage_options)
+    return {
         escaped(name) if re.search(r"[\\:]", name) else name: system.file(url)
-        for name, url in files_in(system, folder.location).items()
-        if name.lower().endswith(NPY.suffixes) or name == METADATA_NAME
+        for name, url in files_in(system, folder.path).items()
+        if name.lower().endswith(".npy") or name == METADATA_NAME
     }
-    return _stand_in(folder, _download(files, scratch))
 
 
 def local_copy(file: File, scratch: str) -> File:
     """What `Format.read` takes: a file on this disk, with any metadata that lay beside it."""
-    if isinstance(file, LocalFile | Folder):  # Images are read from where they are.
+    if isinstance(file, LocalFile | Folder):
         return file
     name = escaped(unquote(file.base_name)) or "copy"
     files = {name: file}
     if metadata := file.beside(metadata_name(file.base_name)):
         files[metadata_name(name)] = metadata
-    return _stand_in(file, os.path.join(_download(files, scratch), name))
+    path = os.path.join(_download(files, scratch), name)
+    local = LocalFile(path, os.path.getsize(path))
+    local.name, local.partitions = file.name, file.partitions
+    return local
 
 
 def _download(files: dict[str, File], scratch: str) -> str:
@@ -169,9 +171,3 @@ def _download(files: dict[str, File], scratch: str) -> str:
                 while data := read_fully(stream, 1 << 20):
                     copy.write(data)
     return folder
-
-
-def _stand_in(file: File, path: str) -> LocalFile:
-    local = LocalFile(path, os.path.getsize(path))
-    local.name, local.partitions = file.name, file.partitions
-    return local

@@ -40,8 +40,8 @@ from ..progress import Progress
 from ..reading.options import Settings
 from ..reading.reader import decoded_blocks
 from ..records.blocks import Block
+from ..records.finding import record_ranges
 from ..records.frame_reader import Framing
-from ..records.splits import record_ranges
 from ..schema.dtypes import Array, object_array
 from ..schema.features import BlobFeature, Feature, FixedLenFeature, ImageFeature, RaggedFeature
 from ..schema.ragged import Ragged, lengths_of, row_holding, splits_of, unchecked_ragged

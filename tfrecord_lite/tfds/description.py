@@ -17,8 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..errors import SchemaError, TFRecordError, message_of, printable, quoted, warn
-from ..records.finding import system_for
-from ..records.splits import INFO_NAME, read_info, read_json
+from ..records.finding import INFO_NAME, read_info, read_json, system_for
 from ..storage.files import File, Location
 
 FEATURES_NAME = "features.json"

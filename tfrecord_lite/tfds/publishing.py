@@ -38,10 +38,9 @@ from ..inference.schemas import declared_decoder
 from ..progress import SILENT_SECONDS, Progress
 from ..records.compression import compression_of
 from ..records.decoding import decode_events, sizer_for
-from ..records.finding import resolve
+from ..records.finding import DEFAULT_TEMPLATE, INFO_NAME, read_json, resolve
 from ..records.frame_reader import Framing
 from ..records.names import require_all_shards
-from ..records.splits import DEFAULT_TEMPLATE, INFO_NAME, read_json
 from ..records.stream import stream
 from ..schema.dtypes import dtype_name
 from ..schema.features import (

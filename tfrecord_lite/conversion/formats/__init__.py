@@ -40,11 +40,10 @@ _Item = TypeVar("_Item")
 
 
 class Folder(File):
-    """A local or remote folder of arrays or images, which as a source counts as one file."""
+    """A folder of arrays or images, which as a source counts as one file. `path` may be a URL."""
 
-    def __init__(self, location: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.name, self._url = public_name(location), location
-        self.storage_options = storage_options
+    def __init__(self, path: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.name, self.path, self.storage_options = public_name(path), path, storage_options
 
 
 @dataclass(frozen=True)

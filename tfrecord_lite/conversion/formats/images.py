@@ -164,11 +164,11 @@ def read(folders: Sequence[Folder], selection: ColumnSelection) -> Iterator[Batc
     wanted = selection.among(["image", "filename", "label", "label_name"])
     found, classes = [], set[str]()
     for folder in folders:
-        system = system_for(folder.location, folder.storage_options)
-        images = dict(_images(system, folder.location))
+        system = system_for(folder.path, folder.storage_options)
+        images = dict(_images(system, folder.path))
         found.append((system, images))
         if {"label", "label_name"} & set(wanted):
-            classes |= _classes(images, folder) | _classes_of_splits(system, folder.location)
+            classes |= _classes(images, folder) | _classes_of_splits(system, folder.path)
     labels = _numbered(sorted(classes))
     return (_read_folder(system, images, labels, wanted) for system, images in found)
 

@@ -50,10 +50,8 @@ def _to_records(batch: ColumnBatch) -> list[dict[str, Any]]:
     return records
 
 
-def _without_ragged(columns: dict[str, Any]) -> dict[str, Any]:
+def _without_ragged(values: Any) -> Any:
     """Lists take the place of `Ragged`s, so that the pickle loads without this package."""
-    return {name: _plain(values) for name, values in columns.items()}
-
-
-def _plain(values: Any) -> Any:
-    return list(map(_plain, values)) if isinstance(values, Ragged) else values
+    if isinstance(values, dict):
+        return {name: _without_ragged(column) for name, column in values.items()}
+    return list(map(_without_ragged, values)) if isinstance(values, Ragged) else values
