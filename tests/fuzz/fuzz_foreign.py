@@ -26,8 +26,7 @@ from support import wire
 import tfrecord_lite as tfr
 from tfrecord_lite.conversion.formats import FORMATS, ColumnSelection, naming_file
 from tfrecord_lite.conversion.formats.tfrecord import TableEncoder
-from tfrecord_lite.order.division import Schedule
-from tfrecord_lite.order.epochs import EpochPlan
+from tfrecord_lite.order.epochs import EpochPlan, Schedule
 from tfrecord_lite.order.state import restore_state
 from tfrecord_lite.proto import SequenceExample
 from tfrecord_lite.storage.files import LocalFile

@@ -6,32 +6,32 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tfrecord_lite.order.division import (
-    Group,
+from tfrecord_lite.order.epochs import (
+    EpochPlan,
     Schedule,
     Share,
-    WorkerId,
     bundles,
     deal_files,
     ranges_between,
     stream_bounds,
-    worker_groups,
 )
 from tfrecord_lite.order.shuffling import ComputedPermutation, Purpose, generator, permutation
 
 RULES = list(product([False, True], repeat=2))
 
 
-def batches_of(group, worker, rank):
+def share_of(schedule, group, worker, rank, workers):
+    return Share(schedule, group, rank, range(worker, schedule.steps(rank), workers))
+
+
+def batches_of(share):
     """The positions of each batch that the worker makes."""
-    share = Share(group, rank, range(worker, group.schedule.steps(rank), group.workers))
-    starts, sizes = share.locate(share.steps)
-    return [list(range(start, start + size)) for start, size in zip(starts, sizes, strict=True)]
+    return [batch.tolist() for batch in share.positions(1)]
 
 
 def shares_of(schedule):
-    everyone = Group(schedule, [WorkerId(0, rank) for rank in range(schedule.ranks)])
-    return [batches_of(everyone, 0, rank) for rank in range(schedule.ranks)]
+    everyone = [(0, rank) for rank in range(schedule.ranks)]
+    return [batches_of(share_of(schedule, everyone, *member, 1)) for member in everyone]
 
 
 @pytest.mark.parametrize(("drop_last", "equal_steps"), RULES)
@@ -57,16 +57,16 @@ def test_ranks_share_the_positions_and_drop_no_more_than_they_must(drop_last, eq
 def test_the_workers_of_a_group_use_up_its_stream(drop_last, equal_steps):
     for total, ranks, workers, files in product(range(32), [1, 2, 3], [1, 2, 3], [1, 8, 13, 40]):
         schedule = Schedule(3, ranks, drop_last, equal_steps, total)
-        groups, shares = worker_groups(schedule, workers, files), shares_of(schedule)
-        members = [member for group in groups for member in group.members]
+        groups = EpochPlan(schedule, file_sizes=[1] * files).groups(workers)
+        shares, members = shares_of(schedule), [member for group in groups for member in group]
         assert sorted(members) == list(product(range(workers), range(ranks)))
         for group in groups:
             taken = []
-            for worker, rank in group.members:
-                batches = batches_of(group, worker, rank)
+            for worker, rank in group:
+                batches = batches_of(share := share_of(schedule, group, worker, rank, workers))
                 assert list(map(len, batches)) == list(map(len, shares[rank][worker::workers]))
                 taken += [position for batch in batches for position in batch]
-            assert sorted(taken) == list(range(group.records))
+            assert sorted(taken) == list(range(share.position()))
 
 
 def test_endless_streams_get_like_shares_of_the_bytes():

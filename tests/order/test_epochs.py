@@ -143,7 +143,7 @@ class Counting(io.RawIOBase):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_endless_stream_does_not_read_again_what_it_has_counted(monkeypatch, shuffle):
-    monkeypatch.setattr("tfrecord_lite.order.division._BUNDLE_BYTES", 1)
+    monkeypatch.setattr("tfrecord_lite.order.epochs._BUNDLE_BYTES", 1)
     files, copies = ([Counting(10 * number, 10) for number in range(80)] for _ in range(2))
     options = {"steps_per_epoch": 5, "shuffle": shuffle, "max_cache_bytes": 0}
     loader, twin = loader_of(files, **options), loader_of(copies, **options)

@@ -163,7 +163,7 @@ def test_the_epoch_reaches_workers_when_dev_shm_reports_no_room(tmp_path):
 
 
 def test_torch_still_has_the_private_names_that_we_use():
-    """`tfrecord_lite.torch.internals` passes over an iterator that lacks this method."""
+    """`tfrecord_lite.torch.transport` passes over an iterator that lacks this method."""
     iterator = iter(torch.utils.data.DataLoader([0], num_workers=1))
     assert callable(iterator._shutdown_workers)
     assert torch.Tensor in torch.utils.data._utils.collate.default_collate_fn_map

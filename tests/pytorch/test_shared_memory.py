@@ -15,7 +15,7 @@ from tfrecord_lite.codec.wire.spans import using_allocator
 from tfrecord_lite.reading import reader
 
 torch = pytest.importorskip("torch")
-from tfrecord_lite.torch import TFRecordLoader, shared_memory  # noqa: E402
+from tfrecord_lite.torch import TFRecordLoader, transport  # noqa: E402
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -78,12 +78,13 @@ def test_batches_that_are_decoded_into_shared_memory(tmp_path, monkeypatch, thre
 
 
 def test_from_the_second_batch_on_the_columns_need_no_copy():
-    packer, schema = shared_memory.Packer(), {key: SCHEMA[key] for key in ("long", "short", "bits")}
+    packer, schema = transport.Packer(), {key: SCHEMA[key] for key in ("long", "short", "bits")}
     payloads = [tfr.encode_example(random_row(number), SCHEMA) for number in range(20)]
     for is_in_place in False, True, True:
         with using_allocator(packer.allocate):
             batch = tfr.parse_example(payloads, schema)
-        memory = packer.pack([batch]).buffer.view()
+        _, buffer, *_ = packer.pack([batch]).args
+        memory = buffer.view()
         assert {np.may_share_memory(memory, column) for column in batch.values()} == {is_in_place}
 
 
@@ -93,32 +94,32 @@ def sent(buffer):
 
 
 def test_a_buffer_is_reused_only_after_the_last_view_on_either_side():
-    pool = shared_memory.BufferPool()
-    buffer = pool.get(1000)
+    packer = transport.Packer()
+    buffer = packer.free_buffer(1000)
     in_worker = buffer.view()[64:]
     in_training_loop = torch.from_numpy(sent(buffer)[64:])[5:]
     in_worker[5] = 7
     assert in_training_loop[0] == 7
     del in_training_loop
-    assert pool.get(1000) is not buffer
+    assert packer.free_buffer(1000) is not buffer
     in_training_loop = torch.from_numpy(sent(buffer)[64:])[5:]
     del in_worker
-    assert pool.get(1000) is not buffer
+    assert packer.free_buffer(1000) is not buffer
     del in_training_loop
-    assert pool.get(1000) is buffer
+    assert packer.free_buffer(1000) is buffer
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_a_buffer_that_a_forked_process_can_see_is_never_reused():
-    pool = shared_memory.BufferPool()
-    buffer = pool.get(1000)
+    packer = transport.Packer()
+    buffer = packer.free_buffer(1000)
     data = sent(buffer)
     if not (child := os.fork()):
         os._exit(0)
     os.waitpid(child, 0)
     del data
-    assert pool.get(1000) is not buffer
+    assert packer.free_buffer(1000) is not buffer
 
 
 def write_wide_rows(path):

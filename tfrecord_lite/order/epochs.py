@@ -2,24 +2,33 @@
 
 The data is one endless sequence of *passes*, each of which goes once through all records of a
 source. A mixture's sources take turns, each with passes of its own. A plain epoch is one pass, and
-any other is the sequence's next stretch. Positions are worked out as they are asked for.
+any other is the sequence's next stretch.
 
-A seed keeps its order in every release. Nothing here may change what it returns.
+A *position* is a place in that order, which is fixed before it is divided. A *step* is one batch on
+every rank. Worker `w` of `n` makes its rank's batches for the steps `w`, `w + n`, and so on, which
+is the order in which a DataLoader asks its workers.
+
+Files that are read from start to end are laid end to end and cut into *streams*. A *group* is the
+workers, of one rank or several, that share a stream: each reads all of it, and decodes only its own
+batches. Its positions count from the start of the stream.
+
+Seeds keep their orders in every release, and saved states depend on that. Nothing here may change
+what it returns, nor may the constants.
 """
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from ..schema.dtypes import Array
 from ..schema.ragged import ranges, row_ids, splits_of
-from . import division
-from .division import UNCOUNTED, Group, RecordRange, Schedule, Share, WorkerId
 from .shuffling import (
     ComputedPermutation,
     Purpose,
@@ -29,6 +38,13 @@ from .shuffling import (
     permutation,
 )
 
+# Stands in for a number of records that nobody has had to count.
+UNCOUNTED = 1 << 60
+# Workers share a stream until each stream has this many files to mix.
+_FILES_PER_STREAM = 4
+# A shuffled bundle has at least this many files, and the bytes of a window.
+_BUNDLE_BYTES = 64 << 20
+_BUNDLE_FILES = 16
 # A mixture's sources are put in order for about this many turns at a time.
 _TURNS_PER_CHUNK = 1 << 14
 # Records are sorted by length in pools of at least this many batches. Evenly spread lengths then
@@ -36,6 +52,116 @@ _TURNS_PER_CHUNK = 1 << 14
 _BATCHES_PER_POOL = 50
 # A larger source is not shuffled in memory, which would delay each pass in every worker.
 MAX_SHUFFLED_RECORDS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the positions `start` to `total` of an epoch become each rank's batches.
+
+    Each step takes `ranks * batch_size` consecutive positions, so progress is one number whatever
+    the ranks were. What is left at the end is spread evenly over the ranks, as one short step. If
+    that would leave a rank without a record, the last two steps share what is left, unless
+    `may_share` is off, as it is for the rest of an epoch that release 0.1 began.
+    """
+
+    batch_size: int = 1
+    ranks: int = 1
+    drop_last: bool = False
+    equal_steps: bool = False
+    total: int = 0
+    start: int = 0
+    may_share: bool = True
+
+    @property
+    def step_size(self) -> int:
+        return self.ranks * self.batch_size
+
+    @property
+    def available(self) -> int:
+        return max(0, self.total - self.start)
+
+    @cached_property
+    def short_steps(self) -> list[list[int]]:
+        """Each rank's batch size, or 0, in each of the steps that follow the full ones."""
+        full_steps, rest = divmod(self.available, self.step_size)
+        ranks = range(self.ranks)
+        if self.drop_last:
+            whole = 0 if self.equal_steps else rest // self.batch_size
+            return [[self.batch_size * (rank < whole) for rank in ranks]] if whole else []
+        if rest >= (self.ranks if self.equal_steps else 1):
+            totals = [rest]
+        elif rest and full_steps and self.batch_size > 1 and self.may_share:
+            totals = [(self.step_size + rest + 1) // 2, (self.step_size + rest) // 2]
+        else:
+            totals = []
+        return [[n // self.ranks + (rank < n % self.ranks) for rank in ranks] for n in totals]
+
+    @cached_property
+    def full_steps(self) -> int:
+        return self.available // self.step_size - (len(self.short_steps) == 2)
+
+    @property
+    def records(self) -> int:
+        """The number of records that all ranks get together."""
+        return self.full_steps * self.step_size + sum(map(sum, self.short_steps))
+
+    def steps(self, rank: int) -> int:
+        return self.full_steps + sum(sizes[rank] > 0 for sizes in self.short_steps)
+
+    def records_in(self, rank: int, steps: range) -> int:
+        """The number of records that one rank gets in these steps."""
+        full = range(steps.start, min(steps.stop, self.full_steps), steps.step)
+        short = enumerate(self.short_steps, self.full_steps)
+        return len(full) * self.batch_size + sum(sizes[rank] for n, sizes in short if n in steps)
+
+    def position_after(self, steps: int) -> int:
+        """Where to resume after this many steps. After the last, it may lie past the end."""
+        if len(self.short_steps) == 2 and steps == self.full_steps + 1:
+            return self.start + self.full_steps * self.step_size + sum(self.short_steps[0])
+        return self.start + steps * self.step_size
+
+
+@dataclass(frozen=True)
+class Share:
+    """The batches that one worker makes: those of its rank in these steps.
+
+    Attributes:
+        group: The worker and rank of all who take their batches from the same sequence of records.
+            They do so step by step, and within a step rank by rank.
+    """
+
+    schedule: Schedule
+    group: list[tuple[int, int]]
+    rank: int
+    steps: range
+
+    @property
+    def full_steps(self) -> range:
+        return range(self.steps.start, self.schedule.full_steps, self.steps.step)
+
+    @property
+    def last_sizes(self) -> list[int]:
+        """The sizes of its batches after the full steps."""
+        short, full = self.schedule.short_steps, self.schedule.full_steps
+        return [short[step - full][self.rank] for step in self.steps[len(self.full_steps) :]]
+
+    def position(self, step: int = UNCOUNTED, rank: int = 0) -> int:
+        """Where a batch begins in the group's sequence. By default, where the last one ends."""
+        return self.schedule.start + sum(
+            self.schedule.records_in(other, range(worker, step + (other < rank), self.steps.step))
+            for worker, other in self.group
+        )
+
+    def positions(self, records_at_a_time: int) -> Iterator[Array]:
+        """The positions of its records in rising order, in arrays of whole batches."""
+        size, full = self.schedule.batch_size, len(self.full_steps)
+        first, stride = self.position(self.steps.start, self.rank), size * len(self.group)
+        count = max(1, records_at_a_time // size)
+        for done in range(0, full, count):
+            starts = first + stride * np.arange(done, min(done + count, full))
+            yield (starts[:, None] + np.arange(size)).ravel()
+        for step, size in zip(self.steps[full:], self.last_sizes, strict=True):
+            yield self.position(step, self.rank) + np.arange(size)
 
 
 class Start(NamedTuple):
@@ -53,6 +179,14 @@ class Start(NamedTuple):
     stretch: tuple[int, int] | None = None
     is_old: bool = False
     is_streamed: bool = False
+
+
+class RecordRange(NamedTuple):
+    """The records `first` to `end` of a file. With no end, all the rest."""
+
+    file: int
+    first: int = 0
+    end: int | None = None
 
 
 class StreamPlan(NamedTuple):
@@ -156,19 +290,23 @@ class EpochPlan:
                 "read. Pass equal_steps=False to read every record, or drop_last=True."
             )
 
+    def groups(self, workers: int, is_streamed: bool = True) -> list[list[tuple[int, int]]]:
+        """The worker and rank of those who share each stream. Records by number are one stream."""
+        ids = [(worker, rank) for rank in range(self.division.ranks) for worker in range(workers)]
+        files = len(self.file_sizes) if is_streamed and not self.is_one_stream else 1
+        streams = max(1, min(len(ids), files // _FILES_PER_STREAM))
+        bounds = [len(ids) * number // streams for number in range(streams + 1)]
+        return [ids[first:end] for first, end in pairwise(bounds)]
+
     def by_number(
         self, start: Start, worker: int, workers: int, at_a_time: int
     ) -> tuple[Share, Iterator[Array]]:
         """A worker's batches, and the numbers of their records."""
-        schedule = self.schedule(start)
-        everyone = Group(schedule, [WorkerId(0, rank) for rank in range(schedule.ranks)])
-        share = Share(everyone, self.rank, range(worker, schedule.steps(self.rank), workers))
+        schedule, (everyone,) = self.schedule(start), self.groups(workers, is_streamed=False)
+        steps = range(worker, schedule.steps(self.rank), workers)
+        share = Share(schedule, everyone, self.rank, steps)
         order, (first, _) = _RecordOrder(self, start), self.stretch(start)
         return share, (order.records_at(first + some) for some in share.positions(at_a_time))
-
-    def groups(self, schedule: Schedule, workers: int) -> list[Group]:
-        files = 1 if self.is_one_stream else len(self.file_sizes)
-        return division.worker_groups(schedule, workers, files)
 
     def streamed(self, start: Start, worker: int, workers: int) -> tuple[Share, StreamPlan]:
         """A worker's batches, and the stream that they are taken from."""
@@ -181,24 +319,80 @@ class EpochPlan:
             step += earlier
         # A DataLoader asks its first worker first, so that one takes the place of whichever worker
         # has the next step.
-        own, groups = WorkerId((step + worker) % workers, self.rank), self.groups(schedule, workers)
-        number, group = next(each for each in enumerate(groups) if own in each[1].members)
-        share = Share(group, self.rank, range(step + worker, schedule.steps(self.rank), workers))
+        own, groups = (step + worker) % workers, self.groups(workers)
+        number = next(n for n, group in enumerate(groups) if (own, self.rank) in group)
+        steps = range(step + worker, schedule.steps(self.rank), workers)
+        share = Share(schedule, groups[number], self.rank, steps)
         is_limited = self.limit is not None or self.steps_per_epoch is not None
-        is_first = own == next(member for member in group.members if member.rank == self.rank)
-        end = (group.records if is_limited else UNCOUNTED) if is_first else None
+        is_first = (own - 1, self.rank) not in share.group
+        end = (share.position() if is_limited else UNCOUNTED) if is_first else None
         if self.steps_per_epoch is not None:
-            files = division.deal_files(self.file_sizes, len(groups))[number]
-            before = replace(schedule, total=step * schedule.step_size)
-            first = replace(group, schedule=before).records
-            return share, StreamPlan(list(map(RecordRange, files)), number, first, end, None)
+            parts = list(map(RecordRange, deal_files(self.file_sizes, len(groups))[number]))
+            return share, StreamPlan(parts, number, share.position(step), end, None)
         files = file_order(list(range(len(self.file_sizes))), self.seed, start.epoch)
         if self.counts is None:  # There is one group.
             return share, StreamPlan(list(map(RecordRange, files)), number, 0, end, None)
-        needs = [each.records for each in groups]
-        bounds = division.stream_bounds(needs, sum(self.counts), self.seed is not None)
-        parts = division.ranges_between(files, self.counts, bounds[number], bounds[number + 1])
+        needs = [replace(share, group=group).position() for group in groups]
+        bounds = stream_bounds(needs, sum(self.counts), self.seed is not None)
+        parts = ranges_between(files, self.counts, bounds[number], bounds[number + 1])
         return share, StreamPlan(parts, number, 0, end, bounds[number + 1] - bounds[number])
+
+
+def stream_bounds(needs: list[int], available: int, is_spread: bool) -> list[int]:
+    """Where each stream starts among `available` records laid end to end, and where the last ends.
+
+    Records that no batch needs go to the last stream, or are spread so that a shuffle picks them.
+    """
+    spare = available - sum(needs) if is_spread else 0
+    starts = enumerate(accumulate(needs[:-1], initial=0))
+    return [*(start + spare * group // len(needs) for group, start in starts), available]
+
+
+def ranges_between(order: list[int], counts: list[int], start: int, end: int) -> list[RecordRange]:
+    """The parts of files that make up positions `start` to `end` when laid out in this order."""
+    found, position, total = [], 0, sum(counts)
+    for file in order:
+        after = position + counts[file]
+        overlaps = max(start, position) < min(end, after)
+        # An empty file is read too, so that it is noticed if it should not be empty.
+        is_empty_inside = position == after and (
+            start <= position < end or position == end == total
+        )
+        if overlaps or is_empty_inside:
+            stop = None if after <= end else end - position
+            found.append(RecordRange(file, max(0, start - position), stop))
+        position = after
+    return found
+
+
+def deal_files(sizes: Sequence[int], streams: int) -> list[list[int]]:
+    """The files of each endless stream. Streams of like size go round equally often."""
+    dealt: list[list[int]] = [[] for _ in range(streams)]
+    totals = [(0, stream) for stream in range(streams)]
+    for file in sorted(range(len(sizes)), key=lambda file: -sizes[file]):
+        total, stream = totals[0]
+        dealt[stream].append(file)
+        heapq.heapreplace(totals, (total + max(1, sizes[file]), stream))
+    return list(map(sorted, dealt))
+
+
+def bundles(
+    files: list[int], sizes: Sequence[int], is_shuffled: bool, shuffle_buffer: int | None = None
+) -> Iterator[list[int]]:
+    """Cut a pass of an endless stream into *bundles*: runs of files that are mixed together.
+
+    A reader that starts in the middle of the pass leaves out the bundles before that place, if it
+    knows how many records they hold.
+    """
+    least_files, least_bytes = (_BUNDLE_FILES, _BUNDLE_BYTES) if is_shuffled else (1, 0)
+    least_bytes *= 4 if shuffle_buffer else 1  # Such a window's bytes are not known.
+    start, size, rest = 0, 0, sum(sizes[file] for file in files)
+    for end, file in enumerate(files, 1):
+        size, rest = size + sizes[file], rest - sizes[file]
+        if min(size, rest) >= least_bytes and min(end - start, len(files) - end) >= least_files:
+            yield files[start:end]
+            start, size = end, 0
+    yield files[start:]
 
 
 class _RecordOrder:

@@ -13,14 +13,7 @@ from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
-from ..inference.schemas import (
-    declared_decoder,
-    find_keys,
-    is_declared,
-    read_and_infer,
-    to_names,
-    warning_if_large,
-)
+from ..inference.schemas import find_keys, is_declared, read_and_infer, warning_if_large
 from ..inference.statistics import collect_statistics
 from ..progress import Progress
 from ..records.blocks import SCAN_BLOCK_BYTES, BlockCursor, BlockSizer
@@ -28,10 +21,10 @@ from ..records.numbered import Records
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import peeking
 from ..storage.parallel import ordered_map
-from .collate import Collator, Transform, apply_transform, empty, require_callable, to_keys
+from .collate import Collator, collator_for, empty, require_callable, to_keys
 from .options import CheckOptions, ErrorHandler, ReadOptions, Settings, to_settings
 from .reader import Reader, decoded_blocks, in_batches
-from .sources import AnySource, OpenSource, is_inferred, open_source
+from .sources import AnySource, OpenSource, Transform, apply_transform, checked_schema, open_source
 
 if sys.version_info >= (3, 11):
     from typing import Unpack
@@ -109,12 +102,14 @@ def read(
     """
     settings, opened = _prepare(source, options)
     require_callable("transform", transform)
-    checked: Any = schema if is_message_class(schema) else _checked_schema(schema)
-    if is_inferred(checked) and not opened.parts:
-        decoder: Any = SchemalessDecoder(checked)
-        records = _records(opened, settings, Collator(decoder), checked)
+    schema = schema if is_message_class(schema) else checked_schema(schema)
+    if isinstance(schema, list | None) and not opened.parts:
+        collator = Collator([opened.as_part(SchemalessDecoder(schema))])
+        records = _records(opened, settings, collator, schema)
     else:
-        records = _records(opened, settings, opened.collator(checked, settings, None, stack=False))
+        records = _records(
+            opened, settings, collator_for(opened, settings, schema, None, stack=False)
+        )
     return records if transform is None else _transformed(records, transform, settings.threads)
 
 
@@ -165,18 +160,19 @@ def read_batches(
     settings, opened = _prepare(source, options)
     batch_size = whole_number("batch_size", batch_size, least=1)
     sample, ragged = optional_number("sample", sample, least=1), to_keys(ragged)
-    schema = _checked_schema(schema)
+    schema = checked_schema(schema)
     require_callable("transform", transform)
     require_callable("batch_transform", batch_transform)
 
     def batches() -> Iterator[Any]:
         reader = Reader(opened.data, settings)
-        collator = replace(opened, data=reader.source).collator(
-            schema, settings, sample, transform, ragged, batch_transform=batch_transform
+        shaping = {"transform": transform, "batch_transform": batch_transform, "ragged": ragged}
+        collator = collator_for(
+            opened._replace(data=reader.source), settings, schema, sample, **shaping
         )
         threads = 1 if collator.keeps_columns else settings.threads
         with closing(reader.decoded(collator.decoder, batch_size)) as parts:
-            decoded = in_batches(parts, collator.decoder, batch_size, drop_last)
+            decoded = in_batches(parts, batch_size, drop_last)
             yield from ordered_map(collator.batch, decoded, threads)
 
     return batches()
@@ -210,14 +206,15 @@ def load(
     settings, opened = _prepare(source, options)
     if settings.epochs is None:
         raise ValueError("load cannot take epochs=None: the data would never end")
-    schema, reader = _checked_schema(schema), Reader(opened.data, settings)
+    schema, reader = checked_schema(schema), Reader(opened.data, settings)
     if is_declared(schema) or opened.parts:
-        collator = opened.collator(schema, settings, None)
+        collator = collator_for(opened, settings, schema, None)
         parts = list(reader.decoded(collator.decoder))
     else:
         events = reader.blocks(BlockSizer())
         decoder, events = read_and_infer(events, reader.source, settings.framing, schema)
-        collator, parts = Collator(decoder), list(decoded_blocks(events, decoder, settings))
+        collator = Collator([opened.as_part(decoder)])
+        parts = list(decoded_blocks(events, decoder, settings))
     return collator.batch(concatenate(parts or [empty(collator.decoder, settings.origin)]))
 
 
@@ -243,7 +240,8 @@ def read_records(source: AnySource, **options: Unpack[ReadOptions]) -> Iterator[
     settings, opened = _prepare(source, options)
     if options.get("origin"):
         raise ValueError("origin=True adds keys, and payloads have none: use read")
-    return _records(opened, replace(settings, origin=False), Collator(PayloadDecoder()))
+    collator = Collator([opened.as_part(PayloadDecoder())])
+    return _records(opened, replace(settings, origin=False), collator)
 
 
 def count_records(
@@ -341,8 +339,8 @@ def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) ->
         {'name': [b'n0']}
     """
     settings, opened = _prepare(filename, {})
-    decoder: Any = SchemalessDecoder(name_filter(names), wants_lists=False)
-    records = _records(opened, replace(settings, origin=False), Collator(decoder))
+    part = opened.as_part(SchemalessDecoder(name_filter(names), wants_lists=False))
+    records = _records(opened, replace(settings, origin=False), Collator([part]))
     return ({key: value for key, value in record.items() if len(value)} for record in records)
 
 
@@ -350,14 +348,6 @@ def _prepare(source: AnySource, options: Any) -> tuple[Settings, OpenSource]:
     """Check a reading call's options and find its files, before its first record is asked for."""
     settings = to_settings(options)
     return settings, open_source(source, settings)
-
-
-def _checked_schema(schema: Any) -> Any:
-    """A `schema` argument that gives columns, with any names as a list."""
-    if not is_declared(schema):
-        return to_names(schema)
-    declared_decoder(schema)
-    return schema
 
 
 def _left_in_place(opened: OpenSource) -> Any:

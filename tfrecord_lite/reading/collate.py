@@ -1,8 +1,9 @@
 """From decoded columns to the user's records and batches, by way of any transforms.
 
-A transform works on single records, which are then stacked again. How a key is stacked, its
-*layout*, must not depend on which records happen to share a batch. So the transforms are first
-tried on a *sample* of a few records, and those *trials* settle every layout.
+A transform works on single records, which are then stacked again. So are the records of a *mixture*
+of parts that differ in their schemas or transforms. How a key is stacked, its *layout*, must not
+depend on which records happen to share a batch. So the transforms are first tried on a *sample* of
+a few records, and those *trials* settle every layout.
 """
 
 from __future__ import annotations
@@ -13,26 +14,37 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..codec.decode.columns import LENGTH_SUFFIX, Column, PaddedColumn, ragged
 from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, concatenate, concatenate_values
-from ..errors import SchemaError, TFRecordError, did_you_mean, listing, quoted
-from ..inference.schemas import FilesOrRecords, first_records
-from ..records.blocks import BlockCursor, merge
+from ..codec.wire.spans import Bytes, Spans
+from ..errors import (
+    SchemaError,
+    TFRecordError,
+    did_you_mean,
+    error_about,
+    listing,
+    quoted,
+    renumbering,
+)
+from ..inference.schemas import decoder_for, open_cursor
+from ..records.blocks import merge
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, decode_valid
 from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..schema.dtypes import Array, object_array
 from ..schema.features import BlobFeature
 from ..schema.ragged import Ragged, Sparse, row_ids
+from .options import Settings
+from .sources import OpenSource, Part, Transform, apply_transform
 
-Transform: TypeAlias = Callable[[Any], Any]
 Layout: TypeAlias = Callable[[list[Any]], Any]
 # A record as it was decoded, and what the transforms made of it.
 Trial: TypeAlias = tuple[Any, Any]
@@ -43,6 +55,11 @@ _FEWEST_CANDIDATES, _CANDIDATES, _CANDIDATE_BYTES = 3, 1000, 16 << 20
 _SIZES_TO_COMPARE = 1 << 16
 # It has the extremes of up to this many lists, and this many other records.
 _MOST_LISTS, _OTHERS = 12, 6
+# Of parts that agree, this many are sampled.
+_SAMPLED_PARTS = 8
+_MIXTURE_REMEDY = (
+    "Give them one schema, or make each a Dataset whose transform gives the same columns."
+)
 _NUMBERS = np.number, np.bool_
 # Trials borrow the global random generators, so threads must take turns.
 _TRIAL_LOCK = threading.RLock()
@@ -66,59 +83,72 @@ class EmptyColumn(NamedTuple):
 
 
 class Collator:
-    """Turns decoded columns into the user's records and batches.
+    """Turns the columns that its `decoder` gives into the user's records and batches.
 
     Args:
-        decoder: What the columns come from.
-        transforms: Map each record, one after another.
+        parts: Whose records these are. Those that agree are decoded as one.
+        transform: Maps each record, after the part's own.
         batch_transform: Maps each batch.
         stack: With False, a batch is a list of records.
         ragged: Keys whose length varies after the transforms, whatever the sample shows.
-        sample: What `sample_of` gives, or a function that does. The transforms are tried on it
-            when the first batch is made, so that they run only in the processes that make batches.
+        framing: How to take the sample, if files stand in for a part's records.
     """
 
     def __init__(
         self,
-        decoder: Decoder,
-        *transforms: Transform | None,
+        parts: Sequence[Part],
+        transform: Transform | None = None,
         batch_transform: Transform | None = None,
         stack: bool = True,
         ragged: Iterable[str] | None = None,
-        sample: Decoded | Callable[[], Decoded | None] | None = None,
+        framing: Framing = Framing(),  # noqa: B008
     ) -> None:
-        for transform in transforms:
-            require_callable("transform", transform)
+        require_callable("transform", transform)
         require_callable("batch_transform", batch_transform)
-        self.decoder, self._batch_transform, self._stacks = decoder, batch_transform, stack
-        self._transforms = [transform for transform in transforms if transform is not None]
-        self._ragged, self._sample = to_keys(ragged), sample
-        # Whether a batch is made from single records, and not straight from the columns.
-        self._makes_records = bool(self._transforms) or not stack
-
-    @property
-    def keeps_columns(self) -> bool:
-        """Whether a batch is just the decoded columns, which no code of the user's has seen."""
-        return not self._makes_records and self._batch_transform is None
+        if any(part.origin and isinstance(part.decoder, PayloadDecoder) for part in parts):
+            raise ValueError(
+                "origin=True adds keys, so it needs a schema of features, keys or None"
+            )
+        self._is_mixture = not all(map(parts[0].is_like, parts[1:]))
+        self.decoder = _DecoderByPart(parts) if self._is_mixture else parts[0].decoder
+        self._parts = parts if self._is_mixture else parts[:_SAMPLED_PARTS]
+        self._transform, self._batch_transform = transform, batch_transform
+        self._stacks, self._framing = stack, framing
+        # A further transform may rename what a Dataset's own has made.
+        inherited = [key for part in parts for key in part.ragged if transform is None]
+        self._ragged = to_keys(ragged) + inherited
+        self._transforms = self._is_mixture or (parts[0].transform, transform) != (None, None)
+        # Whether a batch is just the decoded columns, which no code of the user's has seen.
+        self.keeps_columns = stack and not self._transforms and batch_transform is None
+        if self._is_mixture:
+            self._require_same_columns()
 
     def records(self, decoded: Decoded) -> Iterator[Any]:
-        records = with_origin(self.decoder.to_records(decoded), decoded)
+        records = _to_records(self.decoder, decoded)
+        if self._is_mixture:
+            return map(self.transformed, records, decoded.columns[1].tolist())
         return map(self.transformed, records) if self._transforms else records
 
     def batch(self, decoded: Decoded, seed: tuple[int, ...] | None = None) -> Any:
         """One batch. With a `seed`, the user's functions draw as `seeded` says."""
         with nullcontext() if seed is None or self.keeps_columns else seeded(seed):
             batch: Any
-            if not self._makes_records:
-                batch = self.decoder.to_batch(decoded)
-                batch = batch | decoded.origin if decoded.origin else batch
-            elif self._stacks:
+            if not self._stacks:
+                batch = list(map(_scalars_as_arrays, self.records(decoded)))
+            elif self._transforms:
                 batch = self(self.records(decoded))
             else:
-                batch = list(map(_scalars_as_arrays, self.records(decoded)))
+                batch = self.decoder.to_batch(decoded)
+                batch = batch | decoded.origin if decoded.origin else batch
             if self._batch_transform is None:
                 return batch
             return apply_transform(self._batch_transform, batch, "batch_transform", "batch")
+
+    def __call__(self, records: Iterable[Any]) -> Any:
+        """Stack records that `records` or `transformed` gave."""
+        layouts, decoder = self._layouts, self._parts[0].decoder
+        records = list(records)
+        return _stacked(records, "", layouts) if records else decoder.to_batch(decoder.empty())
 
     def marked(self, record: Any) -> Any:
         """A plain dict as a `Record`, and anything else as it is."""
@@ -127,37 +157,41 @@ class Collator:
             record.collator = self
         return record
 
-    def transformed(self, record: Any) -> Any:
-        """The record after all the transforms."""
-        for transform in self._transforms:
-            record = apply_transform(transform, record)
-        return self.marked(record) if self._transforms else record
+    def transformed(self, record: Any, part: int = 0) -> Any:
+        """A record of this part, after all the transforms."""
+        for transform in self._parts[part].transform, self._transform:
+            if transform is not None:
+                record = apply_transform(transform, record)
+        return self.marked(record)
 
     @cached_property
-    def columns(self) -> dict[str, EmptyColumn]:
-        return empty_columns(self.decoder)
+    def samples(self) -> list[Decoded | None]:
+        """One for each part. They are tried only in the processes that make batches."""
+        is_tried = self._is_mixture or (self._transforms and self._stacks)
+        return [_sample_of(part, self._framing) for part in self._parts if is_tried]
 
-    def trials(self) -> list[Trial]:
+    def _trials(self, part: int) -> list[Trial]:
         """The same in every process and run. An error is left for the real pass to raise."""
-        sample = self._sample() if callable(self._sample) else self._sample
-        trials = []
-        with seeded(()):
-            for record in with_origin(self.decoder.to_records(sample), sample) if sample else ():
+        sample, trials = self.samples[part], []
+        with _TRIAL_LOCK, seeded(()):
+            for record in _to_records(self._parts[part].decoder, sample) if sample else ():
                 with suppress(Exception):
                     before = dict(record) if isinstance(record, dict) else {}
-                    trials.append((before, self.transformed(record)))
+                    trials.append((before, self.transformed(record, part)))
         return trials
 
     @cached_property
     def _layouts(self) -> dict[str, Layout | EmptyColumn]:
-        """The layout of each value, by its name in `leaves`. Others are stacked as they come."""
-        if not self._makes_records:
-            return dict(self.columns)
-        with _TRIAL_LOCK:
-            trials = self.trials()
+        """The layout of each value, by its name in `_leaves`. Others are stacked as they come."""
+        columns: dict[str, EmptyColumn] = {}
+        for part in self._parts:  # A key that varies in length in any part does so in a mixture.
+            uneven = {k: each for k, each in columns.items() if isinstance(each.values, Ragged)}
+            columns |= _empty_columns(part.decoder) | uneven
+        if not self._transforms:
+            return dict(columns)
         tried: dict[str, list[Trial]] = {}
-        for before, after in trials:
-            for name, value in leaves(after):
+        for before, after in chain.from_iterable(map(self._trials, range(len(self.samples)))):
+            for name, value in _leaves(after):
                 tried.setdefault(name, []).append((before.get(name), value))
         for key in self._ragged:
             if tried and key not in tried:
@@ -166,22 +200,110 @@ class Collator:
                     f"{did_you_mean(key, list(tried))}"
                 )
         return {
-            name: _layout(name, pairs, self.columns.get(name), name in self._ragged)
+            name: _layout(name, pairs, columns.get(name), name in self._ragged)
             for name, pairs in tried.items()
         }
 
-    def __call__(self, records: Iterable[Any]) -> Any:
-        """Stack records that `records` or `transformed` gave."""
-        layouts = self._layouts
-        if not (records := list(records)):
-            return self.decoder.to_batch(self.decoder.empty())
-        if isinstance(records[0], tuple):
-            by_place = enumerate(zip(*records, strict=True))
-            return tuple(_stacked(list(items), str(place), layouts) for place, items in by_place)
-        return _stacked(records, "", layouts)
+    def _require_same_columns(self) -> None:
+        """Compare a record of each part."""
+        found = [
+            (part.place, _describe(part.decoder, *trials[0]))
+            for number, part in enumerate(self._parts)
+            if (trials := self._trials(number))
+        ]
+        for place, columns in found[1:]:
+            first, expected = found[0]
+            if odd := sorted(columns.keys() ^ expected.keys()):
+                problem = f"only one of the sources {first} and {place} has {listing(odd)}."
+                raise SchemaError(f"{problem} {_MIXTURE_REMEDY}", key=odd[0])
+            for key, (kind, shape) in columns.items():
+                expected_kind, expected_shape = expected[key]
+                sizes = zip(shape, expected_shape, strict=False)
+                is_other_size = any(None not in pair and pair[0] != pair[1] for pair in sizes)
+                if (kind, len(shape)) != (expected_kind, len(expected_shape)) or is_other_size:
+                    raise error_about(
+                        key,
+                        f"is {expected_kind} of shape {expected_shape} in source {first}, but "
+                        f"{kind} of shape {shape} in source {place}. {_MIXTURE_REMEDY}",
+                    )
 
 
-def empty_columns(decoder: Decoder) -> dict[str, EmptyColumn]:
+def collator_for(
+    source: OpenSource, settings: Settings, schema: Any, sample: int | None, **options: Any
+) -> Collator:
+    """The collator for a call's `schema` and `sample`. The `options` are those of `Collator`."""
+    parts = [part.with_schema(schema)._replace(origin=settings.origin) for part in source.parts]
+    if not parts:
+        decoder = decoder_for(source.data, schema, settings.framing, sample)
+        parts = [source.as_part(decoder, settings.origin)]
+    collator = Collator(parts, framing=settings.framing, **options)
+    _ = collator.samples  # Before a pipe is used up, and not once in each worker.
+    return collator
+
+
+class _DecoderByPart(Decoder):
+    """Leaves each payload to its part's decoder. The columns are the records, and their parts."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__([])
+        self._decoders = [part.decoder for part in parts]
+        self._part_of_file = row_ids(np.array([len(part.records.files) for part in parts]))
+        self.block_records = min(decoder.block_records for decoder in self._decoders)
+        # The part of each payload. `for_files` sets it on a copy, so that threads may share this.
+        self._parts = self._part_of_file[:0]
+
+    def wants(self, key: str) -> bool:
+        return any(decoder.wants(key) for decoder in self._decoders)
+
+    def for_files(self, files: Array) -> _DecoderByPart:
+        decoder = copy(self)
+        decoder._parts = self._part_of_file[files]
+        return decoder
+
+    def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
+        records = np.empty(len(payloads), object)
+        for decoder, places in self._by_part():
+            with renumbering(places.item):
+                decoded = decoder.decode(buffer, payloads[places])
+            records[places] = object_array(list(decoder.to_records(decoded)))
+        return Decoded(len(payloads), [records, self._parts])
+
+    def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
+        """Cut wherever the decoder of any part would."""
+        cuts = {0, len(payloads)}
+        for decoder, places in self._by_part():
+            ends = np.cumsum(list(decoder.block_sizes(buffer, payloads[places])))
+            cuts.update(places[ends[:-1]].tolist())
+        return iter(np.diff(sorted(cuts)).tolist())
+
+    def to_records(self, decoded: Decoded) -> Iterator[Any]:
+        # Copied, since a batch that is filled up after damage holds a record twice.
+        return map(copy, decoded.columns[0])
+
+    def _by_part(self) -> Iterator[tuple[Decoder, Array]]:
+        for part in np.unique(self._parts).tolist():
+            yield self._decoders[part], (self._parts == part).nonzero()[0]
+
+
+def _describe(decoder: Decoder, before: Any, after: Any) -> dict[str, tuple[str, list[int | None]]]:
+    """The type and shape of each value of a trial. A size is None unless the schema fixes it."""
+    described, columns = {}, _empty_columns(decoder)
+    for name, value in _leaves(after):
+        column = columns[name].values if name in columns and before.get(name) is value else None
+        kind, shape = type(value).__name__, list[int | None]()
+        if isinstance(value, Ragged | Sparse):
+            kind, shape = f"{kind} {value.values.dtype}", [None]
+        elif isinstance(value, int | float):
+            kind = str(np.asarray(value).dtype)
+        elif hasattr(value, "dtype"):
+            is_fixed = isinstance(column, np.ndarray) and column.ndim == value.ndim + 1
+            kind = str(value.dtype).removeprefix("torch.")
+            shape = list(value.shape) if is_fixed else [None] * value.ndim
+        described[name] = kind, shape
+    return described
+
+
+def _empty_columns(decoder: Decoder) -> dict[str, EmptyColumn]:
     pairs = zip(decoder.columns, decoder.empty().columns, strict=False)
     return {column.name: EmptyColumn(column, values) for column, values in pairs}
 
@@ -191,12 +313,6 @@ def require_callable(name: str, function: object) -> None:
         raise TypeError(f"{name} must be callable, not {function!r}")
 
 
-def require_keys(decoder: Any) -> None:
-    """Refuse `origin=True` for records that are not dicts."""
-    if getattr(decoder, "schema", True) is None:
-        raise ValueError("origin=True adds keys, so it needs a schema of features, keys or None")
-
-
 def to_keys(ragged: Iterable[str] | None) -> list[str]:
     """The `ragged` argument as a list."""
     if isinstance(ragged, str) or not isinstance(ragged, Iterable | None):
@@ -204,20 +320,9 @@ def to_keys(ragged: Iterable[str] | None) -> list[str]:
     return list(map(str, ragged or ()))
 
 
-def apply_transform(
-    transform: Transform, value: Any, name: str = "transform", noun: str = "record"
-) -> Any:
-    try:
-        result = transform(value)
-    except StopIteration as error:  # The caller would take it for the end of the records.
-        raise RuntimeError(f"the {name} raised StopIteration") from error
-    if result is None:
-        raise TypeError(f"the {name} returned None: it should return the {noun}")
-    return result
-
-
-def with_origin(records: Iterator[Any], decoded: Any) -> Iterator[Any]:
+def _to_records(decoder: Decoder, decoded: Any) -> Iterator[Any]:
     """The records of a decoded block, with the keys of its `origin` if it has one."""
+    records = decoder.to_records(decoded)
     if not decoded.origin:
         return records
     origins = map(zip, repeat(list(decoded.origin)), zip(*decoded.origin.values(), strict=True))
@@ -250,27 +355,25 @@ def seeded(seed: tuple[int, ...]) -> Iterator[None]:
             generator.set_state(states[2])
 
 
-def sample_of(
-    source: FilesOrRecords, decoder: Decoder, framing: Framing, origin: bool = False
-) -> Decoded | None:
+def _sample_of(part: Part, framing: Framing) -> Decoded | None:
     """A few of the first records: the shortest and longest of each list, and some others.
 
     Only the lists are decoded to choose them. Errors are left for the real pass to raise.
     """
+    source, decoder = part.records, part.decoder
     if isinstance(source, Records) and len(source):  # Their sizes are known without reading.
         spread = np.arange(0, len(source), len(source) // _SIZES_TO_COMPARE + 1)
         sizes, first = source.size_of(spread), np.arange(min(len(source), _CANDIDATES))
         source = source.select(np.append(spread[[sizes.argmin(), sizes.argmax()]], first))
     names = [
         name
-        for name, (column, values) in empty_columns(decoder).items()
+        for name, (column, values) in _empty_columns(decoder).items()
         if isinstance(values, Ragged)
         and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
     ]
     lists = decoder.only(names[:_MOST_LISTS]) if names else PayloadDecoder()
     valid, sample = list[Any](), list[Decoded]()
-    with suppress(TFRecordError), first_records(source, replace(framing, recovers=True)) as events:
-        cursor = BlockCursor(events)
+    with suppress(TFRecordError), open_cursor(source, replace(framing, recovers=True)) as cursor:
         taken = [*cursor.take(_FEWEST_CANDIDATES), *cursor.take(_CANDIDATES, _CANDIDATE_BYTES)]
         valid.extend(decode_valid(taken, lists))
     if not valid:
@@ -281,15 +384,15 @@ def sample_of(
     extremes = [row for each in lengths for row in (each.argmin(), each.argmax())]
     rows = np.unique([*extremes, *np.linspace(0, len(block) - 1, _OTHERS, dtype=int)])
     with suppress(TFRecordError):
-        sample.extend(each for _, each in decode_valid([block[rows]], decoder, origin))
+        sample.extend(each for _, each in decode_valid([block[rows]], decoder, part.origin))
     return concatenate(sample) if sample else None
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The values that are stacked, with names such as `target/boxes`, or `0` in a tuple."""
     if isinstance(value, Mapping) or (isinstance(value, tuple) and not name):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, _inner_name(name, key))
+            yield from _leaves(item, _inner_name(name, key))
     else:
         yield name, value
 
@@ -332,11 +435,12 @@ def _layout(
 
 
 def _stacked(items: list[Any], name: str, layouts: Mapping[str, Layout | EmptyColumn]) -> Any:
-    """The batch of the values that go by this name in `leaves`."""
-    if callable(layout := layouts.get(name)) and not isinstance(items[0], dict):
-        return layout(items)
+    """The batch of the values that go by this name in `_leaves`."""
+    if isinstance(items[0], tuple) and not name:
+        by_place = enumerate(zip(*items, strict=True))
+        return tuple(_stacked(list(values), str(place), layouts) for place, values in by_place)
     if not isinstance(items[0], Mapping):
-        return stack(items)
+        return layout(items) if callable(layout := layouts.get(name)) else stack(items)
     batch: dict[Any, Any] = {}
     for key, values in _by_key(items).items():
         layout = layouts.get(inner := _inner_name(name, key))
@@ -363,11 +467,11 @@ def _as_array(name: str, dtype: np.dtype[Any], items: list[Any]) -> Array:
         return _widened(np.array(items), dtype)
     arrays = list(map(_to_array, items))
     if len(shapes := sorted({array.shape for array in arrays})) > 1:
-        raise SchemaError(
-            f"{quoted(name)} had one shape in the records that the transform was tried on, so its "
-            f"batches are arrays, but this one has the shapes {list(shapes[0])} and "
-            f"{list(shapes[-1])}. Pass ragged=[{name!r}].",
-            key=name,
+        raise error_about(
+            name,
+            "had one shape in the records that the transform was tried on, so its batches are "
+            f"arrays, but this one has the shapes {list(shapes[0])} and {list(shapes[-1])}. "
+            f"Pass ragged=[{name!r}].",
         )
     return _widened(np.stack(arrays), dtype)
 

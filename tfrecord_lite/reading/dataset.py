@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,9 +23,9 @@ from ..records.steps import open_steps
 from ..schema.dtypes import Array
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import File, Location
-from .collate import Collator, Transform, empty, require_callable, require_keys, sample_of, to_keys
+from .collate import Collator, empty, require_callable, to_keys
 from .options import DatasetOptions, ErrorHandler, to_settings
-from .sources import AnySource, DatasetBase, Part, open_part, open_source
+from .sources import AnySource, DatasetBase, Part, Transform, checked_schema, open_part, open_source
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -87,6 +86,7 @@ class Dataset(DatasetBase):
         sample = optional_number("sample", sample, least=1)
         require_callable("transform", transform)
         self._cache, opened = settings.cache, open_source(source, settings)
+        schema = checked_schema(schema, payloads=True)
         if isinstance(opened.data, Records):
             part = _joined([part.with_schema(schema) for part in opened.parts], transform)
         else:
@@ -94,8 +94,6 @@ class Dataset(DatasetBase):
             # Damage is skipped while the files are mapped. After that, every number has its record.
             with ErrorHandler(settings.on_error) as report:
                 part = open_part(opened.data, schema, settings, sample, report, indexes=indexes)
-        if settings.origin:
-            require_keys(part.decoder)
         transform = part.transform if transform is None else transform
         ragged = [*part.ragged, *to_keys(ragged)]
         self._use(part._replace(transform=transform, origin=settings.origin, ragged=ragged))
@@ -105,8 +103,7 @@ class Dataset(DatasetBase):
         # Only blocks get origins and partition keys.
         partitions = {key for file in part.records.files for key in file.partitions}
         self._needs_blocks = part.origin or any(map(part.decoder.wants, partitions))
-        sample = partial(sample_of, part.records, part.decoder, Framing(), part.origin)
-        self._collator = Collator(part.decoder, part.transform, ragged=part.ragged, sample=sample)
+        self._collator = Collator([part])
 
     def _with(self, **changes: Any) -> Dataset:
         """A dataset of the same class, with any attributes that a subclass has added."""
@@ -148,11 +145,11 @@ class Dataset(DatasetBase):
 
     def _record(self, number: int) -> Any:
         """One record by the short path, which leaves anything unusual to the path for blocks."""
-        records, decoder, transform, _, _, _ = self._part
-        if not self._needs_blocks and (frame := records.read_frame(number)) is not None:
-            record = decoder.decode_record(frame, HEADER_BYTES, len(frame) - CHECKSUM_BYTES)
+        part = self._part
+        if not self._needs_blocks and (frame := part.records.read_frame(number)) is not None:
+            record = part.decoder.decode_record(frame, HEADER_BYTES, len(frame) - CHECKSUM_BYTES)
             if record is not None:
-                return record if transform is None else self._collator.transformed(record)
+                return record if part.transform is None else self._collator.transformed(record)
         return next(self._collator.records(self._decode(np.array([number]))))
 
     def __getitems__(self, indices: Sequence[int] | Array) -> list[Any]:
@@ -229,7 +226,7 @@ class Dataset(DatasetBase):
         if keys is not None:
             keys = [keys] if isinstance(keys, str) else keys
             part = part.only([k for k in keys if not (part.origin and k.startswith("origin:"))])
-        to_batch = Collator(part.decoder).batch
+        to_batch = Collator([part._replace(transform=None)]).batch
         masks = [_to_mask(function(to_batch(block)), len(block)) for block in part.decoded()]
         return self.select(np.concatenate([np.zeros(0, bool), *masks]))
 
@@ -303,7 +300,7 @@ class Dataset(DatasetBase):
         return array.astype(np.int64) % max(1, len(self))
 
     def _decode(self, numbers: Array) -> Decoded:
-        records, decoder, _, _, origin, _ = self._part
+        records, decoder, origin = self._part.records, self._part.decoder, self._part.origin
         sizer, framing = sizer_for(decoder), Framing(checks_payloads=records.checksums)
         events = records.read(numbers, sizer)
         results: Any = decode_events(events, decoder, framing, sizer, origin=origin)

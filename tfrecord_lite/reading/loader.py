@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ..arguments import optional_number, to_weights, whole_number
+from ..codec.decode.decoder import Decoded
 from ..errors import CorruptRecordError, SchemaError, quoted
-from ..inference.schemas import is_declared, to_names
-from ..order.division import Schedule
-from ..order.epochs import EpochPlan, Start
+from ..inference.schemas import is_declared
+from ..order.epochs import EpochPlan, Schedule, Start
 from ..order.state import EpochTracker, Loop, restore_state, save_state
 from ..progress import Progress
-from ..records.frame_reader import raise_damage
+from ..records.frame_reader import OnDamage, raise_damage
 from ..records.numbered import Records, concatenated, fingerprint
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
 from ..schema.schema import SchemaLike
-from .collate import Transform
+from ..storage.parallel import ordered_map
+from .collate import collator_for
 from .options import ErrorHandler, LoaderOptions, Settings, to_settings
-from .reader import Reader
+from .reader import Reader, slice_runs
 from .sources import (
     AnySource,
     DatasetBase,
     OpenSource,
     Part,
-    is_inferred,
+    Transform,
+    checked_schema,
     open_part,
     open_source,
     require_repeatable,
@@ -39,6 +42,9 @@ from .sources import (
 if TYPE_CHECKING:
     from google.protobuf.message import Message
     from typing_extensions import Unpack
+
+# The size of each batch, and the batch. Where all its records were skipped, 0 and None.
+Steps: TypeAlias = Generator[tuple[int, Any]]
 
 
 class Loader:
@@ -139,14 +145,15 @@ class Loader:
         if not (rank := whole_number("rank", rank or 0)) < ranks:
             raise ValueError(f"rank {rank} is not below the world_size of {ranks}")
         batch_size = whole_number("batch_size", batch_size, least=1)
-        plan = EpochPlan(Schedule(batch_size, ranks, bool(drop_last), bool(equal_steps)), rank)
-        plan.steps_per_epoch = optional_number("steps_per_epoch", steps_per_epoch, least=1)
+        steps_per_epoch = optional_number("steps_per_epoch", steps_per_epoch, least=1)
+        division = Schedule(batch_size, ranks, bool(drop_last), bool(equal_steps))
+        plan = EpochPlan(division, rank, settings.shuffle_seed, settings.limit, steps_per_epoch)
         if steps_per_epoch is not None and settings.limit is not None:
             raise ValueError("limit and steps_per_epoch both set an epoch's length: give one")
         if not (group_by_length is None or isinstance(group_by_length, str)):
             raise TypeError(f"group_by_length is the name of a key, not {group_by_length!r}")
         sample = optional_number("sample", sample, least=1)
-        schema = to_names(schema) if is_inferred(schema) else schema  # It may be an iterator.
+        schema = checked_schema(schema, payloads=True)
         sources = _open_sources(source, weights, settings, plan)
         opened = next(iter(sources.values()))
         self._can_stream = weights is None and group_by_length is None and not opened.parts
@@ -161,15 +168,8 @@ class Loader:
             self._reader.damage = damage
         if steps_per_epoch is not None and plan.sizes == [0]:
             raise ValueError("the source is empty: it has no record to fill steps_per_epoch with")
-        self._collator = opened.collator(
-            schema,
-            settings,
-            sample,
-            transform,
-            ragged,
-            batch_transform=batch_transform,
-            stack=stack,
-        )
+        shaping = {"transform": transform, "batch_transform": batch_transform, "ragged": ragged}
+        self._collator = collator_for(opened, settings, schema, sample, stack=stack, **shaping)
         self._plan, self._tracker, self._length_key = plan, EpochTracker(plan), group_by_length
 
     def __len__(self) -> int:
@@ -258,7 +258,7 @@ class Loader:
             self._reader.prepare(loop.start, self._workers)  # Here, and not in each worker.
             self._plan.require_no_loss(loop.start)
             schedule = self._plan.schedule(loop.start)
-            with closing(self._reported(self._steps(loop.start))) as steps:
+            with closing(self._reported(self._steps, loop.start)) as steps:
                 for step, (size, batch) in enumerate(steps, 1):
                     if size:
                         self._tracker.advance(loop, schedule.position_after(step))
@@ -267,14 +267,25 @@ class Loader:
         finally:
             loop.is_open = False
 
-    def _steps(self, start: Start) -> Generator[tuple[int, Any] | CorruptRecordError]:
-        return self._reader.steps(self._collator, start)
+    def _steps(self, start: Start, on_damage: OnDamage, *worker: int) -> Steps:
+        reader, collator = self._reader, self._collator
+        threads = 1 if collator.keeps_columns else reader.settings.threads
+        # The generators are global, so threads cannot each have their own seed.
+        seeds = reader.seeds(start, *worker) if threads == 1 else repeat(None)
 
-    def _reported(self, steps: Generator[Any]) -> Generator[tuple[int, Any]]:
-        """The sizes and batches among the `steps`, with progress. The errors go to `on_error`."""
-        progress = Progress(self._reader.settings.progress)
-        with ErrorHandler(self._on_error) as report, progress, closing(steps):
-            for step in report.without_errors(steps):
+        def step(seeded: tuple[Decoded, Any]) -> tuple[int, Any]:
+            decoded, seed = seeded
+            return len(decoded), collator.batch(decoded, seed) if len(decoded) else None
+
+        with closing(reader.runs(collator.decoder, start, on_damage, *worker)) as runs:
+            batches = slice_runs(chain.from_iterable(runs), self._plan.division.batch_size)
+            yield from ordered_map(step, zip(batches, seeds, strict=False), threads)
+
+    def _reported(self, make_steps: Callable[..., Steps], start: Start, *worker: int) -> Steps:
+        """The steps that a function like `_steps` makes, with `progress` and `on_error`."""
+        report, progress = ErrorHandler(self._on_error), Progress(self._reader.settings.progress)
+        with report, progress, closing(make_steps(start, report, *worker)) as steps:
+            for step in steps:
                 progress.add(step[0])
                 yield step
 
@@ -343,13 +354,12 @@ def _by_number(
         if not any(len(part.records) for part in parts):
             which = "the source" if plan.weights is None else f"source {number}"
             raise ValueError(f"{which} is empty: it has no record to put in a batch")
-        by_source[number] = parts
+        by_source[number] = [p._replace(place=number) for p in parts] if plan.weights else parts
     plan.sizes = [sum(len(part.records) for part in each) for each in by_source.values()]
     if key := length_key:
         plan.lengths = [_lengths(each, key, settings.skips) for each in by_source.values()]
-    numbers = [number for number, parts in by_source.items() for _ in parts if plan.weights]
-    parts = [part for parts in by_source.values() for part in parts]
-    return OpenSource(concatenated([part.records for part in parts]), parts, numbers), damage
+    parts = [part for each in by_source.values() for part in each]
+    return OpenSource(concatenated([part.records for part in parts]), parts), damage
 
 
 def _lengths(parts: list[Part], key: str, skips: bool) -> Array:

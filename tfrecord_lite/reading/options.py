@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 from ..arguments import optional_number, whole_number
 from ..errors import CorruptRecordError, TFRecordError, did_you_mean, plural, printable
 from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
+from ..order.epochs import EpochPlan, Schedule
 from ..order.shuffling import seed_or_new
 from ..records.cache import MAX_CACHE_BYTES, Cache
 from ..records.compression import to_compression
@@ -116,6 +117,13 @@ class Settings:
     def shuffle_seed(self) -> int | None:
         """The seed to shuffle with, or None to read in file order."""
         return self.seed if self.shuffle else None
+
+    def plan(self) -> EpochPlan:
+        """The epochs of a reading call, which is rank 0 of 1 unless it has a `shard`."""
+        rank, ranks = self.shard or (0, 1)
+        return EpochPlan(
+            Schedule(1, ranks), rank, self.shuffle_seed, self.limit, is_one_stream=True
+        )
 
     @property
     def framing(self) -> Framing:

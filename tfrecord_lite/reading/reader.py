@@ -20,20 +20,27 @@ import numpy as np
 
 from ..codec.decode.decoder import BlockDecoder, Decoded, Decoder, concatenate
 from ..errors import CorruptRecordError, TFRecordError, plural
-from ..inference.schemas import first_records
-from ..order.division import UNCOUNTED, RecordRange, Schedule, Share, bundles
-from ..order.epochs import EpochPlan, Start, StreamPlan
+from ..inference.schemas import open_cursor
+from ..order.epochs import (
+    UNCOUNTED,
+    EpochPlan,
+    RecordRange,
+    Schedule,
+    Share,
+    Start,
+    StreamPlan,
+    bundles,
+)
 from ..order.shuffling import Purpose, file_order, generator
 from ..progress import Progress
 from ..records.blocks import BLOCK_RECORDS, Block, BlockCursor, BlockSizer, Event
-from ..records.decoding import decode_events, sizer_for
+from ..records.decoding import decode_events, decode_valid, sizer_for
+from ..records.frame_reader import OnDamage
 from ..records.numbered import Records
 from ..records.opening import count_files, open_records, records_if_they_fit, stored_count
 from ..records.stream import downloading, stream, stream_shuffled
 from ..schema.dtypes import Array
 from ..storage.files import File
-from ..storage.parallel import ordered_map
-from .collate import Collator
 from .options import ErrorHandler, Settings
 
 # Fewer streamed files than a window is filled from would be shuffled poorly.
@@ -79,9 +86,7 @@ class Reader:
         self.files = source.files if isinstance(source, Records) else source
         if self.records is None and settings.shuffle_buffer is None and (settings.shuffle or plan):
             self.records = self._open_by_number(copies_any)
-        rank, ranks = settings.shard or (0, 1)
-        self.plan = plan or EpochPlan(Schedule(ranks=ranks), rank, is_one_stream=True)
-        self.plan.seed, self.plan.limit = settings.shuffle_seed, settings.limit
+        self.plan = plan or settings.plan()
         self.plan.file_sizes = [_LIKELY_BYTES if f.size is None else f.size for f in self.files]
         if self.records is not None and self.plan.sizes is None:
             self.plan.sizes = [len(self.records)]
@@ -148,7 +153,7 @@ class Reader:
         One rank that reads one stream, and has no gaps to fill, can make batches as it goes.
         """
         plan = self.plan
-        is_alone = plan.division.ranks == 1 == len(plan.groups(plan.division, workers))
+        is_alone = plan.division.ranks == 1 == len(plan.groups(workers))
         if plan.is_uncounted(start) and (self.settings.skips or not is_alone):
             plan.counts = counter() if counter else self.count(self.files)
 
@@ -167,63 +172,50 @@ class Reader:
             if not file.is_picklable:
                 raise ValueError(f"workers cannot share the file object {file.name}: give its path")
 
-    def batches(
-        self, decoder: Decoder, start: Start, worker: int = 0, workers: int = 1
-    ) -> Generator[list[Decoded] | CorruptRecordError]:
+    def runs(
+        self, decoder: Decoder, start: Start, on_damage: OnDamage, worker: int = 0, workers: int = 1
+    ) -> Generator[list[Decoded]]:
         """A loader's batches from the start on, of which this worker makes every `workers`-th.
 
-        It gives the runs that each block completes, and the error of each record that is skipped.
-        That leaves its batch short, so that every later record keeps its step.
+        It gives the runs that each block completes. A record that is skipped leaves its batch
+        short, so that every later record keeps its step.
         """
         self.prepare(start, workers)
         self.plan.require_no_loss(start)
-        yield from () if worker else self.damage
+        if worker == 0:
+            for error in self.damage:
+                on_damage(error)
         settings, division = self.settings, self.plan.division
         sizer = sizer_for(decoder, division.batch_size, _LOADER_BLOCK_RECORDS)
         share, events = self._fetch(start, worker, workers, sizer, _LOADER_BLOCK_RECORDS)
-        substitutes = cache(partial(self._first_valid, decoder))
-        is_filled = settings.skips and division.equal_steps
-        batcher = Batcher(decoder, division.batch_size, share, substitutes if is_filled else None)
         results = decode_events(events, decoder, sizer=sizer, **_decoding(settings))
-        with closing(events), closing(results):
+        substitutes = cache(partial(self._first_valid, decoder))
+
+        def blocks() -> Iterator[Decoded | None]:
             for result in results:
-                if isinstance(result, CorruptRecordError):
-                    yield result
-                    # In a stream, only records with valid frames have positions.
-                    has_position = result.kind == "content" or not self.plan.is_streamed(start)
-                    runs = batcher.skip(1) if has_position else []
-                else:
-                    runs = batcher.add(result[1])
-                yield from [runs] if runs else ()
-        if settings.skips:  # A stream is short by as many records as had damaged frames.
-            yield batcher.skip(UNCOUNTED)
-        elif not division.drop_last:  # One that was not counted may end in the middle of a batch.
-            yield batcher.finish()
+                if not isinstance(result, CorruptRecordError):
+                    yield result[1]
+                    continue
+                on_damage(result)
+                # In a stream, only records with valid frames have positions.
+                if result.kind == "content" or not self.plan.is_streamed(start):
+                    yield None
+            if settings.skips:  # A stream is short by as many records as had damaged frames.
+                yield from repeat(None)
 
-    def steps(
-        self, collator: Collator, start: Start, worker: int = 0, workers: int = 1
-    ) -> Generator[tuple[int, Any] | CorruptRecordError]:
-        """As `batches`, but each finished batch with its size. That is 0 if all were skipped."""
-        threads = 1 if collator.keeps_columns else self.settings.threads
-        batch_size = self.plan.division.batch_size
-        # The generators are global, so threads cannot each have their own seed.
-        seeds = self.seeds(start, worker, workers) if threads == 1 else repeat(None)
+        def make_up(valid: list[Decoded], size: int, number: int) -> Decoded:
+            """The repeats depend on the batch alone, so that a resumed run has the same."""
+            if not division.equal_steps:
+                return concatenate(valid or [decoder.empty()])
+            batch = concatenate(valid) if valid else substitutes()
+            first = 0 if valid else share.position(share.steps[number], share.rank)
+            return batch[np.arange(first, first + size) % len(batch)]
 
-        def with_seeds(runs: list[Decoded] | CorruptRecordError) -> Iterable[Any]:
-            if isinstance(runs, CorruptRecordError):
-                return [runs]
-            return zip(slice_runs(runs, batch_size), seeds, strict=False)
-
-        def finish(step: Any) -> tuple[int, Any] | CorruptRecordError:
-            if isinstance(step, CorruptRecordError):
-                return step
-            return len(step[0]), collator.batch(*step) if len(step[0]) else None
-
-        with closing(self.batches(collator.decoder, start, worker, workers)) as results:
-            yield from ordered_map(finish, chain.from_iterable(map(with_seeds, results)), threads)
+        with closing(events), closing(results):
+            yield from _in_runs(blocks(), division.batch_size, division.drop_last, share, make_up)
 
     def seeds(self, start: Start, worker: int = 0, workers: int = 1) -> Iterator[tuple[int, ...]]:
-        """For each of the `batches`, the numbers that seed its random transforms."""
+        """For each batch of the `runs`, the numbers that seed its random transforms."""
         schedule, seed = self.plan.schedule(start), self.settings.seed or 0
         for step in count(worker, workers):
             yield seed, start.epoch, schedule.position_after(step), self.plan.rank
@@ -235,7 +227,7 @@ class Reader:
             share, numbers = self.plan.by_number(start, worker, workers, at_a_time)
             return share, (event for some in numbers for event in records.read(some, sizer))
         share, plan = self.plan.streamed(start, worker, workers)
-        if len(share.group.members) > 1:  # The records of others are passed over without decoding.
+        if len(share.group) > 1:  # The records of others are passed over without decoding.
             sizer.large_records = None
         if self.plan.steps_per_epoch is None:
             events = self._stream(self.files, plan.ranges, sizer, start.epoch, plan.number)
@@ -261,7 +253,7 @@ class Reader:
             blocks = (event for event in events if isinstance(event, Block))
             cursor = BlockCursor(blocks if skips and plan.end is None else events)
             cursor.position = plan.first
-            if len(share.group.members) == 1 and plan.size is None and share.steps.start == 0:
+            if len(share.group) == 1 and plan.size is None and share.steps.start == 0:
                 yield from cursor.take(plan.end or 0)  # All of them, which is the common case.
                 return
             for positions in share.positions(at_a_time):
@@ -339,12 +331,11 @@ class Reader:
         return total
 
     def _first_valid(self, decoder: Decoder) -> Decoded:
-        with first_records(self.source, self.settings.framing) as events:
-            cursor, options = BlockCursor(events), _decoding(self.settings)
+        with open_cursor(self.source, self.settings.framing) as cursor:
             while not cursor.is_spent:
-                results = decode_events(cursor.take(_SUBSTITUTE_RECORDS), decoder, **options)
-                if parts := [result[1] for result in results if isinstance(result, tuple)]:
-                    return concatenate(parts)
+                taken = cursor.take(_SUBSTITUTE_RECORDS)
+                if valid := list(decode_valid(taken, decoder, self.settings.origin)):
+                    return concatenate([decoded for _, decoded in valid])
         raise CorruptRecordError(
             "every record is damaged, so there is none to repeat.", path=self.files[0].name
         )
@@ -374,71 +365,44 @@ def _decoding(settings: Settings) -> dict[str, Any]:
     return options | {"starts_small": settings.epochs != 1}
 
 
-class Batcher:
-    """Collects decoded blocks, and returns the runs that each one completes.
+def _in_runs(
+    blocks: Iterable[Decoded | None],
+    batch_size: int,
+    drop_last: bool,
+    share: Share | None = None,
+    make_up: Any = None,
+) -> Iterator[list[Decoded]]:
+    """The runs that each block completes.
 
     Args:
-        share: The batches to make, of which the last may be short. By default there is no end.
-        substitutes: Gives some valid records. With it, a batch that skipped records have left short
-            is filled with repeats. Those depend on the batch alone, so a resumed run has the same.
+        blocks: None stands for a record that was skipped.
+        share: The batches to make. By default, they go on until the blocks end.
+        make_up: Makes a batch that lacks records, from its valid parts, its size and its number.
     """
-
-    def __init__(
-        self,
-        decoder: Decoder,
-        batch_size: int,
-        share: Share | None = None,
-        substitutes: Callable[[], Decoded] | None = None,
-    ) -> None:
-        self._decoder, self._batch_size = decoder, batch_size
-        self._share, self._substitutes = share, substitutes
-        self._last_sizes = share.last_sizes if share else []
-        self._full_batches = len(share.steps) - len(self._last_sizes) if share else UNCOUNTED
-        self._unfinished: list[Decoded] = []
-        # The batches that are complete, and the records of the next that were added or skipped.
-        self._done = self._filled = 0
-
-    def add(self, block: Decoded) -> list[Decoded]:
-        runs, start = [], 0
-        while rest := len(block) - start:
-            whole = min(self._full_batches - self._done, rest // self._batch_size)
-            is_whole = whole > 0 and not self._filled
-            count = whole * self._batch_size if is_whole else min(rest, self._missing())
-            records, start = block[start : start + count], start + count
-            if is_whole:
-                runs.append(records)
-                self._done += whole
-            else:
-                self._unfinished.append(records)
-                runs += self.skip(count)
-        return runs
-
-    def skip(self, count: int) -> list[Decoded]:
-        """Pass over records, at most to the end. Their batches will be short, and may be empty."""
-        runs = []
-        while (missing := self._missing()) and count >= missing:
-            count, self._filled = count - missing, self._filled + missing
-            runs += self.finish() or [self._filled_up(self._decoder.empty())]
-            self._done, self._filled = self._done + 1, 0
-        self._filled += count
-        return runs
-
-    def finish(self) -> list[Decoded]:
-        """The batch that has been begun, if there is one."""
-        parts, self._unfinished = self._unfinished, []
-        return [self._filled_up(concatenate(parts))] if parts else []
-
-    def _missing(self) -> int:
-        if self._done < self._full_batches:
-            return self._batch_size - self._filled
-        return sum(self._last_sizes[self._done - self._full_batches :][:1]) - self._filled
-
-    def _filled_up(self, batch: Decoded) -> Decoded:
-        if not (self._share and self._substitutes) or len(batch) == self._filled:
-            return batch
-        (start,), _ = self._share.locate(self._share.steps[self._done :][:1])
-        source, first = (batch, 0) if len(batch) else (self._substitutes(), start)
-        return source[np.arange(first, first + self._filled) % len(source)]
+    full, last_sizes = (len(share.full_steps), share.last_sizes) if share else (UNCOUNTED, [])
+    # The batches that are complete. Of the next: its parts, and how many records have had a place.
+    done, parts, filled = 0, list[Decoded](), 0
+    for block in blocks:
+        if done == full + len(last_sizes):
+            return
+        runs, start, end = [], 0, 1 if block is None else len(block)
+        while start < end:
+            size = batch_size if done < full else last_sizes[done - full]
+            whole = min(full - done, (end - start) // size)
+            if block and whole > 0 and not filled:
+                runs.append(block[start : start + whole * size])
+                start, done = start + whole * size, done + whole
+                continue
+            count = min(end - start, size - filled)
+            parts += [block[start : start + count]] if block else []
+            start, filled = start + count, filled + count
+            if filled == size:
+                is_complete = sum(map(len, parts)) == size
+                runs.append(concatenate(parts) if is_complete else make_up(parts, size, done))
+                done, parts, filled = done + 1, [], 0
+        yield runs
+    if parts and not drop_last:
+        yield [concatenate(parts)]
 
 
 def slice_runs(runs: Iterable[Decoded], batch_size: int) -> Iterator[Decoded]:
@@ -451,17 +415,16 @@ def slice_runs(runs: Iterable[Decoded], batch_size: int) -> Iterator[Decoded]:
                 yield run[start : start + batch_size]
 
 
-def in_batches(
-    blocks: Iterable[Decoded], decoder: Decoder, batch_size: int, drop_last: bool
-) -> Iterator[Decoded]:
+def in_batches(blocks: Iterable[Decoded], batch_size: int, drop_last: bool) -> Iterator[Decoded]:
     """The batches of the blocks. The valid records before an error come out before it is raised."""
-    batcher, failure = Batcher(decoder, batch_size), None
-    try:
-        for block in blocks:
-            yield from slice_runs(batcher.add(block), batch_size)
-    except TFRecordError as error:
-        failure = error
-    if not drop_last:
-        yield from batcher.finish()
-    if failure:
-        raise failure
+    failures: list[TFRecordError] = []
+
+    def valid() -> Iterator[Decoded]:
+        try:
+            yield from blocks
+        except TFRecordError as error:
+            failures.append(error)
+
+    yield from slice_runs(chain.from_iterable(_in_runs(valid(), batch_size, drop_last)), batch_size)
+    if failures:
+        raise failures.pop()

@@ -1,24 +1,23 @@
-"""Opening what a reader is given: files, or Datasets with their own schemas and transforms."""
+"""What a reader is given: files, or Datasets with their own schemas and transforms."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
-from ..codec.decode.decoder import Decoded, Decoder, concatenate, is_message_class
+from ..codec.decode.decoder import Decoded, Decoder, is_message_class
 from ..errors import no_such_key
-from ..inference.schemas import decoder_for, is_declared, to_names
+from ..inference.schemas import declared_decoder, decoder_for, is_declared, to_names
 from ..records.finding import Source
 from ..records.frame_reader import Framing, OnDamage
-from ..records.numbered import Concatenation, Records, concatenated
+from ..records.numbered import Records, concatenated
 from ..records.opening import open_records
 from ..storage.files import File
-from .collate import Collator, Transform, apply_transform, require_keys, sample_of, to_keys
-from .mixtures import MixtureCollator
 from .options import OnError, Settings
 from .reader import Reader
+
+Transform: TypeAlias = Callable[[Any], Any]
 
 # They say how to open files, which a Dataset has done already.
 _OPENING_OPTIONS = ("compression", "split", "max_record_bytes", "max_inflated_bytes", "checksums")
@@ -27,7 +26,8 @@ _OPENING_OPTIONS = ("compression", "split", "max_record_bytes", "max_inflated_by
 class Part(NamedTuple):
     """Records by number, and how they become what the user gets. A `Dataset` is one.
 
-    `keys` is the list of keys that it was given in place of a schema, if any.
+    `keys` is the list of keys that it was given in place of a schema, if any. `place` is that of
+    its source in the user's list, for errors.
     """
 
     records: Records
@@ -36,6 +36,7 @@ class Part(NamedTuple):
     keys: list[str] | None = None
     origin: bool = False
     ragged: Sequence[str] = ()
+    place: int = 0
 
     def is_like(self, other: Part) -> bool:
         """Whether the records of both can be decoded and transformed as one."""
@@ -51,30 +52,48 @@ class Part(NamedTuple):
         _require_all(keys, [column.name for column in self.decoder.columns], "the schema")
         decoder = self.decoder.only(keys)
         stored = {request.key for column in decoder.columns for request in column.requests()}
-        return Part(self.records.only(stored), decoder, None, list(keys), self.origin)
+        return Part(
+            self.records.only(stored), decoder, None, list(keys), self.origin, (), self.place
+        )
 
     def with_schema(self, schema: Any) -> Part:
-        """The same records as a reader gives them that has a `schema` argument of its own."""
+        """The same records as a reader gives them that has a `checked_schema` of its own."""
         if schema is None:
             return self
-        if not is_inferred(schema):
-            if self.transform is not None or not self.records.are_frames:
-                raise ValueError(
-                    "a Dataset with steps or a transform is decoded by its own schema: give schema "
-                    "to Dataset(...), or a list of keys here"
-                )
-            decoder = decoder_for(self.records, schema, Framing(), None)
-            return Part(self.records, decoder, origin=self.origin)
-        keys = to_names(schema) or []
-        if self.transform is None:
-            return self.only(keys)
-        ragged = [key for key in self.ragged if key in keys]
-        return self._replace(transform=partial(_keeping, keys, self.transform), ragged=ragged)
+        if isinstance(schema, list):
+            if self.transform is None:
+                return self.only(schema)
+            ragged = [key for key in self.ragged if key in schema]
+            return self._replace(transform=partial(_keeping, schema, self.transform), ragged=ragged)
+        if self.transform is not None or not self.records.are_frames:
+            raise ValueError(
+                "a Dataset with steps or a transform is decoded by its own schema: give schema "
+                "to Dataset(...), or a list of keys here"
+            )
+        decoder = decoder_for(self.records, schema, Framing(), None)
+        return self._replace(decoder=decoder, keys=None, ragged=())
 
 
-def is_inferred(schema: Any) -> bool:
-    """Whether a `schema` argument leaves the features to be inferred: it is None or lists keys."""
-    return not (is_declared(schema) or schema is bytes or is_message_class(schema))
+def checked_schema(schema: Any, payloads: bool = False) -> Any:
+    """A `schema` argument, with any keys as a list. `payloads` allows `bytes` and messages."""
+    if payloads and (schema is bytes or is_message_class(schema)):
+        return schema
+    if not is_declared(schema):
+        return to_names(schema)
+    declared_decoder(schema)
+    return schema
+
+
+def apply_transform(
+    transform: Transform, value: Any, name: str = "transform", noun: str = "record"
+) -> Any:
+    try:
+        result = transform(value)
+    except StopIteration as error:  # The caller would take it for the end of the records.
+        raise RuntimeError(f"the {name} raised StopIteration") from error
+    if result is None:
+        raise TypeError(f"the {name} returned None: it should return the {noun}")
+    return result
 
 
 def _keeping(keys: list[str], transform: Transform, record: Any) -> dict[str, Any]:
@@ -98,15 +117,15 @@ def open_part(
     **options: Any,
 ) -> Part:
     """The records of any files by number. The `options` are those of `open_records`."""
-    keys, framing = to_names(schema) if is_inferred(schema) else None, settings.framing
-    infer = partial(decoder_for, schema=schema if keys is None else keys, framing=framing)
+    infer = partial(decoder_for, schema=schema, framing=settings.framing, sample=sample)
     # A schema's errors should come before the work, but not at the price of a second download.
-    is_remote = any(file.access == "remote" for file in files)
-    decoder = None if is_remote else infer(files, sample=sample)
-    records = open_records(files, framing, settings.cache, on_damage, **options)
+    decoder = None if any(file.access == "remote" for file in files) else infer(files)
+    records = open_records(files, settings.framing, settings.cache, on_damage, **options)
     is_copied = all(file.access == "local" for file in records.files)
-    decoder = decoder or infer(records if is_copied else files, sample=sample)
-    return Part(records, decoder, keys=keys, origin=settings.origin)
+    decoder = decoder or infer(records if is_copied else files)
+    return Part(
+        records, decoder, None, schema if isinstance(schema, list) else None, settings.origin
+    )
 
 
 class DatasetBase:
@@ -118,55 +137,15 @@ class DatasetBase:
 AnySource: TypeAlias = Source | DatasetBase | Sequence[DatasetBase]
 
 
-@dataclass
-class OpenSource:
-    """A source whose files have been found.
-
-    Attributes:
-        data: The files, or all the parts' records in turn.
-        parts: The Datasets, if the source is one or a list of them.
-        numbers: The place of each part in the user's list, if that differs from its place here.
-    """
+class OpenSource(NamedTuple):
+    """A source's files. Or, for Datasets, all their records in turn and a part for each."""
 
     data: Records | Sequence[File]
-    parts: list[Part] = field(default_factory=list)
-    numbers: list[int] | None = None
+    parts: Sequence[Part] = ()
 
-    def collator(
-        self,
-        schema: Any,
-        settings: Settings,
-        sample: int | None,
-        transform: Transform | None = None,
-        ragged: Sequence[str] | None = None,
-        **options: Any,
-    ) -> Collator:
-        """What makes records and batches of the data. Decode that with its `decoder`.
-
-        The `options` are those of `Collator`.
-        """
-        parts, framing = [part.with_schema(schema) for part in self.parts], settings.framing
-        if not parts:
-            files: Any = self.data  # Here they stand in for records, to be sampled.
-            parts = [Part(files, decoder_for(files, schema, framing, sample))]
-        for part in parts if settings.origin else ():
-            require_keys(part.decoder)
-        # A further transform may rename what a Dataset's own has made.
-        inherited = [key for part in parts for key in part.ragged if transform is None]
-        options["ragged"], first = to_keys(ragged) + inherited, parts[0]
-
-        def sampled(part: Part) -> Decoded | None:
-            return sample_of(part.records, part.decoder, framing, settings.origin)
-
-        if all(map(first.is_like, parts[1:])):
-            is_tried = (first.transform, transform) != (None, None) and options.get("stack", True)
-            samples = list(filter(None, map(sampled, parts[:8]))) if is_tried else []
-            tried = concatenate(samples) if samples else None
-            return Collator(first.decoder, first.transform, transform, sample=tried, **options)
-        assert isinstance(self.data, Concatenation)
-        own = [Collator(p.decoder, p.transform, transform, sample=sampled(p)) for p in parts]
-        places = self.numbers or range(len(parts))
-        return MixtureCollator(own, places, self.data.part_of_file, **options)
+    def as_part(self, decoder: Any, origin: bool = False) -> Part:
+        """The data under this decoder alone. To a collator, files are as good as records."""
+        return Part(cast(Records, self.data), decoder, origin=origin)
 
 
 def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenSource:
@@ -190,7 +169,7 @@ def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenS
     for name in _OPENING_OPTIONS if is_alone else ():
         if getattr(settings, name) != getattr(Settings, name):
             raise ValueError(f"a Dataset is open already: give {name} to Dataset(...)")
-    parts = list(map(_part_of, datasets))
+    parts = [_part_of(dataset)._replace(place=place) for place, dataset in enumerate(datasets)]
     settings.origin |= any(part.origin for part in parts)
     return OpenSource(concatenated([part.records for part in parts]), parts)
 

@@ -4,7 +4,6 @@ from ..errors import import_extra
 
 import_extra("torch", "torch", "tfrecord_lite.torch")
 
-from .dataset import TFRecordDataset  # noqa: E402
-from .loader import TFRecordLoader  # noqa: E402
+from .loaders import TFRecordDataset, TFRecordLoader  # noqa: E402
 
 __all__ = ["TFRecordDataset", "TFRecordLoader"]

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..order.division import Schedule
+from ..order.epochs import Schedule
 
 _ACCELERATE_LOADERS = "accelerate.data_loader"
 # The first reads on rank 0 alone and scatters that. The second keeps every n-th batch.

@@ -1,12 +1,14 @@
-"""`TFRecordDataset`: one rank's share of each epoch, divided among a DataLoader's workers.
+"""`TFRecordLoader` and `TFRecordDataset`, which put a `Loader` under a DataLoader.
 
-With workers, a DataLoader never calls its dataset in the training process, and the workers read
-ahead, so only the DataLoader's iterator knows when a loop begins and how far it gets. That iterator
-is found on the call stack while it starts its workers, which then get the epoch in shared memory.
+The first is a DataLoader, and follows its own loops. The second is given to one of the user's.
+With workers, that never calls its dataset in the training process, and the workers read ahead, so
+only the DataLoader's iterator knows when a loop begins and how far it gets. That iterator is found
+on the call stack while it starts its workers, which then get the epoch in shared memory.
 """
 
 from __future__ import annotations
 
+import inspect
 import os
 from array import array
 from collections import Counter
@@ -14,29 +16,32 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, repeat
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import BufferWrapper
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+import torch
 import torch.distributed as distributed
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, Sampler, default_convert, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..arguments import whole_number
 from ..order.epochs import Start
 from ..order.state import EpochTracker, Loop
-from ..reading.collate import Collator, Record, Transform
-from ..reading.loader import Loader
+from ..reading.collate import Record
+from ..reading.loader import Loader, Steps
 from ..reading.options import LoaderOptions
 from ..reading.reader import Reader
-from ..reading.sources import AnySource
+from ..reading.sources import AnySource, Transform
+from ..records.frame_reader import OnDamage
 from ..schema.schema import SchemaLike
 from ..storage.files import Location
-from .frameworks import callers_in, dataloader_asking_length, refuse_second_sharding
+from . import frameworks
 from .tensors import to_tensors
+from .transport import Responder, Transport, own_worker
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -44,6 +49,11 @@ if TYPE_CHECKING:
 
 # The places, among a dataset's shared integers, of its epoch and of how often that has been set.
 _EPOCH, _SERIAL = 0, 1
+_LOADER_ARGUMENTS = set(inspect.signature(DataLoader.__init__).parameters) - {"self", "in_order"}
+# Those that say how workers run, as opposed to what they read.
+_WORKER_ARGUMENTS = _LOADER_ARGUMENTS.difference(
+    ["batch_sampler", "batch_size", "collate_fn", "dataset", "drop_last", "sampler", "shuffle"]
+)
 
 
 class TFRecordDataset(IterableDataset[Any]):
@@ -95,7 +105,7 @@ class TFRecordDataset(IterableDataset[Any]):
         sample: int | None = 1000,
         **options: Unpack[LoaderOptions],
     ) -> None:
-        arguments = arguments_of(locals())
+        arguments = _arguments_of(locals())
         if not arguments.pop("in_order", True):
             raise ValueError(
                 "in_order=False is refused: batches must arrive in order to be resumed from"
@@ -165,7 +175,7 @@ class TFRecordDataset(IterableDataset[Any]):
         if self._is_in_loader:
             return self._reader.whole_epoch().records
         items = self._reader.whole_epoch().steps(self._reader.plan.rank)
-        loader = dataloader_asking_length(self)
+        loader = frameworks.dataloader_asking_length(self)
         if loader is None or not loader.batch_size or loader.num_workers < 2:
             return items
         return _in_whole_batches(items, loader.batch_size, loader.num_workers, loader.drop_last)
@@ -187,7 +197,8 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _in_worker(self) -> Iterator[Any]:
         """The epoch is read only at the first item, since workers start before their loop does."""
-        key = self._shared[_SERIAL], own_worker(self._reader)[0]
+        self._reader.require_shareable()
+        key = self._shared[_SERIAL], own_worker()[0]
         self._passes_begun[key] += 1  # A wrapper may go round several times in one loop.
         yield from self._items(Start(self._shared[_EPOCH] + self._passes_begun[key] - 1))
 
@@ -212,28 +223,211 @@ class TFRecordDataset(IterableDataset[Any]):
 
     def _prepare_pass(self) -> None:
         if self._settle_rank() == _present_world_size() > 1:
-            refuse_second_sharding()
+            frameworks.refuse_second_sharding()
 
     def _items(self, start: Start) -> Generator[Any]:
-        reader, collator = self._reader, self._loader._collator
-        make_steps = partial(_runs, reader) if self._gives_records else reader.steps
-        steps = make_steps(collator, start, *own_worker(reader))
-        with closing(self._loader._reported(steps)) as reported:
-            for size, batch in reported:
+        loader, collator = self._loader, self._loader._collator
+        make_steps = self._runs if self._gives_records else loader._steps
+        with closing(loader._reported(make_steps, start, *own_worker())) as steps:
+            for size, batch in steps:
                 if self._gives_records:
                     yield from map(collator.marked, collator.records(batch))
                 elif size:
                     yield to_tensors(batch)
 
+    def _runs(self, start: Start, on_damage: OnDamage, *worker: int) -> Steps:
+        """Whole runs, in place of batches of one record."""
+        decoder = self._loader._collator.decoder
+        with closing(self._reader.runs(decoder, start, on_damage, *worker)) as runs:
+            yield from ((len(run), run) for run in chain.from_iterable(runs))
 
-def _runs(reader: Reader, collator: Collator, start: Start, *worker: int) -> Generator[Any]:
-    """As `Reader.steps`, with whole runs in place of batches of one record."""
-    with closing(reader.batches(collator.decoder, start, *worker)) as results:
-        for runs in results:
-            yield from [(len(run), run) for run in runs] if isinstance(runs, list) else [runs]
+
+class _DatasetMaker(partial[TFRecordDataset]):
+    """A loader's own arguments. Lightning hands them back as `source` to make a second loader."""
 
 
-def arguments_of(variables: dict[str, Any]) -> dict[str, Any]:
+class _EpochSampler(Sampler[None]):
+    """Chooses no records. It is where Lightning, and many a training loop, sets the epoch."""
+
+    def __init__(self, loader: TFRecordLoader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[None]:
+        return repeat(None)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not frameworks.should_ignore_sampler_epoch():
+            self._loader._settle_rank()
+            # Lightning calls `iter` first and names the epoch afterwards.
+            self._loader._tracker.set_epoch(whole_number("epoch", epoch), reaches_waiting=True)
+
+
+class TFRecordLoader(Loader, DataLoader[Any]):
+    """A `Loader` that is a DataLoader: it runs in worker processes, and gives tensors.
+
+    It has the order, `len`, `set_epoch` and state of a `Loader`. `len(loader.dataset)` is the
+    number of records in an epoch, over all ranks. Bytes and text come as lists, and a `Ragged` or
+    `Sparse` holds tensors.
+
+    Args:
+        source: As for `Loader`, and so are the arguments that are not listed here.
+        num_workers: The number of processes that read, decode and transform.
+        rank: This process's rank, by default that of `torch.distributed`. A loader that is made
+            before `init_process_group` takes it when it is first used afterwards.
+        world_size: The number of ranks, by default that of `torch.distributed`. For a loader that
+            one rank uses alone, pass `rank=0, world_size=1`.
+        **options: Those of `Loader`, and a DataLoader's other arguments, such as `pin_memory` and
+            `persistent_workers`. A `collate_fn` is given each finished batch.
+
+    Raises:
+        ValueError: If an argument would make the order unrepeatable, such as a `sampler`.
+        FileNotFoundError: If the source has no files.
+        CorruptRecordError: If a file is damaged, unless `on_error` says otherwise.
+        SchemaError: If a record does not fit the schema, or a mixture's sources differ in columns.
+
+    Example:
+        >>> loader = tfr.torch.TFRecordLoader("train.tfrecord", batch_size=4)
+        >>> next(iter(loader))["label"]
+        tensor([0, 1, 2, 3])
+    """
+
+    dataset: TFRecordDataset
+
+    def __init__(
+        self,
+        source: AnySource | Sequence[AnySource],
+        schema: SchemaLike | type[bytes | Message] | None = None,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        num_workers: int = 0,
+        transform: Transform | None = None,
+        batch_transform: Transform | None = None,
+        drop_last: bool = False,
+        equal_steps: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        cache_dir: Location | None = None,
+        weights: Sequence[float] | None = None,
+        steps_per_epoch: int | None = None,
+        group_by_length: str | None = None,
+        stack: bool = True,
+        **options: Any,
+    ) -> None:
+        reading = _arguments_of(locals())
+        arguments = {name: reading.pop(name) for name in _LOADER_ARGUMENTS & options.keys()}
+        for name in ("sampler", "batch_sampler"):
+            if arguments.get(name) is not None:
+                raise ValueError(
+                    f"{name} is refused: the loader chooses its own records. For a sampler, use "
+                    "a DataLoader over tfrecord_lite.Dataset."
+                )
+        whole_number("batch_size", batch_size, least=1)
+        if isinstance(source, Iterator) and not hasattr(source, "read"):
+            reading["source"] = list(source)  # A generator could be neither read again nor pickled.
+        make_dataset = _DatasetMaker(TFRecordDataset, **reading)
+        if isinstance(source, _DatasetMaker):
+            make_dataset = source
+            arguments.pop("dataset", None)
+        dataset = make_dataset(**frameworks.lightning_overrides())
+        DataLoader.__init__(self, dataset, batch_size=None, num_workers=num_workers, **arguments)
+        # The dataset has opened the source. Sharing that keeps both at one epoch.
+        vars(self).update(vars(dataset._loader))
+        dataset._is_in_loader = True
+        vars(self).setdefault("source", make_dataset)
+        # Only for callers who read them. If passed to `__init__`, they would make it batch again.
+        vars(self).update(batch_size=batch_size, drop_last=self._plan.division.drop_last)
+        self._user_collate_fn = None if self.collate_fn is default_convert else self.collate_fn
+        self._world_size = dataset._settle_rank()
+        self._persistent: Transport | None = None
+        self._accelerate = frameworks.AccelerateGuard()
+        self._wants_equal_steps = self._plan.division.equal_steps
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of records in a full batch, on each rank."""
+        frameworks.refuse_rebuilding()
+        size: int | None = vars(self)["batch_size"]
+        return size
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        vars(self)["batch_size"] = size
+
+    @property
+    def sampler(self) -> Any:
+        """An object whose `set_epoch` chooses the epoch, as that of a `DistributedSampler` does."""
+        # Not stored, since a reference cycle would keep persistent workers alive.
+        return _EpochSampler(self)
+
+    @sampler.setter
+    def sampler(self, unused: Any) -> None:
+        """Ignore the placeholder that `DataLoader.__init__` assigns."""
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Has `accelerator.prepare` return the loader as it is, divided and batched already."""
+        self._settle_rank()
+        self._accelerate.note_prepare(self._world_size)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, unused: bool) -> None:
+        """Ignore what `prepare` assigns."""
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in a whole epoch."""
+        self._settle_rank()
+        self._accelerate.note_length(self._world_size)
+        self._settle_evaluation()
+        return super().__len__()
+
+    def _settle_evaluation(self) -> None:
+        """While Lightning evaluates, give up equal steps if they would cost a record."""
+        plan = self._plan
+        if self._world_size == 1 or not self._wants_equal_steps or plan.division.drop_last:
+            return
+        loses_records = False
+        if frameworks.is_lightning_evaluating():
+            epoch = replace(self._reader.whole_epoch(), equal_steps=True)
+            loses_records = epoch.records < epoch.total
+        if plan.division.equal_steps == loses_records:
+            plan.division = replace(plan.division, equal_steps=not loses_records)
+            self._persistent = None
+
+    def _settle_rank(self) -> None:
+        """Work out again what was worked out for one rank, if a process group has started since."""
+        if (world_size := self.dataset._settle_rank()) != self._world_size:
+            self._world_size, self._persistent = world_size, None
+            if self._tracker.present.start is self._loaded[1]:
+                self.load_state_dict(self._loaded[0])
+
+    @property
+    def _workers(self) -> int:  # type: ignore[override]
+        return max(1, self.num_workers)
+
+    def _steps(self, start: Start, on_damage: OnDamage, *worker: int) -> Steps:
+        if (transport := self._persistent) is None:
+            arguments = {name: getattr(self, name) for name in _WORKER_ARGUMENTS}
+            # A DataLoader draws its workers' seed from this, or else from the caller's generator.
+            seed = hash(next(self._reader.seeds(start))) % 2**63
+            arguments["generator"] = self.generator or torch.Generator().manual_seed(seed)
+            responder = Responder(self._reader, self._collator, self._user_collate_fn)
+            transport = Transport(responder, arguments)
+            self._persistent = transport if self.persistent_workers else None
+        return transport.steps(start, on_damage)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._settle_rank()
+        if self._world_size > 1:
+            self._accelerate.refuse_short_schedule()
+            frameworks.refuse_uneven_evaluation(self._reader.whole_epoch)
+            self._settle_evaluation()
+        return super().__iter__()
+
+
+def _arguments_of(variables: dict[str, Any]) -> dict[str, Any]:
     """The arguments of an `__init__`, from its `locals()`, to pass them on."""
     others = ("self", "__class__", "options")
     return {k: v for k, v in variables.items() if k not in others} | dict(variables["options"])
@@ -273,14 +467,6 @@ def _in_whole_batches(items: int, batch_size: int, workers: int, drop_last: bool
     shares = [len(range(worker, items, workers)) for worker in range(workers)]
     batches = sum(share // batch_size if drop_last else -(-share // batch_size) for share in shares)
     return batches * batch_size
-
-
-def own_worker(reader: Reader) -> tuple[int, int]:
-    """The number of the worker that calls this, and how many there are."""
-    if (info := get_worker_info()) is None:
-        return 0, 1
-    reader.require_shareable()
-    return info.id, info.num_workers
 
 
 class SharedIntegers:
@@ -344,7 +530,7 @@ if hasattr(os, "register_at_fork"):
 
 def _dataloader_iterator() -> Any:
     """The iterator of the DataLoader that is calling this, if one is."""
-    callers = (frame.f_locals.get("self") for frame in callers_in("dataloader"))
+    callers = (frame.f_locals.get("self") for frame in frameworks.callers_in("dataloader"))
     return next((each for each in callers if isinstance(each, _BaseDataLoaderIter)), None)
 
 
