@@ -24,8 +24,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import CorruptRecordError
-from ..order.division import Schedule
-from ..order.epochs import EpochPlan, Start
+from ..order.epochs import EpochPlan, Schedule, Start
 from ..progress import Progress
 from ..reading.options import Settings
 from ..records.blocks import BLOCK_RECORDS

@@ -39,7 +39,6 @@ from ..records.frame_reader import OnDamage
 from ..records.numbered import Records
 from ..records.opening import count_files, open_records, records_if_they_fit, stored_count
 from ..records.stream import downloading, stream, stream_shuffled
-from ..schema.dtypes import Array
 from ..storage.files import File
 from .options import ErrorHandler, Settings
 
@@ -128,11 +127,6 @@ class Reader:
             yield from () if skips else self.damage[:1]  # The valid records come before the error.
             if not has_records:
                 return  # Or an endless read of nothing would never return.
-
-    def numbers(self) -> Array:
-        """The numbers, in `records`, of the first epoch's records."""
-        _, numbers = self.plan.by_number(Start(), 0, 1, BLOCK_RECORDS)
-        return np.concatenate([np.zeros(0, np.int64), *numbers])
 
     def decoded(
         self,

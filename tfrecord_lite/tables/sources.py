@@ -205,7 +205,7 @@ class Rewritten(Records):
 
     def __init__(self, part: Part, schema: Schema | None, origin: bool) -> None:
         self._part, self._schema, self._origin = part, schema or Schema(), origin
-        self._collator = Collator(part.decoder, part.transform)
+        self._collator = Collator([part])
         # By the keys of the results, since a feature whose key was dropped would be missed.
         self._encoders: dict[frozenset[str], Encoder] = {}
         self.files = list(map(_without_partitions, part.records.files))
