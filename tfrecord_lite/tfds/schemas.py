@@ -143,7 +143,8 @@ def _tensor(leaf: Leaf) -> tuple[Feature, str]:
 def _encoded(leaf: Leaf, decodes_all: bool) -> tuple[Feature, str]:
     if leaf.dtype == "bfloat16" or leaf.is_optional or (leaf.stores_shape and leaf.lengths):
         problem = "is an encoded tensor that a RawFeature cannot describe" if decodes_all else ""
-        return _undecoded(leaf.child("value") if leaf.stores_shape else leaf), problem
+        stored = replace(leaf, path=(*leaf.path, "value")) if leaf.stores_shape else leaf
+        return _undecoded(stored), problem
     if len(leaf.lengths) > 1 and not decodes_all:
         return _undecoded(leaf), ""
     shape = leaf.child("shape").key if leaf.stores_shape else leaf.shape
