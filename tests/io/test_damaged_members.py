@@ -10,7 +10,7 @@ import pytest
 from support import wire
 from support.damaged import COMPRESSORS, Unseekable, salvaged, until_error
 
-from tfrecord_lite.records import deflate as member_search
+from tfrecord_lite.records import compression as member_search
 
 each_compression = pytest.mark.parametrize("compression", COMPRESSORS)
 each_kind_of_file = pytest.mark.parametrize("opened", [io.BytesIO, Unseekable])

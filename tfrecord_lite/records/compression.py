@@ -1,56 +1,62 @@
 """`open_buffer`: a file's bytes as a `ReadBuffer`, inflated whichever compression it has.
 
 To add a compression, write a function that gives its `Pieces`, and a line in `COMPRESSIONS`.
-Elsewhere a compression is its name there, and "" stands for none.
+Elsewhere a compression is its name there, and "" stands for none. A gzip or zlib file is one or
+more *members*, each a complete compressed stream with a header of its own.
 """
 
 from __future__ import annotations
 
 import io
+import math
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, is_valid_header
 from ..codec.wire.spans import PADDING, new_buffer
 from ..errors import Message, import_extra, option_hint
 from ..limits import MAX_INFLATED_BYTES
-from ..storage.files import File, Readable, read_fully
-from .deflate import (
-    CHUNK_BYTES,
-    MAX_OUTPUT_BYTES,
-    WINDOW_BITS,
-    DecompressionError,
-    Pieces,
-    inflate_past_damage,
-    is_gzip,
-    is_zlib,
-)
-
-# Opens the compressed file again at its start. The caller does not have to close the result.
-Reopen: TypeAlias = Callable[[], Readable]
+from ..storage.files import File, PieceStream, Readable
 
 SNIFF_BYTES = 64
-# A file up to this size is sniffed from its first full read, which saves a system call.
+_CHUNK_BYTES, _MAX_OUTPUT_BYTES = 1 << 17, 1 << 20
+# A file up to this size is read whole to be sniffed, which saves a system call.
 _SMALL_FILE_BYTES = 1 << 20
 # To estimate a ratio, the second sample is tried if the first gives too much output.
 _SAMPLE_BYTES = (1 << 18, 1 << 14)
 _MAX_SAMPLE_OUTPUT_BYTES = 1 << 24
 # A stream's header says how much earlier output to keep. The largest presets ask for 128 MiB.
 _MAX_WINDOW_BYTES = MAX_INFLATED_BYTES
-# The first bytes of a member, which hold the flags of both gzip and zlib.
-_FLAGS_END = 4
 
 # Of a `ReadBuffer`.
 _FIRST_GROWTH_BYTES = 1 << 23
 _MIN_BUFFER_BYTES = 1 << 12
 _DISCARD_BYTES = 1 << 20
 _EMPTY = new_buffer(0)
+
+# Of gzip and zlib.
+WINDOW_BITS = {"gzip": 31, "zlib": 15}
+# The first bytes of a member, which hold the flags of both.
+_FLAGS_END = 4
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"
+# After damage, the next member is sought from this far back: junk can inflate for a while.
+_HISTORY_BYTES = 2 << 20
+# A failure costs as much as the input at hand, so a member is given little at first.
+_FIRST_INPUT_BYTES = 1 << 12
+_MAGIC = {"gzip": re.compile(_GZIP_MAGIC), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
+_LONGEST_MAGIC = 3
+# The tag and the length that come before a protobuf value of bytes.
+_VALUE_PREFIX = re.compile(rb"[\x0a\x22\x42][\x80-\xff]{0,4}[\x01-\x7f]\Z")
+# Enough for a gzip header with a file name, a Huffman table and the first output.
+_PEEK_BYTES = 1 << 10
+_FIRST_TRIAL_BYTES = 1 << 6
+_FIRST_BUDGET_BYTES, _BUDGET_PER_BYTE = 1 << 20, 16
 
 # Of Snappy.
 _SIZE_BYTES = 4
@@ -63,30 +69,15 @@ _MAX_RATIO = 22
 _ALLOWED_BLOCK_BYTES = 1 << 24
 
 
-class _Decompressor:
-    """Pieces as a stream. Each error is raised once all the bytes before it have been read."""
+class DecompressionError(Exception):
+    """The compressed stream is damaged here. All before it has been delivered."""
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces, self._output = pieces, memoryview(b"")
 
-    def readinto(self, target: memoryview, /) -> int:
-        while not self._output:
-            if (piece := next(self._pieces, None)) is None:
-                return 0
-            if isinstance(piece, DecompressionError):
-                raise piece
-            self._output = memoryview(piece)
-        count = min(len(target), len(self._output))
-        target[:count], self._output = self._output[:count], self._output[count:]
-        return count
-
-    def recover(self) -> bool:
-        """Go on after an error, if possible. Errors that follow each other count as one."""
-        for piece in self._pieces:
-            if not isinstance(piece, DecompressionError):
-                self._output = memoryview(piece)
-                return True
-        return False
+# What a decompression yields: bytes-like objects of bounded size, and an error for each damaged
+# place. Whatever follows an error is from where reading could go on.
+Pieces: TypeAlias = Iterator[Any]
+# Opens the compressed file again at its start. The caller does not have to close the result.
+Reopen: TypeAlias = Callable[[], "ReadBuffer"]
 
 
 class ReadBuffer:
@@ -99,7 +90,7 @@ class ReadBuffer:
         self._stream, self._size = stream, size
         self.array, self.start, self.end, self.offset = _EMPTY, 0, 0, offset
         self.is_drained = False
-        # The damage that ended the stream, if any.
+        # The damage that ended the stream, if any. To read on past it, reset both of these.
         self.failure: DecompressionError | None = None
 
     def __len__(self) -> int:
@@ -136,23 +127,12 @@ class ReadBuffer:
             self.fill(min(count, _DISCARD_BYTES))
         self.advance(min(count, len(self)))
 
-    def readinto(self, target: memoryview) -> int:
-        """Hand on the buffered bytes and then the rest, as to a decompressor after sniffing."""
-        if not len(self):
-            self.array, self.start, self.end = _EMPTY, 0, 0
-            return 0 if self.is_drained else self._stream.readinto(target)
-        count = min(len(self), len(target))
-        target[:count] = self.view[:count]
-        self.advance(count)
-        return count
-
-    def recover(self) -> bool:
-        """Read on after a `failure`, if there is one and the stream can get past it."""
-        stream = self._stream
-        if not (self.failure and isinstance(stream, _Decompressor) and stream.recover()):
-            return False
-        self.is_drained, self.failure = False, None
-        return True
+    def take(self, count: int) -> bytes:
+        """The next `count` bytes, or all that are left."""
+        self.fill(count)
+        data = self.view[:count].tobytes()
+        self.advance(len(data))
+        return data
 
     def _move(self, wanted: int) -> None:
         """Start a new array, sized by the bytes that exist, since a header may claim any length."""
@@ -164,10 +144,20 @@ class ReadBuffer:
         self.array, self.start, self.end = buffer, 0, len(self)
 
 
-def _deflate(name: str, raw: Readable, reopen: Reopen | None, _: int) -> Pieces:
+def _inflated(pieces: Pieces) -> ReadBuffer:
+    def raise_if_error(piece: Any) -> Any:
+        if isinstance(piece, DecompressionError):
+            raise piece
+        return piece
+
+    # Unlike a generator, a `map` can go on after it has raised.
+    return ReadBuffer(PieceStream(map(raise_if_error, filter(None, pieces))))
+
+
+def _deflate(name: str, stored: ReadBuffer, reopen: Reopen | None, _: int) -> Pieces:
     """A file that can be read again is inflated the fast way until that fails."""
     if reopen is None:
-        return inflate_past_damage(name, raw)
+        return _inflate_past_damage(name, stored)
     library = _fast_zlib()
 
     def new_stream(head: bytes) -> Any:
@@ -175,8 +165,8 @@ def _deflate(name: str, raw: Readable, reopen: Reopen | None, _: int) -> Pieces:
         zlib.decompressobj(WINDOW_BITS[name]).decompress(head[:_FLAGS_END])
         return library.decompressobj(WINDOW_BITS[name])
 
-    pieces = _streams(name, new_stream, (library.error, zlib.error), _chunks(raw))
-    return _again_at_damage(pieces, lambda: inflate_past_damage(name, reopen()))
+    pieces = _streams(name, new_stream, (library.error, zlib.error), stored)
+    return _again_at_damage(pieces, lambda: _inflate_past_damage(name, reopen()))
 
 
 @cache
@@ -188,7 +178,7 @@ def _fast_zlib() -> Any:
     return isal_zlib
 
 
-def _standard(name: str, raw: Readable, reopen: Reopen | None, _: int) -> Pieces:
+def _standard(name: str, stored: ReadBuffer, reopen: Reopen | None, _: int) -> Pieces:
     """bz2, xz or zstd, which Apache Beam writes. None can go on after damage."""
     if name == "bz2":
         import bz2
@@ -205,41 +195,33 @@ def _standard(name: str, raw: Readable, reopen: Reopen | None, _: int) -> Pieces
         zstd = import_extra(module, "zstd", "Reading a zstd file", module)
         options = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_BYTES.bit_length() - 1}
         new_stream, error = partial(zstd.ZstdDecompressor, options=options), zstd.ZstdError
-    inflate, sizes = partial(_streams, name, lambda head: new_stream(), error), list[int]()
-
-    def counted() -> Iterator[bytes]:
-        for chunk in _chunks(raw):
-            sizes.append(len(chunk))
-            yield chunk
-
-    def carefully() -> Pieces:
-        """The chunk that failed is given one byte at a time, since a failed call has no output."""
-        assert reopen
-        chunks = _chunks(reopen())
-        last = (bytes([byte]) for chunk in islice(chunks, 1) for byte in chunk)
-        return inflate(chain(islice(chunks, len(sizes) - 1), last))
-
-    return _again_at_damage(inflate(counted()), carefully) if reopen else inflate(_chunks(raw))
-
-
-def _chunks(raw: Readable) -> Iterator[bytes]:
-    return iter(partial(read_fully, raw, CHUNK_BYTES), b"")
+    inflate = partial(_streams, name, lambda head: new_stream(), error)
+    if reopen is None:
+        return inflate(stored)
+    # A failed call has no output, so the chunk that failed is given again one byte at a time.
+    return _again_at_damage(
+        inflate(stored), lambda: inflate(reopen(), stored.offset - _CHUNK_BYTES)
+    )
 
 
 def _streams(
-    name: str, new_stream: Callable[[bytes], Any], errors: Any, chunks: Iterator[bytes]
+    name: str,
+    new_stream: Callable[[bytes], Any],
+    errors: Any,
+    stored: ReadBuffer,
+    bytewise_from: float = math.inf,
 ) -> Pieces:
     """Inflate one complete stream after another, up to the first damage."""
     stream: Any = None
     padding = b""
-    for data in chunks:
+    while data := stored.take(1 if stored.offset >= bytewise_from else _CHUNK_BYTES):
         # Zeros may follow a stream: xz allows them, and tapes add them.
         while stream or (data := data.lstrip(padding)):
             if not stream and len(data) < _FLAGS_END:
-                data += next(chunks, b"")
+                data += stored.take(_FLAGS_END)
             try:
                 stream, padding = stream or new_stream(data), b"\0"
-                output = stream.decompress(data, MAX_OUTPUT_BYTES)
+                output = stream.decompress(data, _MAX_OUTPUT_BYTES)
             except errors as error:
                 yield DecompressionError(f"the {name} stream is damaged ({error})")
                 return
@@ -275,6 +257,179 @@ def _again_at_damage(pieces: Pieces, carefully: Callable[[], Pieces]) -> Pieces:
         yield piece
 
 
+def _is_gzip(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is gzip, even with a damaged magic number."""
+    if head.startswith(_GZIP_MAGIC) or head == _GZIP_MAGIC[:2]:
+        return True
+    if len(head) < HEADER_BYTES:
+        return False
+    # With one wrong byte in the magic number, the rest of the header has to make up for it.
+    matches = sum(byte == wanted for byte, wanted in zip(head, _GZIP_MAGIC, strict=False))
+    effort, system = head[8:10]
+    return matches == 2 and effort in (0, 2, 4) and (system < 20 or system == 255)
+
+
+def _is_zlib(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is zlib, and not a damaged frame header."""
+    if len(head) < 2:
+        return False
+    method, flags = head[:2]
+    needs_dictionary = flags & 0x20
+    if method & 0x8F != 8 or (method << 8 | flags) % 31 or needs_dictionary:
+        return False
+    # A damaged frame header still has most of the zeros of a length.
+    if head[3:8].count(0) >= 4 and head[2:8] != _EMPTY_ZLIB_BODY:
+        return False
+    try:
+        zlib.decompressobj().decompress(head[:HEADER_BYTES])
+    except zlib.error:
+        return method == 0x78  # What nearly every writer starts with.
+    return True
+
+
+def _inflate_past_damage(compression: str, stored: ReadBuffer) -> Pieces:
+    """Member after member. After an error, it seeks the next one.
+
+    A failed call gives no output, so saving what precedes damage takes a copy of the state from
+    before each call. That is slow, and ISA-L cannot make one.
+
+    Damage can make a member repeat earlier bytes, whole records included. Its own checksum shows
+    that, and the error follows those records. A valid member is lost, with an error, if it lies
+    between a damaged one and one whose first bytes are damaged.
+    """
+    search, start = _MemberSearch(stored, compression), 0
+    while search.read(start, 1):
+        member, position, problem = zlib.decompressobj(WINDOW_BITS[compression]), start, ""
+        while not (member.eof or problem):
+            size = min(
+                _CHUNK_BYTES - position % _CHUNK_BYTES, _FIRST_INPUT_BYTES + position - start
+            )
+            data, before = search.read(position, size), member.copy()
+            try:
+                output = member.decompress(data, _MAX_OUTPUT_BYTES)
+            except zlib.error as error:
+                output = _inflate_up_to_damage(before, data)
+                problem = _describe(compression, error, is_first_member=not start)
+            if not (data or output or member.eof or problem):
+                problem = f"the {compression} stream is cut short"
+            # Also after a failed call, zlib tells how much of the input it did not get to.
+            unread = member.unused_data if member.eof else member.unconsumed_tail
+            position += max(0, len(data) - len(unread))
+            yield output
+        if problem:
+            yield DecompressionError(problem)
+        start = search.next_member(start, position) if problem else search.after_padding(position)
+
+
+def _describe(compression: str, error: zlib.error, is_first_member: bool) -> str:
+    if (reason := str(error).rpartition(": ")[2]) != "incorrect header check":
+        return f"the {compression} stream is damaged ({reason})"
+    if not is_first_member:
+        return f"the {compression} stream is followed by bytes that are not {compression}"
+    return Message(
+        f"this is not {compression} data, or its first bytes are damaged",
+        option_hint("compression", "auto", "; with {}, the content decides"),
+    )
+
+
+def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
+    """The output before the damage in `data`. A piece that fails is halved and tried again."""
+    parts, size = [], len(data)
+    while size and data:
+        trial = member.copy()
+        try:
+            parts.append(trial.decompress(data[:size]))
+            member, data = trial, data[size:]
+        except zlib.error:
+            size //= 2
+    # That byte may still complete some output before the damage in it.
+    rest = data[:1]
+    with suppress(zlib.error):
+        while byte := member.decompress(rest, 1):
+            parts.append(byte)
+            rest = member.unconsumed_tail
+    return b"".join(parts)
+
+
+class _MemberSearch:
+    """Reads the compressed stream by position, and finds the next member after damage.
+
+    Trying a candidate costs time, so the bytes spent on failed tries have a budget that grows with
+    the position in the file. Without it, a file full of false starts would take quadratic time.
+    """
+
+    def __init__(self, stored: ReadBuffer, compression: str) -> None:
+        self._stored = stored
+        self._magic, self._bits = _MAGIC[compression], WINDOW_BITS[compression]
+        # The latest chunks by their numbers, as far back as any search may go.
+        self._chunks: dict[int, bytes] = {}
+        self._chunks_read = self._spent = 0
+
+    def read(self, start: int, size: int) -> bytes:
+        numbers = range(start // _CHUNK_BYTES, (start + size - 1) // _CHUNK_BYTES + 1)
+        while self._chunks_read < numbers.stop:
+            self._chunks[self._chunks_read] = self._stored.take(_CHUNK_BYTES)
+            self._chunks.pop(self._chunks_read - 2 * _HISTORY_BYTES // _CHUNK_BYTES, None)
+            self._chunks_read += 1
+        skips = ((self._chunks[number], start - number * _CHUNK_BYTES) for number in numbers)
+        return b"".join([chunk[max(0, skip) : skip + size] for chunk, skip in skips])
+
+    def after_padding(self, position: int) -> int:
+        """Tapes and block devices pad a file with zeros."""
+        while (data := self.read(position, _FIRST_INPUT_BYTES)).startswith(b"\0"):
+            position += len(data) - len(data.lstrip(b"\0"))
+        return position
+
+    def next_member(self, start: int, failure: int) -> int:
+        """Where to go on after the member that was read from `start` to `failure`."""
+        earliest = failure - _HISTORY_BYTES if self._has_budget(failure) else failure
+        position = max(start + 1, earliest)
+        while data := self.read(position, _FIRST_INPUT_BYTES):
+            for magic in self._magic.finditer(data):
+                if self._starts_member(found := position + magic.start()):
+                    self._spent += max(0, failure - found)
+                    return found
+            position += max(1, len(data) - _LONGEST_MAGIC + 1)
+        return position
+
+    def _has_budget(self, position: int) -> bool:
+        return self._spent < _FIRST_BUDGET_BYTES + _BUDGET_PER_BYTE * position
+
+    def _starts_member(self, start: int) -> bool:
+        """Tell a member from chance, and from a stream that is stored inside a payload."""
+        spent = self._spent
+        if self._has_budget(start):
+            with suppress(zlib.error):  # It may be a member that is damaged too.
+                return self._is_whole_member(start)
+        sample = self.read(start, max(_PEEK_BYTES, self._spent - spent))
+        try:
+            header = zlib.decompressobj(self._bits).decompress(sample, HEADER_BYTES)
+        except zlib.error:
+            return False
+        before = self.read(max(0, start - HEADER_BYTES), min(start, HEADER_BYTES))
+        is_in_payload = is_valid_header(before) or _VALUE_PREFIX.search(before)
+        return is_valid_header(header) and not is_in_payload
+
+    def _is_whole_member(self, start: int) -> bool:
+        """Whether it ends as a member does, or takes or gives a whole chunk without failing."""
+        trial, taken, made = zlib.decompressobj(self._bits), 0, 0
+        while made < _MAX_OUTPUT_BYTES and not trial.eof:
+            # The pieces grow, so that a candidate costs no more than it holds.
+            piece = self.read(start + taken, min(taken + _FIRST_TRIAL_BYTES, _CHUNK_BYTES - taken))
+            if not piece:
+                break
+            taken, self._spent = taken + len(piece), self._spent + len(piece)
+            made += len(trial.decompress(piece, _MAX_OUTPUT_BYTES - made))
+        if made <= HEADER_BYTES or not trial.eof:
+            return made > HEADER_BYTES
+        # A stream inside a payload is followed by more of the payload, not by a member.
+        taken -= len(trial.unused_data)
+        following = self.read(start + taken, _CHUNK_BYTES - taken)
+        rest = following.lstrip(b"\0")
+        self._spent += len(following) - len(rest)
+        return len(rest) < _LONGEST_MAGIC or bool(self._magic.match(rest))
+
+
 def _is_snappy(head: bytes) -> bool:
     """Whether a file that starts with these bytes inflates to a valid frame header, or is empty."""
     if head == _EMPTY_GROUP:  # What Spark writes for a partition with no records.
@@ -282,7 +437,7 @@ def _is_snappy(head: bytes) -> bool:
     return _starts_with_frame(head) or _starts_with_frame(_first_hadoop_block(head))
 
 
-def _snappy(raw: Readable, reopen: Reopen | None, max_record_bytes: int) -> Pieces:
+def _snappy(stored: ReadBuffer, reopen: Reopen | None, max_record_bytes: int) -> Pieces:
     """Each block's output, or its error. After an error, the next block may still be valid.
 
     A *block* is a 4-byte big-endian size, and that many bytes of raw Snappy data, which start with
@@ -290,7 +445,7 @@ def _snappy(raw: Readable, reopen: Reopen | None, max_record_bytes: int) -> Piec
     them in groups, each after the 4-byte inflated size of the group. Neither has a magic number, a
     checksum or an end mark, so a file that is cut where a block and a record end looks whole.
     """
-    cramjam, stored = import_extra("cramjam", "snappy", "Reading a Snappy file"), ReadBuffer(raw)
+    cramjam = import_extra("cramjam", "snappy", "Reading a Snappy file")
     max_bytes = max(max_record_bytes + FRAMING_BYTES, _ALLOWED_BLOCK_BYTES)
     stored.fill(SNIFF_BYTES)
     head = bytes(stored.view[:SNIFF_BYTES])
@@ -371,15 +526,15 @@ class Compression(NamedTuple):
     # Whether a file has this compression, judged by its first `SNIFF_BYTES` (or all, if fewer).
     matches: Callable[[bytes], object]
     # Its last argument is `max_inflated_bytes`, for a reader that has to inflate whole blocks.
-    pieces: Callable[[Readable, Reopen | None, int], Pieces]
+    pieces: Callable[[ReadBuffer, Reopen | None, int], Pieces]
     # We write only what all of TensorFlow's tools read.
     is_writable: bool = False
 
 
 # The keys are the values of `compression=`. Sniffing takes the first line that matches.
 COMPRESSIONS = {
-    "gzip": Compression((".gz", ".gzip"), is_gzip, partial(_deflate, "gzip"), True),
-    "zlib": Compression((".zlib", ".zz", ".deflate"), is_zlib, partial(_deflate, "zlib"), True),
+    "gzip": Compression((".gz", ".gzip"), _is_gzip, partial(_deflate, "gzip"), True),
+    "zlib": Compression((".zlib", ".zz", ".deflate"), _is_zlib, partial(_deflate, "zlib"), True),
     "bz2": Compression(
         (".bz2", ".bzip2"),
         re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)").match,
@@ -437,38 +592,33 @@ def open_buffer(
     file: File,
     compression: str,
     start: int = 0,
-    first_read_bytes: int = 0,
     max_inflated_bytes: int = MAX_INFLATED_BYTES,
     opened: Readable | None = None,
 ) -> Iterator[tuple[ReadBuffer, str]]:
-    """The file's decompressed bytes, and its compression.
+    """The file's decompressed bytes, and its compression. It may be `opened` at `start` already."""
+    with ExitStack() as stack:
 
-    `first_read_bytes` is how much the caller is going to ask of the buffer first. `opened` is
-    the file at `start`, if the caller has it open already.
-    """
-    with file.open(start) if opened is None else nullcontext(opened) as stream:
-        stored = ReadBuffer(stream, start, file.size)
+        def reopen() -> ReadBuffer:
+            return ReadBuffer(stack.enter_context(file.open()))
+
+        buffer = ReadBuffer(opened or stack.enter_context(file.open(start)), start, file.size)
         if _is_sniffed(file, compression):
-            is_small = 0 < (file.size or 0) <= _SMALL_FILE_BYTES
-            stored.fill(max(SNIFF_BYTES, first_read_bytes if is_small else 0))
-            compression = sniff(stored.view[:SNIFF_BYTES].tobytes())
-        if not compression:
-            yield stored, compression
-            return
-        with ExitStack() as stack:
-            reopen = (lambda: stack.enter_context(file.open())) if file.access != "once" else None
-            pieces = COMPRESSIONS[compression].pieces(stored, reopen, max_inflated_bytes)
-            yield ReadBuffer(_Decompressor(pieces)), compression
+            size = file.size or 0
+            buffer.fill(max(SNIFF_BYTES, size + 1 if size <= _SMALL_FILE_BYTES else 0))
+            compression = sniff(buffer.view[:SNIFF_BYTES].tobytes())
+        if compression:
+            inflate, again = COMPRESSIONS[compression].pieces, file.access != "once"
+            buffer = _inflated(inflate(buffer, reopen if again else None, max_inflated_bytes))
+        yield buffer, compression
 
 
 def holds_records(file: File) -> bool:
     """Whether the file starts with a valid frame header, compressed or not."""
     try:
-        # Opening a remote file would start a download of megabytes.
-        if file.access == "remote" and not sniff(head := file.read(0, SNIFF_BYTES)):
+        if not (compression := sniff(head := file.read(0, SNIFF_BYTES))):
             return is_valid_header(head)
-        with open_buffer(file, "auto") as (buffer, _):
-            return buffer.fill(HEADER_BYTES) and is_valid_header(buffer.view)
+        with open_buffer(file, compression) as (buffer, _):
+            return is_valid_header(buffer.take(HEADER_BYTES))
     except (OSError, ImportError):  # If the file is then read, that says which extra is missing.
         return False
 
@@ -485,9 +635,8 @@ def compression_ratio(file: File, compression: str) -> float:
     if not compression or file.access == "once":
         return 1.0
     for size in _SAMPLE_BYTES:
-        sample = file.read(0, size)
-        pieces = COMPRESSIONS[compression].pieces(io.BytesIO(sample), None, MAX_INFLATED_BYTES)
-        output = ReadBuffer(_Decompressor(pieces))
+        stored = ReadBuffer(io.BytesIO(sample := file.read(0, size)))
+        output = _inflated(COMPRESSIONS[compression].pieces(stored, None, MAX_INFLATED_BYTES))
         output.discard(_MAX_SAMPLE_OUTPUT_BYTES)
         if output.offset < _MAX_SAMPLE_OUTPUT_BYTES:
             break

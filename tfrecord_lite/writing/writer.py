@@ -22,8 +22,7 @@ from ..codec.wire.frames import frame
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
 from ..errors import SchemaError, printable
 from ..records.blocks import keep_freed_memory
-from ..records.compression import to_compression
-from ..records.deflate import WINDOW_BITS
+from ..records.compression import WINDOW_BITS, to_compression
 from ..records.index import INDEX_SUFFIX, format_lines
 from ..records.names import compression_by_name
 from ..schema.features import Feature
