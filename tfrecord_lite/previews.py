@@ -25,7 +25,7 @@ from .codec.encode.values import leaves
 from .codec.wire.spans import pack
 from .conversion.formats.images import LABEL_KEYS
 from .errors import Hint, Message, SchemaError, no_such_key, placed, printable
-from .inference.values import content_of
+from .inference.statistics import content_of
 from .reading.options import CheckOptions, to_settings
 from .reading.reader import Reader
 from .reading.sources import AnySource, open_source

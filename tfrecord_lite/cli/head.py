@@ -18,7 +18,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from ..conversion.formats.jsonl import dumps
 from ..errors import plural, printable
 from ..inference.schemas import find_keys, holds_examples
-from ..inference.values import content_of
+from ..inference.statistics import content_of
 from ..reading.api import read, read_records
 from ..reading.options import to_settings
 

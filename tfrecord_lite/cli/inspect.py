@@ -22,8 +22,15 @@ from ..codec.wire.spans import Bytes, Spans, to_bytes
 from ..conversion.formats.jsonl import to_plain
 from ..errors import SchemaError, listing, message_of, plural, printable, quoted, warn
 from ..inference.schemas import ALL_RECORDS, holds_examples, open_cursor
-from ..inference.statistics import Key, KeyStats, Statistics, statistics_of, values_by_key
-from ..inference.values import Content, content_of
+from ..inference.statistics import (
+    Content,
+    Key,
+    KeyStats,
+    Statistics,
+    content_of,
+    statistics_of,
+    values_by_key,
+)
 from ..progress import Progress
 from ..proto import Example
 from ..reading.options import ErrorHandler, Settings
@@ -79,9 +86,20 @@ def summarize(files: Sequence[File], settings: Settings, records: int | None) ->
             contents = _describe_examples(stored for _, stored in report.without_errors(results))
         else:
             contents = _describe_payloads(report.without_errors(events))
-    names = "payload", "payload_bytes", "message", "features", "sequences", "schema"
-    summary = totals | dict.fromkeys(names) | contents
-    return _with_tfds(summary, files, settings.storage_options)
+    summary = totals | dict.fromkeys(["payload", "payload_bytes", "message"])
+    summary |= {"features": {}, "sequences": {}, "schema": None} | contents
+    # A TFDS folder adds the splits, the declared shapes, the class names and its own schema.
+    folder = find_tfds_folder(files, settings.storage_options)
+    schema = _folder_schema(folder, summary["features"], settings.storage_options)
+    for name, key in summary["features"].items():
+        leaf = folder.leaves.get(name) if schema else None
+        key["declared"] = _declared(leaf, key) if leaf and leaf.kind != "unknown" else None
+        key["class_names"] = folder.class_names.get(name)
+    return summary | {
+        "schema": schema or summary["schema"],
+        "splits": folder.splits or None,
+        "tfds_folder": folder.path if schema else None,
+    }
 
 
 def _sample(
@@ -138,8 +156,7 @@ def _describe_payloads(blocks: Iterable[Block]) -> dict[str, Any]:
     for block in filter(len, blocks):
         message = message if sizes else _recognize(block[:1].records()[0])
         sizes = _extremes(sizes + block.payloads.lengths.tolist())
-    found = {"payload": "other", "payload_bytes": sizes, "message": message}
-    return found | {"features": {}, "sequences": {}}
+    return {"payload": "other", "payload_bytes": sizes, "message": message}
 
 
 def _recognize(payload: bytes) -> dict[str, str] | None:
@@ -319,23 +336,6 @@ def _describe_contents(contents: Counter[Content]) -> str:
     )
 
 
-def _with_tfds(
-    summary: dict[str, Any], files: Sequence[File], storage_options: Any
-) -> dict[str, Any]:
-    """The summary with the splits, the declared shapes, the class names and the folder's schema."""
-    folder = find_tfds_folder(files, storage_options)
-    schema = _folder_schema(folder, summary["features"], storage_options)
-    for name, key in summary["features"].items():
-        leaf = folder.leaves.get(name) if schema else None
-        key["declared"] = _declared(leaf, key) if leaf and leaf.kind != "unknown" else None
-        key["class_names"] = folder.class_names.get(name)
-    return summary | {
-        "schema": schema or summary["schema"],
-        "splits": folder.splits or None,
-        "tfds_folder": folder.path if schema else None,
-    }
-
-
 def _folder_schema(folder: TfdsFolder, keys: Mapping[str, Any], storage_options: Any) -> Any:
     """Its JSON, if `features.json` describes these records, and not others in the same folder."""
     if not (folder.leaves and keys):
@@ -386,7 +386,10 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
         files = plural(summary["files_seen"], "file")
         yield f"sample       {records} of {files}; --all looks at every one"
     if summary["payload"] == "other":
-        yield from _other_payload_lines(summary)
+        message = summary["message"]
+        each = _format_range_of(summary["payload_bytes"] or [0], "byte")
+        name = f"{message['description']} ({message['class_name']})" if message else "not Example"
+        yield f"payload      other: {name}, {each} each. `head` shows them."
         return
     yield f"payload      {summary['payload'] or 'none'}"
     groups = summary["features"], summary["sequences"]
@@ -416,12 +419,6 @@ def _schema_lines(summary: dict[str, Any]) -> Iterator[str]:
     names = sorted({"Schema", *(type(feature).__name__ for feature in features)})
     yield f"from tfrecord_lite import {', '.join(names)}"
     yield f"schema = {schema!r}"
-
-
-def _other_payload_lines(summary: dict[str, Any]) -> Iterator[str]:
-    message, sizes = summary["message"], _format_range_of(summary["payload_bytes"] or [0], "byte")
-    name = f"{message['description']} ({message['class_name']})" if message else "not Example"
-    yield f"payload      other: {name}, {sizes} each. `head` shows them."
 
 
 def _key_row(name: str, key: dict[str, Any], records: int) -> tuple[str, ...]:
@@ -465,7 +462,7 @@ def _count_rows(name: str, key: dict[str, Any]) -> Iterator[tuple[str, str]]:
             for value, count in counts.most_common()
         )
     else:
-        each = _format_range_of([min(counts.values()), max(counts.values())], "time")
+        each = _format_range_of(_extremes([*counts.values()]), "time")
         lines = [f"{len(counts)} distinct values, {each} each; --json lists them"]
     yield from zip_longest([name], lines, fillvalue="")
 

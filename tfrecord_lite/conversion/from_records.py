@@ -29,8 +29,7 @@ from ..inference.schemas import (
     offer_first_images,
     sample_statistics,
 )
-from ..inference.statistics import Statistics, collect_statistics
-from ..inference.values import Detail
+from ..inference.statistics import Detail, Statistics, collect_statistics
 from ..reading.options import ErrorHandler, Settings
 from ..reading.reader import Reader, decoded_blocks
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event

@@ -34,8 +34,7 @@ from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, frame
 from ..codec.wire.spans import Spans, pack, to_bytes
 from ..errors import error_about, renumbering
 from ..inference.schemas import offer_first_images
-from ..inference.statistics import KeyStats, Statistics
-from ..inference.values import Detail, ValueStats
+from ..inference.statistics import Detail, KeyStats, Statistics, ValueStats
 from ..progress import Progress
 from ..reading.options import Settings
 from ..reading.reader import decoded_blocks

@@ -36,8 +36,7 @@ from ..records.stream import stream
 from ..schema.features import ImageFeature
 from ..schema.schema import Schema, to_schema
 from ..storage.files import File, peeking
-from .statistics import KeyStats, Statistics, collect_statistics, statistics_of
-from .values import Detail
+from .statistics import Detail, KeyStats, Statistics, collect_statistics, statistics_of
 
 # The keys to read, or None for all.
 Names: TypeAlias = list[str] | None
@@ -264,17 +263,15 @@ def sample_statistics(
     statistics, count = Statistics(), ALL_RECORDS if sample is None else sample
     try:
         with open_cursor(source, framing) as cursor:
-            while (
-                count
-                and not cursor.is_spent
-                and (not statistics.records or statistics.missing(names))
-            ):
+            while count and not cursor.is_spent:
                 taken = cursor.take(count, _KEY_SEARCH_BYTES if keys_only else None)
                 if not (keys_only or statistics.records):
                     taken = warning_if_large(taken, sample)
                 collect_statistics(
                     taken, framing, names, detail=detail, allow_mixed=keys_only, into=statistics
                 )
+                if statistics.records and not statistics.missing(names):
+                    break
                 count = min(4 * count, 1 << 16, limit - cursor.position)
     except CorruptRecordError as damage:
         if statistics.records and statistics.missing(names):
@@ -307,10 +304,3 @@ def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Ev
                     "To start sooner, pass a schema or a smaller sample=."
                 )
         yield event
-
-
-@contextmanager
-def first_records(source: FilesOrRecords, framing: Framing) -> Iterator[Iterator[Event]]:
-    """The events of `open_cursor`."""
-    with open_cursor(source, framing) as cursor:
-        yield cursor.take(ALL_RECORDS)

@@ -19,8 +19,7 @@ from ..codec.decode.columns import Column, Values
 from ..codec.decode.decoder import Decoded, Decoder, columns_of
 from ..codec.decode.table import FeatureTable, KeyRequest
 from ..errors import SchemaError, TFRecordError, printable
-from ..inference.statistics import Key, Statistics
-from ..inference.values import ValueStats
+from ..inference.statistics import Key, Statistics, ValueStats
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD
 from ..schema import features
 from ..schema.dtypes import Array, Kind

@@ -27,7 +27,7 @@ from ..inference.schemas import (
     sample_statistics,
     to_names,
 )
-from ..inference.values import Detail
+from ..inference.statistics import Detail
 from ..reading.collate import Collator
 from ..reading.options import ReadOptions, Settings, to_settings
 from ..reading.reader import Reader

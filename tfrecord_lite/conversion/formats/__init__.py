@@ -26,7 +26,7 @@ from ...errors import (
     no_such_key,
     placed,
 )
-from ...inference.values import Detail
+from ...inference.statistics import Detail
 from ...records.names import SHARD, SHARD_PLACE, split_compression_suffix
 from ...schema.features import Feature, ImageFeature
 from ...schema.schema import Schema
