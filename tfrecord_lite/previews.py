@@ -23,7 +23,7 @@ from .codec.arrays.tensors import parse_tensor
 from .codec.decode.schemaless import SchemalessDecoder
 from .codec.encode.values import leaves
 from .codec.wire.spans import pack
-from .conversion.formats.images import LABEL_KEYS
+from .conversion.formats.images import LABEL_KEYS, as_text
 from .errors import Hint, Message, SchemaError, no_such_key, placed, printable
 from .inference.statistics import content_of
 from .reading.options import CheckOptions, to_settings
@@ -178,7 +178,7 @@ class _TileDecoder(SchemalessDecoder):
                 place += f" step {step}"
             own = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
             boxes = list(_boxes(record, *pixels.shape[:2])) if len(images) == 1 else []
-            tiles.append(Tile(_thumbnail(pixels), place, ", ".join(map(_as_text, own)), boxes))
+            tiles.append(Tile(_thumbnail(pixels), place, ", ".join(map(as_text, own)), boxes))
         return tiles
 
     def no_images_error(self) -> SchemaError:
@@ -207,10 +207,6 @@ class _TileDecoder(SchemalessDecoder):
         )
 
 
-def _as_text(value: Any) -> str:
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-
-
 def _with_names(numbers: Any, names: list[str]) -> list[str]:
     """A number with no name stays a number, such as the -1 of an unlabelled test record."""
     return [names[int(n)] if n in range(len(names)) else str(n) for n in numbers.tolist()]
@@ -233,7 +229,7 @@ def _boxes(record: dict[str, Any], height: int, width: int) -> Iterator[Box]:
         [b""] * len(corners),
     )
     for box, label in zip(corners.clip(0, 1).tolist(), labels, strict=True):
-        yield box, _as_text(label)
+        yield box, as_text(label)
 
 
 def _raw_pixels(value: bytes, record: dict[str, Any], given: Shape | None) -> Array | None:

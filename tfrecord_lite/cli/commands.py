@@ -326,8 +326,8 @@ def _convert(options: Namespace) -> None:
     from ..conversion.api import Written, convert
 
     # The flags have the names of its keyword arguments.
-    names = vars(options).keys() & {*convert.__kwdefaults__, "limit", "shuffle", "seed"}
-    arguments = {name: getattr(options, name) for name in names}
+    names = [*(convert.__kwdefaults__ or ()), "limit", "shuffle", "seed"]
+    arguments = {name: value for name, value in vars(options).items() if name in names}
     arguments |= _read_options(options, shows_progress=True)
     schema = _load_schema(options.schema) if options.schema else options.keys
     with ExitStack() as stack:

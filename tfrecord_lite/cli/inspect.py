@@ -86,7 +86,7 @@ def summarize(files: Sequence[File], settings: Settings, records: int | None) ->
             contents = _describe_examples(stored for _, stored in report.without_errors(results))
         else:
             contents = _describe_payloads(report.without_errors(events))
-    summary = totals | dict.fromkeys(["payload", "payload_bytes", "message"])
+    summary: dict[str, Any] = totals | dict.fromkeys(["payload", "payload_bytes", "message"])
     summary |= {"features": {}, "sequences": {}, "schema": None} | contents
     # A TFDS folder adds the splits, the declared shapes, the class names and its own schema.
     folder = find_tfds_folder(files, settings.storage_options)

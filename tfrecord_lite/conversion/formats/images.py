@@ -119,7 +119,7 @@ def write(folder: str, batches: Iterable[list[dict[str, Any]]], spec: OutputSpec
         for number, record in enumerate(chain.from_iterable(batches)):
             subfolder = ""
             if len(labels := record.get(keys.label or "", ())):
-                subfolder = label_names["+".join(dict.fromkeys(map(_as_text, labels)))] + "/"
+                subfolder = label_names["+".join(dict.fromkeys(map(as_text, labels)))] + "/"
                 os.makedirs(os.path.join(folder, subfolder), exist_ok=True)
             for stem, image in _named_images(number, record, keys, key_names):
                 name = subfolder + stem + IMAGE_SUFFIXES[str(image_format(image))]
@@ -142,7 +142,7 @@ def _named_images(
     """Each image of a record, with its file's name less the suffix."""
     stem = f"{number:08}"
     for original in record.get(keys.file_name or "", ()):
-        own = re.split(r"[/\\]", _as_text(original))[-1]
+        own = re.split(r"[/\\]", as_text(original))[-1]
         stem += "-" + escaped(os.path.splitext(own)[0][:24])
     for key in keys.images:
         images = leaves(record.get(key, []))
@@ -151,7 +151,7 @@ def _named_images(
             yield name if len(images) == 1 else f"{name}-{step:05}", image
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
