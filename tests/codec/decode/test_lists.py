@@ -1,16 +1,20 @@
-"""The fast path for simple Features, against the general path."""
+"""The fast paths for simple Features and uniform steps, against the general path."""
 
 from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.buffers import RANDOMS, contents, numbers, scattered, tricky_bytes
-from support.wire import example, field, floats, ints, steps, strings
+from support.buffers import RANDOMS, bodies_of, contents, numbers, scattered, tricky_bytes
+from support.wire import field, flipped, floats, ints, strings
 
-import tfrecord_lite as tfr
-from tfrecord_lite.codec.decode.lists import decode_if_simple, decode_lists, read_kinds
-from tfrecord_lite.schema.dtypes import KIND_NAMES, Kind
+from tfrecord_lite.codec.decode.lists import (
+    decode_if_simple,
+    decode_if_uniform,
+    decode_lists,
+    read_kinds,
+)
+from tfrecord_lite.schema.dtypes import Kind
 
 
 def feature_of(kind, random, size):
@@ -75,13 +79,31 @@ def test_other_features_are_not_simple(kind, feature):
     assert decode_if_simple(buffer, kind, spans) is None
 
 
+def steps_of(groups):
+    return bodies_of([[feature for feature, _ in group] for group in groups])
+
+
 @KINDS
 @given(RANDOMS, st.sampled_from([4, 8, *range(116, 133), 15_996]), st.data())
-def test_steps_of_one_size(kind, random, size, data):
+def test_uniform_steps(kind, random, size, data):
     counts = [*data.draw(st.lists(st.integers(0, 3), max_size=4)), 2]
     groups = [[feature_of(kind, random, size) for _ in range(count)] for count in counts]
-    payloads = [example({}, {"x": steps(*(feature for feature, _ in group))}) for group in groups]
-    _, found, _ = tfr.parse_sequence_example(
-        payloads, {}, {"x": tfr.RaggedFeature(KIND_NAMES[kind])}
-    )
-    assert found["x"].to_list() == [[values for _, values in group] for group in groups]
+    buffer, bodies = steps_of(groups)
+    lists, step_counts = decode_if_uniform(buffer, kind, bodies)
+    steps = [values for group in groups for _, values in group]
+    found = contents(buffer, lists.values) if kind == Kind.BYTES else lists.values.tolist()
+    assert found == [value for values in steps for value in values]
+    assert lists.counts.tolist() == list(map(len, steps))
+    assert step_counts.tolist() == counts and set(lists.kinds.tolist()) == {kind}
+
+
+@KINDS
+@pytest.mark.parametrize("size", [8, 124, 200])
+def test_steps_that_differ_in_any_byte_of_their_header_are_not_uniform(kind, size):
+    feature, _ = feature_of(kind, Random(0), size)
+    step = field(1, feature)
+    for place in range(3):
+        for position in range(len(step) - size):
+            body = step * place + flipped(step, position) + step * (2 - place)
+            buffer, bodies = scattered([step * 2, body])
+            assert decode_if_uniform(buffer, kind, bodies) is None

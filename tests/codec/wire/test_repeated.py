@@ -16,7 +16,7 @@ from support.buffers import (
     spy_on,
     tricky_bytes,
 )
-from support.wire import field, flipped
+from support.wire import field
 
 from tfrecord_lite.codec.wire import fields
 from tfrecord_lite.codec.wire.fields import NonCanonicalError
@@ -114,12 +114,3 @@ def test_equal_items_but_for_one_tag_are_refused(size):
     item = field(1, bytes(size))
     with pytest.raises(NonCanonicalError):
         fields.split_items(*scattered([item * 2, item + field(2, bytes(size)) + item]))
-
-
-@pytest.mark.parametrize("size", [8, 127, 200])
-def test_items_that_differ_in_any_byte_of_their_header_are_not_split_by_stride(size):
-    item = field(1, bytes(size))
-    for place in range(3):
-        for position in range(len(item) - size):
-            body = item * place + flipped(item, position) + item * (2 - place)
-            assert fields._split_evenly(*scattered([item * 4, body])) is None

@@ -1,8 +1,8 @@
 """From `Feature` messages to the values of their lists, and from those to a schema's dtype.
 
-`read_kinds` and `decode_lists` handle every canonical Feature. `decode_if_simple` is a fast path
-for *simple* Features: empty, or with one *run* (packed numbers or a single string) of less than
-about 16 KB. It makes records of many scalars a tenth faster.
+`read_kinds` and `decode_lists` handle every canonical Feature. The `decode_if_*` functions are fast
+paths for Features that hold one *run*: packed numbers, or a single string. They make records of
+many scalars, or of equal steps, a tenth faster.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from ..wire.fields import (
     LENGTH_DELIMITED,
     raise_if_noncanonical,
     read_sole_field,
+    split_evenly,
     split_items,
 )
 from ..wire.spans import LOW_BYTES, Bytes, Offsets, Spans, join, read_rows, to_bytes
@@ -72,7 +73,7 @@ def decode_lists(
 def decode_if_simple(
     buffer: Bytes, kind: Kind, features: Spans, key_count: int = 1, int_dtype: str = "int64"
 ) -> Lists | None:
-    """Decode the lists if every Feature is simple and of this kind, or else return None.
+    """Decode the lists if all are *simple*: empty, or one run of this kind below about 16 KB.
 
     The header before the run, `kind length 0A length`, then follows from the Feature's length, so
     one comparison replaces parsing two levels. `features` holds `key_count` keys, key after key.
@@ -104,6 +105,22 @@ def decode_if_simple(
     words = words_at(4).view("<u4").reshape(-1, 2) if longest <= 12 else None
     values, counts = _decode_numbers(buffer, kind, runs, int_dtype, words)
     return Lists(kinds, counts, values)
+
+
+def decode_if_uniform(
+    buffer: Bytes, kind: Kind, bodies: Spans, int_dtype: str = "int64"
+) -> tuple[Lists, Offsets] | None:
+    """The steps of FeatureLists and their number in each, if all are runs of one size."""
+    if not np.count_nonzero(bodies.lengths):
+        return None
+    if not (found := split_evenly(buffer, bodies, kind << 3 | LENGTH_DELIMITED, ITEM_TAG)):
+        return None
+    runs, step_counts = found
+    kinds = np.full(len(runs), kind, np.uint8)
+    if kind == Kind.BYTES:
+        return Lists(kinds, np.ones(len(runs), np.int64), runs), step_counts
+    values, counts = _decode_numbers(buffer, kind, runs, int_dtype)
+    return Lists(kinds, counts, values), step_counts
 
 
 def _decode_numbers(

@@ -17,7 +17,15 @@ from ...schema.dtypes import KIND_NAMES, Kind
 from ...schema.ragged import row_ids, splits_of
 from ..wire.fields import raise_if_noncanonical, split_items
 from ..wire.spans import Bytes, Offsets, Spans
-from .lists import Lists, decode_if_simple, decode_lists, first_true, read_kinds, rows_holding
+from .lists import (
+    Lists,
+    decode_if_simple,
+    decode_if_uniform,
+    decode_lists,
+    first_true,
+    read_kinds,
+    rows_holding,
+)
 from .scan import Entries, KeyIndex, find_maps, have_same_layout, key_names, scan, scan_in_slices
 
 ABSENT_LENGTH = -1
@@ -138,9 +146,12 @@ class FeatureTable:
             lists = self.lists(request)
             return Steps(lists, np.ones(self.size, np.int64), lists.kinds == np.uint8(Kind.ABSENT))
         cells = self.cells(request)
-        features, counts = split_items(self.buffer, present(cells))
+        bodies, is_absent = present(cells), cells.lengths == ABSENT_LENGTH
+        if uniform := decode_if_uniform(self.buffer, request.kind, bodies, request.int_dtype):
+            return Steps(*uniform, is_absent)
+        features, counts = split_items(self.buffer, bodies)
         with rows_holding(counts):
-            return Steps(self._decode([request], features), counts, cells.lengths == ABSENT_LENGTH)
+            return Steps(self._decode([request], features), counts, is_absent)
 
     def cells(self, request: KeyRequest) -> Spans:
         """The Feature or FeatureList of each record, undecoded."""

@@ -22,7 +22,7 @@ import numpy as np
 
 from ...schema.dtypes import Array
 from ...schema.ragged import lengths_of, ranges, splits_of
-from .spans import LOW_BYTES, Bytes, Offsets, Spans, all_below_128, windows
+from .spans import Bytes, Offsets, Spans, all_below_128, all_start_with
 
 # The start and the end of a field's body.
 Bounds: TypeAlias = tuple[int, int]
@@ -151,7 +151,7 @@ def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
     if not np.count_nonzero(firsts.ends != filled.ends):
         raise_if_noncanonical(buffer.take(filled.starts) != ITEM_TAG, firsts)
         return firsts, present.astype(np.int64)
-    if firsts.shared_length() is not None and (even := _split_evenly(buffer, bodies)):
+    if firsts.shared_length() is not None and (even := split_evenly(buffer, bodies)):
         return even
     positions, counts = find_items(buffer, bodies)
     return read_items(buffer, positions), counts
@@ -164,23 +164,28 @@ def read_items(buffer: Bytes, positions: Offsets) -> Spans:
     return items
 
 
-def _split_evenly(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets] | None:
-    """Split the bodies by their stride, if all their items have one tag and length.
+def split_evenly(buffer: Bytes, bodies: Spans, *inner_tags: int) -> tuple[Spans, Offsets] | None:
+    """Split the bodies by their stride, if all their items have one header. Not all may be empty.
 
-    Without this function, reading long lists of equal steps takes about 1.6 times as long.
+    With `inner_tags`, each item must be just those fields, one inside the other, and the spans are
+    of the innermost. Without this function, long lists of equal steps take 1.6 times as long.
     """
-    first = int(bodies.starts[bodies.lengths.argmax()])
-    start, end = read_field(buffer.data, first, ITEM_TAG)
-    header_size, stride = start - first, end - first
-    counts, rest = np.divmod(bodies.lengths, stride)
+    view, first = buffer.data, int(bodies.starts[bodies.lengths.argmax()])
+    start, end = read_field(view, first, ITEM_TAG)
+    counts, rest = np.divmod(bodies.lengths, end - first)
     if np.count_nonzero(rest):
         return None
-    splits = splits_of(counts) * stride
-    positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], stride)
-    headers = windows(buffer, "<u8")[positions] & LOW_BYTES[header_size]
-    if np.count_nonzero(headers != int.from_bytes(buffer[first:start].tobytes(), "little")):
+    for tag in inner_tags:
+        if start == end or view[start] != tag:
+            return None
+        start, inner_end = read_field(view, start, tag)
+        if inner_end != end:
+            return None
+    splits = splits_of(counts) * (end - first)
+    positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], end - first)
+    if not all_start_with(buffer, positions, view[first:start].tobytes()):
         return None
-    return Spans(positions + header_size, np.full(len(positions), end - start)), counts
+    return Spans(positions + (start - first), np.full(len(positions), end - start)), counts
 
 
 def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:

@@ -94,6 +94,10 @@ def read_rows(buffer: Bytes, starts: Offsets, width: int) -> Bytes:
     return windows(buffer, f"V{width}")[starts].view(np.uint8).reshape(len(starts), width)
 
 
+def all_start_with(buffer: Bytes, starts: Offsets, prefix: bytes) -> bool:
+    return read_rows(buffer, starts, len(prefix)).tobytes() == prefix * len(starts)
+
+
 def join(buffer: Bytes, spans: Spans) -> Bytes:
     """Concatenate the spans into a new array, from the current allocator if there is one."""
     width = spans.shared_length()

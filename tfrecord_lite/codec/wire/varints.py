@@ -90,6 +90,10 @@ def decode_runs(
             numbers = _decode_at(words.ravel(), firsts, step=1)
             return _converted(numbers, dtype), is_filled.astype(np.int64)
     raise_if_noncanonical((buffer.take(runs.ends - 1) >= 128) & is_filled, runs)
+    if (width := runs.shared_length()) and all_below_128(buffer[runs.starts[0] :][:width]):
+        rows = read_rows(buffer, runs.starts, width).reshape(-1)
+        if all_below_128(rows):
+            return _converted(rows, dtype), runs.lengths
     byte_splits = splits_of(runs.lengths)
     data = new_buffer(int(byte_splits[-1]))
     copy_spans(buffer, runs, data, byte_splits[:-1])
@@ -131,8 +135,12 @@ def _decode_joined(data: Bytes, byte_splits: Offsets, dtype: np.dtype) -> tuple[
         end = min(start + _PIECE_BYTES, size)
         # End the piece where a varint begins.
         end += int(np.append(begins[end : end + MAX_VARINT_BYTES], True).argmax())
-        is_wide = size > _WORD_BYTES * count and end - start > _MIN_PROTOBUF_BYTES
-        if not is_wide or (numbers := _by_protobuf(data[start:end])) is None:
+        numbers = None
+        if size <= 2 * count:
+            numbers = _decode_16_bits(data[start : end + 2], begins[start:end])
+        elif size > _WORD_BYTES * count and end - start > _MIN_PROTOBUF_BYTES:
+            numbers = _by_protobuf(data[start:end])
+        if numbers is None:
             # Copying the word at every byte is faster than picking out words that are not aligned.
             words = windows(data[start : end + PADDING], _WORD).copy()
             try:
@@ -144,6 +152,22 @@ def _decode_joined(data: Bytes, byte_splits: Offsets, dtype: np.dtype) -> tuple[
         values[done : done + len(numbers)] = numbers
         done, start = done + len(numbers), end
     return values, counts
+
+
+def _decode_16_bits(piece: Bytes, begins: Array) -> Array | None:
+    """The varints, if all fit 16 bits as most vocabularies do. Two spare bytes end the piece.
+
+    Working out the varint that would start at every byte is a tenth faster than `_decode_at`.
+    """
+    second = piece[1:-1] * (piece[:-2] > 127).view(np.uint8)
+    third = piece[2:] * (second > 127).view(np.uint8)
+    if third.max() > 3:
+        return None
+    numbers = third.astype(np.uint16)
+    for byte in second, piece[:-2]:
+        numbers *= 128
+        numbers += byte & 127
+    return numbers.take(begins.nonzero()[0], mode="wrap")
 
 
 def _by_protobuf(run: Bytes) -> Array | None:
