@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 _Error = TypeVar("_Error", bound="TFRecordError")
+_Result = TypeVar("_Result")
 
 
 class TFRecordError(ValueError):
@@ -195,6 +196,32 @@ def renumbering(to_record: Callable[[int], int]) -> Iterator[None]:
     except TFRecordError as error:
         if error.record is not None:
             error.record = int(to_record(error.record))
+        raise
+
+
+@contextmanager
+def naming(key: str) -> Iterator[None]:
+    """Put the key before an error's message, unless the error already has a key.
+
+    Entering it takes a microsecond, so code that runs for every value enters it in an `except`.
+    """
+    try:
+        yield
+    except TFRecordError as error:
+        if error.key is None:
+            error.key, error.args = key, (f"{quoted(key)} " + error.args[0],)
+        raise
+
+
+def numbering(results: Iterable[_Result]) -> Iterator[_Result]:
+    """Yield the results. If making one fails, the error's `record` is the number of that one."""
+    number = 0
+    try:
+        for result in results:
+            yield result
+            number += 1
+    except TFRecordError as error:
+        error.record = number
         raise
 
 

@@ -9,7 +9,6 @@ from support.wire import numbered, unframed
 from support.written import by_batch, by_rows
 
 import tfrecord_lite as tfr
-from tfrecord_lite.codec.encode import dataframes
 
 ROWS = [
     {"id": 2**62 + 1, "name": "a name that is longer than a view", "tags": ["x", "y"], "p": 0.5},
@@ -63,11 +62,22 @@ def test_a_duckdb_query_over_read_arrow(tmp_path):
             by_batch(connection.sql("SELECT DATE '2020-01-01' AS day"))
 
 
+@pytest.mark.parametrize("null", [[], [None]])
+def test_string_views_are_stored_like_other_strings(null):
+    pa = pytest.importorskip("pyarrow", minversion="18")
+    rows = [[["a", "b"], ["c", "d"]], *null]
+    views, plain = (
+        by_batch({"k": pa.array(rows, pa.list_(pa.list_(text, 2)))})
+        for text in (pa.string_view(), pa.string())
+    )
+    assert views == plain
+
+
 @pytest.fixture
 def stream(monkeypatch):
     """Makes a stream of these batches of `x`, each of which is encoded by itself."""
     pa = pytest.importorskip("pyarrow")
-    monkeypatch.setattr(dataframes, "_STREAM_PIECE_BYTES", 1)
+    monkeypatch.setattr("tfrecord_lite.codec.encode.columns._STREAM_PIECE_BYTES", 1)
     types = pa.schema({"x": pa.int64()})
     return lambda columns: pa.RecordBatchReader.from_batches(
         types, (pa.record_batch([column], schema=types) for column in columns)

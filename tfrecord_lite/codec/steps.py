@@ -37,13 +37,12 @@ from .decode.decoder import BlockDecoder, Decoder
 from .decode.lists import first_true, read_kinds
 from .decode.protobuf_fallback import records_holding
 from .decode.table import FeatureTable, KeyRequest, present
-from .encode.batch import (
+from .encode.serialize import (
+    LIST_TAGS,
     Fragment,
     concatenated,
-    constant,
+    entry,
     field,
-    key_field,
-    list_tag,
     only_in,
     repeated,
     spans_of,
@@ -53,12 +52,11 @@ from .wire.fields import (
     CONTEXT_TAG,
     FEATURE_LISTS_TAG,
     ITEM_TAG,
-    VALUE_TAG,
     NonCanonicalError,
     read_sole_field,
     split_items,
 )
-from .wire.spans import Bytes, Offsets, Spans, join, new_buffer
+from .wire.spans import Bytes, Offsets, Spans, join
 
 PAD_SUFFIX = ":is_pad"
 # The steps that a key gives, relative to the current one.
@@ -451,23 +449,19 @@ def assemble(
     for key, spans in cells:
         if key.storage == "repeated":
             rows = (spans.lengths[:, 0] >= 0).nonzero()[0]
-            entry = _entry(key.request.key, spans_of(buffer, spans[rows, 0]))
-            maps[0].append(only_in(rows, entry, count))
+            stored = entry(key.request.key, spans_of(buffer, spans[rows, 0]))
+            maps[0].append(only_in(rows, stored, count))
         else:
             maps[key.request.has_steps].append(
-                _entry(key.request.key, _step_values(buffer, key, spans))
+                entry(key.request.key, _step_values(buffer, key, spans))
             )
     for name, values in flags.items():
-        maps[0].append(_entry(name, _numbers(Kind.INT, strings(values.view(np.uint8)))))
+        maps[0].append(entry(name, _numbers(Kind.INT, strings(values.view(np.uint8)))))
     tags = CONTEXT_TAG, FEATURE_LISTS_TAG
     payload = concatenated(
         [field(tag, concatenated(each)) for tag, each in zip(tags, maps, strict=True) if each]
     )
-    lengths = payload.each_length(count)
-    splits = splits_of(lengths)
-    target = new_buffer(int(splits[-1]))
-    payload.write(target, splits[:-1])
-    return target, Spans(splits[:-1], lengths)
+    return payload.pack(count)
 
 
 def _step_values(buffer: Bytes, key: StoredKey, spans: Spans) -> Fragment:
@@ -480,13 +474,9 @@ def _step_values(buffer: Bytes, key: StoredKey, spans: Spans) -> Fragment:
     if key.storage == "feature_list":
         return body
     if key.request.kind == Kind.BYTES:
-        return field(list_tag(Kind.BYTES), body)
+        return field(LIST_TAGS[Kind.BYTES], body)
     return _numbers(key.request.kind, body)
 
 
 def _numbers(kind: Kind, run: Fragment) -> Fragment:
-    return field(list_tag(kind), field(ITEM_TAG, run))
-
-
-def _entry(key: str, value: Fragment) -> Fragment:
-    return field(ITEM_TAG, concatenated([constant(key_field(key)), field(VALUE_TAG, value)]))
+    return field(LIST_TAGS[kind], field(ITEM_TAG, run))

@@ -29,10 +29,10 @@ from .. import tables
 from ..codec.decode.columns import LENGTH_SUFFIX
 from ..codec.decode.decoder import columns_of, concatenate_values
 from ..codec.encode.columns import WithNulls
-from ..codec.encode.values import exact_cast, naming, to_flat
+from ..codec.encode.values import exact_cast, to_flat
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES, frame
 from ..codec.wire.spans import Spans, pack, to_bytes
-from ..errors import error_about, renumbering
+from ..errors import error_about, naming, renumbering
 from ..inference.schemas import offer_first_images
 from ..inference.statistics import Detail, KeyStats, Statistics, ValueStats
 from ..progress import Progress

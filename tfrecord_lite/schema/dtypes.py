@@ -93,9 +93,13 @@ def zero_of(dtype: DType) -> Any:
     return dtype.type(0) if isinstance(dtype, np.dtype) else dtype()
 
 
+def int_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def out_of_range(values: Array, dtype: np.dtype[Any]) -> int | None:
     """The flat position of the first integer that `dtype` cannot hold, if there is one."""
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = int_range(dtype)
     if not values.size or (low <= int(values.min()) and int(values.max()) <= high):
         return None
     return next(

@@ -17,6 +17,7 @@ from .dtypes import Array, dtype_name, to_default, to_dtype, to_list_dtype
 
 Shape = tuple[int, ...]
 _Described = TypeVar("_Described", bound="Described")
+_IMAGE_MODES = ("L", "LA", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "P", "F")
 _DEFAULT_QUALITY = 95
 
 
@@ -427,19 +428,6 @@ class TensorFeature(BlobFeature):
         self.sequence = bool(sequence)
 
 
-IMAGE_CHANNELS = {
-    "L": 1,
-    "LA": 2,
-    "RGB": 3,
-    "RGBA": 4,
-    "CMYK": 4,
-    "YCbCr": 3,
-    "HSV": 3,
-    "P": 1,
-    "F": 1,
-}
-
-
 class ImageFeature(BlobFeature):
     """A JPEG, PNG, GIF, BMP or WebP file, as pixels `[H, W, C]`, also when it is grey.
 
@@ -492,7 +480,7 @@ class ImageFeature(BlobFeature):
         format: str = "png",
         quality: int = _DEFAULT_QUALITY,
     ) -> None:
-        self.mode = _one_of("an image's mode", mode, None, *IMAGE_CHANNELS)
+        self.mode = _one_of("an image's mode", mode, None, *_IMAGE_MODES)
         self.size = None if size is None else tuple(_size(n, size, 1) for n in _dimensions(size))
         self.dtype = _dtype_among("an image's dtype", dtype, "uint8", "uint16", "float32")
         self.sequence, self.draft = bool(sequence), bool(draft)

@@ -8,15 +8,16 @@ missing keys and the size of blocks.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...errors import TFRecordError
+from ...errors import TFRecordError, naming, numbering
 from ...schema import features
-from ...schema.dtypes import Array
+from ...schema.dtypes import Array, object_array
 from ..wire.spans import Bytes, Spans, pack
 
 _CODECS: dict[type[features.BlobFeature], str] = {
@@ -24,8 +25,6 @@ _CODECS: dict[type[features.BlobFeature], str] = {
     features.TensorFeature: "tensors.TensorCodec",
     features.ImageFeature: "images.ImageCodec",
 }
-# The ints that one record stores under each shape key.
-Sizes: TypeAlias = dict[str, list[int]]
 # The shape of each value, if the codec has shape keys, or else None.
 Shapes: TypeAlias = list[list[int]] | None
 _Feature = TypeVar("_Feature", bound=features.BlobFeature)
@@ -34,15 +33,19 @@ _Feature = TypeVar("_Feature", bound=features.BlobFeature)
 class BlobCodec(Generic[_Feature]):
     """Converts between arrays and the bytes values of one feature. Threads may share it.
 
-    A subclass must define the first four methods. The others have defaults.
+    A subclass defines the first three methods. The messages of their errors have no subject, since
+    the callers put the key before them.
     """
 
-    # A shape that refers to other keys of the record, as ("height", "width", 3) or "shape" does.
-    keyed_shape: tuple[int | str, ...] | str = ()
-    shape_keys: Sequence[str] = ()
-    # The shape and dtype, if every value is just the memory of such an array. The encoder then
-    # copies whole columns without calling `encode`.
+    # The shape and dtype of every array, if the schema gives them.
+    layout: tuple[tuple[int, ...], np.dtype[Any]] | None = None
+    # The same, if every value is just the memory of such an array. The encoder then copies whole
+    # columns without calling `encode`.
     verbatim_array: tuple[tuple[int, ...], np.dtype[Any]] | None = None
+    # Whether a decoded value can be far larger than the stored one.
+    may_expand = True
+    # The keys of the record that the shape refers to, as ("height", "width", 3) or "shape" does.
+    shape_keys: Sequence[str] = ()
     # Fetches the key's first values in the source, where it can be read again. It is called only
     # to settle a doubt, so that the answer does not depend on which record was asked for first.
     first_values: Callable[[], list[bytes]] = list
@@ -51,20 +54,37 @@ class BlobCodec(Generic[_Feature]):
         self.key, self.feature = key, feature
 
     def encode(self, value: Any) -> bytes:
-        """The bytes that store one value. The caller puts the key before an error's message."""
+        """The bytes that store one value."""
         raise NotImplementedError
 
-    def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
-        """An array with one row per value. An error's `record` is the number of the value."""
-        raise NotImplementedError
-
-    def fixed_bytes(self) -> int | None:
-        """The size of every decoded value, if the schema gives it."""
+    def _arrays(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Iterator[Array]:
+        """Decode the values, each only when its turn comes."""
         raise NotImplementedError
 
     def decoded_bytes(self, buffer: Bytes, values: Spans, shapes: Shapes) -> ArrayLike:
         """The size that each value will decode to. Only called if there is no fixed size."""
         raise NotImplementedError
+
+    def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
+        """An array with one row per value. An error's `record` is the number of the value."""
+        arrays = numbering(self._arrays(buffer, values, shapes))
+        try:
+            if self.layout is None:
+                return object_array(list(arrays))
+            shape, dtype = self.layout
+            column = np.empty((0, *shape), dtype)
+            for place, array in enumerate(arrays):
+                if not place:  # Allocate only once the shape, which may be huge, has proved right.
+                    column = np.empty((len(values), *shape), dtype)
+                column[place, ...] = array
+            return column
+        except TFRecordError:
+            with naming(self.key):
+                raise
+
+    def fixed_bytes(self) -> int | None:
+        """The size of every decoded value, if the schema gives it."""
+        return self.layout and math.prod(self.layout[0]) * self.layout[1].itemsize
 
     def declared_bytes(self, is_list: bool) -> int:
         """The size to assume for a record when choosing how many to decode together.
@@ -72,14 +92,6 @@ class BlobCodec(Generic[_Feature]):
         `is_list` says that a record may hold any number of values.
         """
         return self.fixed_bytes() or 8
-
-    def may_expand(self) -> bool:
-        """Whether a decoded value can be far larger than the stored one."""
-        return True
-
-    def collect_sizes(self, value: Any, sizes: Sizes) -> None:
-        """Check a value against the `sizes` of its shape keys, and add those that are missing."""
-        raise NotImplementedError
 
 
 def codec_for(key: str, feature: features.BlobFeature) -> BlobCodec[Any]:

@@ -9,9 +9,10 @@ from __future__ import annotations
 import io
 import math
 import os
+import re
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -35,14 +36,13 @@ from ...errors import (
     TFRecordError,
     import_extra,
     option_hint,
-    quoted,
 )
 from ...schema.dtypes import Array, DType, out_of_range
-from ...schema.features import IMAGE_CHANNELS, ImageFeature, Shape
+from ...schema.features import ImageFeature, Shape
 from ..encode.values import exact_cast, given_bytes, to_array
 from ..wire.spans import Bytes, Spans, to_bytes
 from . import BlobCodec, Shapes
-from .signatures import image_format, jpeg_frame, pixel_count, without_png_metadata
+from .signatures import image_format, jpeg_shape, without_png_metadata
 
 # Opened by class, so that bytes from a file never reach Pillow's more exotic plugins.
 _READERS: dict[str, Any] = {
@@ -52,6 +52,7 @@ _READERS: dict[str, Any] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
 }
+_PNG_SIZE = re.compile(rb"\x89PNG\r\n\x1a\n....IHDR(.{8})", re.S)
 _PNG_DEPTH_BYTE, _PNG_DEPTH_AND_COLOUR = 24, slice(24, 26)
 _16_BIT_COLOUR_MODES = {b"\x10\x02": "RGB", b"\x10\x04": "LA", b"\x10\x06": "RGBA"}
 # A PNG has no such modes. It takes their channels as they are, and a text chunk names the mode.
@@ -77,8 +78,10 @@ class ImageCodec(BlobCodec[ImageFeature]):
     def __init__(self, key: str, feature: ImageFeature) -> None:
         super().__init__(key, feature)
         self._mode = feature.mode or ("RGB" if feature.size else None)
-        self._channels = IMAGE_CHANNELS[feature.mode or "RGB"]
-        self._pixel_bytes = self._channels * feature.dtype.itemsize
+        channels = Image.getmodebands(feature.mode or "RGB")
+        self._pixel_bytes = channels * feature.dtype.itemsize
+        if feature.size:
+            self.layout = (*feature.size, channels), feature.dtype
         # How many of the resized images were not masks. With enough, no more are looked at.
         self._photographs = 0
 
@@ -86,20 +89,11 @@ class ImageCodec(BlobCodec[ImageFeature]):
         data = given_bytes(value)
         return encode_image(value, self.feature) if data is None else data
 
-    def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
-        size, images = self.feature.size, to_bytes(buffer, values).tolist()
-        if size is None:
-            column = np.empty(len(values), object)
-        else:
-            column = np.empty((len(values), *size, self._channels), self.feature.dtype)
-        for place, data in enumerate(images):
-            try:
-                pixels = self._pixels(data, images)
-            except TFRecordError as error:
-                message = f"{quoted(self.key)} " + error.args[0]
-                raise type(error)(message, record=place, key=self.key) from error.__cause__
-            column[place] = pixels if size else np.require(pixels, requirements=["C", "W"])
-        return column
+    def _arrays(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Iterator[Array]:
+        images = to_bytes(buffer, values).tolist()
+        for data in images:
+            pixels = self._pixels(data, images)
+            yield pixels if self.layout else np.require(pixels, requirements=["C", "W"])
 
     def _pixels(self, data: bytes, block: list[bytes]) -> Array:
         """An array `[H, W, C]`, which may be read-only. `block` has the images decoded with it."""
@@ -108,7 +102,7 @@ class ImageCodec(BlobCodec[ImageFeature]):
         if is_opencv and (pixels := _decode_by_opencv(data, feature, mode)) is not None:
             self._photographs += 1
         else:
-            image = _load(data, feature.size if feature.draft else None)
+            image = open_image(data, loads=True, draft_size=feature.size if feature.draft else None)
             if "P" in (mode, None if feature.resample else image.mode):
                 resample = "nearest"
             elif not feature.resample and feature.size not in (None, image.size[::-1]):
@@ -147,10 +141,6 @@ class ImageCodec(BlobCodec[ImageFeature]):
         if len(votes) == _JUDGED_IMAGES:
             self._photographs = _JUDGED_IMAGES
 
-    def fixed_bytes(self) -> int | None:
-        size = self.feature.size
-        return None if size is None else math.prod(size) * self._pixel_bytes
-
     def decoded_bytes(self, buffer: Bytes, values: Spans, shapes: Shapes) -> ArrayLike:
         view, pixel_bytes = buffer.data, self._pixel_bytes
         return [_count_pixels(view[start:end]) * pixel_bytes for start, end in values.bounds()]
@@ -159,29 +149,40 @@ class ImageCodec(BlobCodec[ImageFeature]):
         return max(_MIN_IMAGE_BYTES, self.fixed_bytes() or 0) * (8 if is_list else 1)
 
 
-def open_image(data: bytes, prepare: Callable[[Any], object] = lambda image: None) -> Image.Image:
-    """The image with its header read, and none of its pixels unless `prepare` reads them."""
+def open_image(data: bytes, loads: bool = False, draft_size: Shape | None = None) -> Image.Image:
+    """The image with its header read, and if `loads` its pixels, at least at `draft_size`."""
     if (name := image_format(data)) is None:
         raise CorruptRecordError(
             f"is not a JPEG, PNG, GIF, BMP or WebP image: it starts with {data[:12]!r}. For raw "
             "pixels, use a RawFeature."
         )
     try:
-        prepare(image := _READERS[name](io.BytesIO(data)))
+        image = _READERS[name](io.BytesIO(data))
+        if loads:
+            _check_pixel_limit(*image.size)
+            if draft_size:  # This has no effect on formats other than JPEG.
+                image.draft(None, draft_size[::-1])
+            image.load()
     except TFRecordError:
         raise
     except Exception as error:  # Pillow's plugins raise whatever their parsing trips over.
         # Pillow refuses a PNG whose metadata is large or damaged. TensorFlow reads its pixels.
         if name == "PNG" and (plain := without_png_metadata(data, _MODE_KEYWORD)) != data:
-            return open_image(plain, prepare)
+            return open_image(plain, loads, draft_size)
         raise CorruptRecordError(f"is a broken {name} image ({error}).") from error
+    named = image.info.get(_MODE_KEYWORD)
+    if loads and named in _NAMED_MODES and len(image.getbands()) == Image.getmodebands(named):
+        return Image.merge(named, image.split())
     return image
 
 
 def _count_pixels(data: memoryview) -> int:
     """Height times width, or 0 for bytes that do not open as an image."""
-    if (count := pixel_count(data)) is not None:
-        return count
+    # Pillow takes about as long to open a small image as to decode it, so it is asked last.
+    if shape := jpeg_shape(data):
+        return math.prod(shape[:2])
+    if png := _PNG_SIZE.match(data):
+        return math.prod(struct.unpack(">II", png[1]))
     try:
         return math.prod(open_image(data.tobytes()).size)
     except CorruptRecordError:
@@ -202,7 +203,7 @@ def _opencv() -> Any:
 
 def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None) -> Array | None:
     """None leaves the rarer kinds of image to Pillow, so that both backends read them alike."""
-    cv2, frame = _opencv(), jpeg_frame(data)
+    cv2 = _opencv()
 
     def decode(data: bytes, flags: int) -> Array | None:
         with suppress(cv2.error):
@@ -211,14 +212,15 @@ def _decode_by_opencv(data: bytes, feature: ImageFeature, mode: str | None) -> A
         return None
 
     # Some versions of OpenCV fill a truncated JPEG with grey, and report nothing. Pillow raises.
-    if frame and frame.is_common and data.endswith(_JPEG_END):
-        own_mode = "RGB" if frame.channels == 3 else "L"
+    if data.endswith(_JPEG_END) and (shape := jpeg_shape(data)):
+        height, width, channels = shape
+        own_mode = "RGB" if channels == 3 else "L"
         if mode not in (None, "RGB", own_mode):
             return None
-        _check_pixel_limit(frame.width, frame.height)
+        _check_pixel_limit(width, height)
         flags = cv2.IMREAD_COLOR_RGB if (mode or own_mode) == "RGB" else cv2.IMREAD_GRAYSCALE
         if feature.draft and feature.size:  # Shrink by the factor that Pillow's `draft` would.
-            most = min(frame.height // feature.size[0], frame.width // feature.size[1])
+            most = min(height // feature.size[0], width // feature.size[1])
             if factor := next((each for each in (8, 4, 2) if each <= most), None):
                 flags |= getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{factor}")  # It sets no colour.
         return decode(data, flags | cv2.IMREAD_IGNORE_ORIENTATION)
@@ -294,26 +296,14 @@ def _check_pixel_limit(width: int, height: int) -> None:
         )
 
 
-def _load(data: bytes, draft_size: Shape | None = None) -> Image.Image:
-    def load(image: Any) -> None:
-        _check_pixel_limit(*image.size)
-        if draft_size:  # This has no effect on formats other than JPEG.
-            image.draft(None, draft_size[::-1])
-        image.load()
-
-    image = open_image(data, load)
-    named = image.info.get(_MODE_KEYWORD)
-    if named in _NAMED_MODES and len(image.getbands()) == IMAGE_CHANNELS[named]:
-        return Image.merge(named, image.split())
-    return image
-
-
 def _mask_votes(images: list[bytes]) -> list[bool]:
     """`_is_mask` of the first few images that are not blank."""
     votes: list[bool] = []
     for data in images:
+        if len(votes) == _JUDGED_IMAGES:
+            break
         with suppress(CorruptRecordError):  # It is reported when its turn comes.
-            if len(votes) < _JUDGED_IMAGES and (is_mask := _is_mask(_load(data))) is not None:
+            if (is_mask := _is_mask(open_image(data, loads=True))) is not None:
                 votes.append(is_mask)
     return votes
 
@@ -366,7 +356,7 @@ def encode_image(value: Any, feature: ImageFeature) -> bytes:
             pixels = _to_writable_depth(pixels, feature)
         channels = pixels.shape[2]
         image = Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if channels == 1 else pixels))
-        if feature.mode in _NAMED_MODES and channels == IMAGE_CHANNELS[feature.mode]:
+        if feature.mode in _NAMED_MODES and channels == Image.getmodebands(feature.mode):
             image = Image.merge(feature.mode, image.split())
     file, text = io.BytesIO(), PngImagePlugin.PngInfo()
     if is_jpeg and image.has_transparency_data:

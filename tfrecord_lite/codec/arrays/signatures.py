@@ -6,7 +6,7 @@ import re
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...schema.dtypes import Array
 
@@ -32,12 +32,9 @@ _FILE = re.compile(
 _PNG_SIGNATURE_BYTES = 8
 # The length, the type and the CRC.
 _PNG_CHUNK_OVERHEAD = 12
-_PNG_IHDR = slice(12, 16)
 _JPEG_MARKER = 0xFF
-# The three that are left out define tables, or are reserved.
-_JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # Baseline, extended and progressive, each with Huffman coding.
-_JPEG_COMMON_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
+_JPEG_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 # What may come before the frame: tables, the restart interval, application data and comments. Some
 # other markers have no length, and reading one would skip to another frame than a decoder finds.
 _JPEG_SKIPPED_MARKERS = frozenset([0xC4, 0xCC, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE])
@@ -78,17 +75,8 @@ def to_pixels(array: Array) -> Array | None:
     return array[:, :, 0] if array.shape[2:] == (1,) else array
 
 
-class JpegFrame(NamedTuple):
-    """A JPEG's frame header. `is_common` means 8 bits of grey or colour, with Huffman coding."""
-
-    height: int
-    width: int
-    channels: int
-    is_common: bool
-
-
-def jpeg_frame(data: bytes | memoryview) -> JpegFrame | None:
-    """The frame header of a JPEG in its usual form, or else None."""
+def jpeg_shape(data: bytes | memoryview) -> tuple[int, int, int] | None:
+    """The height, width and channels of an ordinary JPEG: 8 bits of grey or colour. Else None."""
     if image_format(bytes(data[:3])) != "JPEG":
         return None
     position = 2
@@ -97,25 +85,10 @@ def jpeg_frame(data: bytes | memoryview) -> JpegFrame | None:
             data, position
         )
         if prefix == _JPEG_MARKER and marker in _JPEG_FRAME_MARKERS:
-            is_common = marker in _JPEG_COMMON_FRAME_MARKERS and bits == 8 and channels in (1, 3)
-            return JpegFrame(height, width, channels, is_common)
+            return (height, width, channels) if bits == 8 and channels in (1, 3) else None
         if prefix != _JPEG_MARKER or marker not in _JPEG_SKIPPED_MARKERS:
             break
         position += 2 + length
-    return None
-
-
-def pixel_count(data: memoryview) -> int | None:
-    """Height times width of a PNG or JPEG in its usual form, or else None.
-
-    Pillow takes about as long to open a small image as to decode it, so it is not asked first.
-    """
-    if frame := jpeg_frame(data):
-        return frame.height * frame.width
-    start = data[:24].tobytes()
-    if image_format(start) == "PNG" and len(start) == 24 and start[_PNG_IHDR] == b"IHDR":
-        width, height = struct.unpack_from(">II", start, _PNG_IHDR.stop)
-        return width * height
     return None
 
 

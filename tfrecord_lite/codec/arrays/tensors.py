@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
 
-from ...errors import CorruptRecordError, SchemaError, TFRecordError, quoted
+from ...errors import CorruptRecordError, SchemaError, TFRecordError, naming
 from ...limits import MAX_DIMENSIONS, MAX_RECORD_BYTES, check_expansion
 from ...proto.tensor_pb2 import TensorProto
-from ...schema.dtypes import Array, DType, array_dtype, dtype_name, object_array
+from ...schema.dtypes import Array, array_dtype, dtype_name, object_array
 from ...schema.features import TensorFeature
-from ..encode.values import exact_cast, given_bytes, naming, to_even_array, to_flat
+from ..encode.values import exact_cast, given_bytes, to_array, to_flat
 from ..wire.fields import NonCanonicalError
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from ..wire.varints import decode_runs
@@ -41,24 +42,28 @@ _TYPES = {
     19: ("float16", "half_val"),
     22: ("uint32", "uint32_val"),
     23: ("uint64", "uint64_val"),
-}
-_NUMBERS = {name: number for number, (name, _) in _TYPES.items()}
-# NumPy has neither bfloat16, which is read as float32, nor the quantized integers.
-_TYPES |= {
+    # NumPy has neither bfloat16, which is read as float32, nor the quantized integers.
     _BFLOAT16: ("uint16", "half_val"),
-    11: _TYPES[6],
-    12: _TYPES[4],
-    13: _TYPES[3],
-    15: _TYPES[5],
-    16: _TYPES[17],
+    11: ("int8", "int_val"),
+    12: ("uint8", "int_val"),
+    13: ("int32", "int_val"),
+    15: ("int16", "int_val"),
+    16: ("uint16", "int_val"),
 }
+# An array is written under the first number that has its dtype.
+_NUMBERS = {name: number for number, (name, _) in reversed(_TYPES.items())}
 
 
 class TensorCodec(BlobCodec[TensorFeature]):
+    def __init__(self, key: str, feature: TensorFeature) -> None:
+        super().__init__(key, feature)
+        if feature.dtype is not None and feature.shape is not None and -1 not in feature.shape:
+            self.layout = feature.shape, array_dtype(feature.dtype).newbyteorder("=")
+
     def encode(self, value: Any) -> bytes:
-        dtype, shape = self.feature.dtype, self.feature.shape
+        dtype = self.feature.dtype
         if not isinstance(dtype, np.dtype):
-            array = to_even_array(value)
+            array = to_array(value)
             if dtype is not None and array.size and not isinstance(array.flat[0], bytes | str):
                 raise SchemaError(f"is a tensor of strings, not of {array.dtype}.")
             if dtype is not None:
@@ -67,42 +72,42 @@ class TensorCodec(BlobCodec[TensorFeature]):
             array = exact_cast(value, dtype)
         else:
             try:
-                _as_declared(parse_tensor(serialized), self.feature)
-            except TFRecordError as error:
-                raise SchemaError(f"is not such a serialized tensor: {error}") from None
+                self._as_declared(_parse(serialized, len(serialized), 0))
+            except CorruptRecordError as error:
+                raise SchemaError(error.args[0]) from None
             return serialized
-        if not fits_shape(array.shape, shape):
-            raise SchemaError(f"has the shape {list(array.shape)}, not {list(shape or ())}.")
+        self._require_shape(array)
         return _serialized(array)
 
-    def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
-        feature, key, tensors = self.feature, self.key, to_bytes(buffer, values).tolist()
-        arrays, stored_bytes, total = [], sum(map(len, tensors)), 0
+    def _arrays(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Iterator[Array]:
+        tensors = to_bytes(buffer, values).tolist()
+        stored_bytes, total = sum(map(len, tensors)), 0
+        for data in tensors:
+            yield (array := self._as_declared(_parse(data, stored_bytes, total)))
+            total += array.nbytes
 
-        for place, data in enumerate(tensors):
-            try:
-                arrays.append(_as_declared(_parse(data, stored_bytes, total), feature))
-                total += arrays[-1].nbytes
-            except TFRecordError as error:
-                message = f"{quoted(key)}: {error}"
-                raise type(error)(message, record=place, key=key) from error.__cause__
-        if feature.dtype is None or feature.shape is None or -1 in feature.shape:
-            return object_array(arrays)
-        if not arrays:
-            return np.empty((0, *feature.shape), array_dtype(feature.dtype).newbyteorder("="))
-        return np.stack(arrays)
+    def _as_declared(self, array: Array) -> Array:
+        self._require_shape(array)
+        dtype = self.feature.dtype
+        if dtype is not None and array_dtype(dtype).name != array.dtype.name:
+            found = dtype_name(bytes if array.dtype == object else array.dtype)
+            raise SchemaError(f"is a tensor of {found}, not of {dtype_name(dtype)}.")
+        if dtype is not str:
+            return array
+        try:
+            return object_array([item.decode() for item in array.flat]).reshape(array.shape)
+        except UnicodeDecodeError:
+            raise SchemaError("is a tensor that is not UTF-8. Use the dtype 'string'.") from None
 
-    def fixed_bytes(self) -> int | None:
-        shape, dtype = self.feature.shape, self.feature.dtype
-        if shape is None or -1 in shape:
-            return None
-        return math.prod(shape) * (8 if dtype is None else array_dtype(dtype).itemsize)
+    def _require_shape(self, array: Array) -> None:
+        if not fits_shape(array.shape, shape := self.feature.shape):
+            raise SchemaError(
+                f"has the shape {list(array.shape)}, not {list(shape or ())}. A dimension that "
+                "varies is written -1."
+            )
 
     def decoded_bytes(self, buffer: Bytes, values: Spans, shapes: Shapes) -> ArrayLike:
         return list(map(_decoded_bytes, to_bytes(buffer, values).tolist()))
-
-    def declared_bytes(self, is_list: bool) -> int:
-        return 8 * abs(math.prod(self.feature.shape or ()))
 
 
 def parse_tensor(data: bytes) -> Array:
@@ -126,7 +131,10 @@ def parse_tensor(data: bytes) -> Array:
                [0, 1]], dtype=int32)
     """
     data = memoryview(data).tobytes()
-    return _parse(data, len(data), 0)
+    try:
+        return _parse(data, len(data), 0)
+    except TFRecordError as error:
+        raise type(error)("the value " + error.args[0]) from error.__cause__
 
 
 def serialize_tensor(array: Any) -> bytes:
@@ -147,7 +155,7 @@ def serialize_tensor(array: Any) -> bytes:
         array([b'a', b'bc'], dtype=object)
     """
     with naming("array"):
-        return _serialized(to_even_array(array))
+        return _serialized(to_array(array))
 
 
 def _serialized(array: Array) -> bytes:
@@ -183,41 +191,19 @@ def _decoded_bytes(data: bytes) -> int:
     return len(data)
 
 
-def _as_declared(array: Array, feature: TensorFeature) -> Array:
-    dtype: DType = bytes if array.dtype == object else array.dtype
-    if feature.dtype is str and dtype is bytes:
-        try:
-            array = object_array([item.decode() for item in array.flat]).reshape(array.shape)
-        except UnicodeDecodeError:
-            raise SchemaError("the tensor is not UTF-8. Use the dtype 'string'.") from None
-    elif feature.dtype is not None and array_dtype(feature.dtype).name != array.dtype.name:
-        found, wanted = dtype_name(dtype), dtype_name(feature.dtype)
-        raise SchemaError(f"the tensor's dtype is {found}, not {wanted}.")
-    if not fits_shape(array.shape, feature.shape):
-        raise SchemaError(
-            f"the tensor's shape is {list(array.shape)}, not {list(feature.shape or ())}. A "
-            "dimension that varies is written -1."
-        )
-    return array
-
-
 def _parse(data: bytes, stored_bytes: int, decoded_bytes: int) -> Array:
     """The sizes are those of a whole block, and of what has been decoded of it."""
     try:
         tensor = TensorProto.FromString(data)
     except (DecodeError, RecursionError) as error:
-        raise CorruptRecordError("the bytes do not parse as a TensorProto.") from error
+        raise CorruptRecordError("does not parse as a serialized tensor.") from error
     if tensor.dtype not in _TYPES:
-        raise SchemaError(
-            f"the bytes are no tensor of plain values: their dtype is number {tensor.dtype}."
-        )
+        raise SchemaError(f"is no tensor of plain values: its dtype is number {tensor.dtype}.")
     shape = [dimension.size for dimension in tensor.tensor_shape.dim]
     if len(shape) > MAX_DIMENSIONS:
-        raise SchemaError(
-            f"the tensor has {len(shape)} dimensions, past the limit of {MAX_DIMENSIONS}."
-        )
+        raise SchemaError(f"has {len(shape)} dimensions, past the limit of {MAX_DIMENSIONS}.")
     if tensor.tensor_shape.unknown_rank or min(shape, default=0) < 0:
-        raise CorruptRecordError(f"the tensor's shape, {shape}, is not fully known.")
+        raise CorruptRecordError(f"has the shape {shape}, which is not fully known.")
     name, field = _TYPES[tensor.dtype]
     dtype, count = np.dtype(name), math.prod(shape)
     size = count * (4 if tensor.dtype == _BFLOAT16 else dtype.itemsize)
@@ -226,7 +212,7 @@ def _parse(data: bytes, stored_bytes: int, decoded_bytes: int) -> Array:
     if (content := tensor.tensor_content) and size < 2**62:
         values = _from_content(content, dtype, count)
     else:
-        what, advice = "the tensor's declared shape", "It is probably not a tensor."
+        what, advice = "declares a shape that", "It is probably not a tensor."
         check_expansion(decoded_bytes + size, stored_bytes, what, advice)
         values = _from_list(getattr(tensor, field)[:], dtype, count)
     if tensor.dtype == _BFLOAT16:
@@ -239,7 +225,7 @@ def _from_content(content: bytes, dtype: np.dtype[Any], count: int) -> Array:
         return _strings_from_content(content, count)
     if len(content) != count * dtype.itemsize:
         raise CorruptRecordError(
-            f"the tensor declares {count:,} values of {dtype}, but holds {len(content):,} bytes."
+            f"declares {count:,} values of {dtype}, but holds {len(content):,} bytes."
         )
     stored = np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")
     return np.frombuffer(content, stored).astype(dtype)
@@ -256,7 +242,7 @@ def _strings_from_content(content: bytes, count: int) -> Array:
             lengths = np.array([-1])
         if 0 <= lengths.min() <= lengths.max() <= len(content) == ends[-1] + lengths.sum():
             return to_bytes(buffer, Spans(ends[-1] + lengths.cumsum() - lengths, lengths))
-    raise CorruptRecordError(f"the tensor declares {count:,} strings, which its bytes do not make.")
+    raise CorruptRecordError(f"declares {count:,} strings, which its bytes do not make.")
 
 
 def _from_list(items: list[Any], dtype: np.dtype[Any], count: int) -> Array:
@@ -265,16 +251,14 @@ def _from_list(items: list[Any], dtype: np.dtype[Any], count: int) -> Array:
         listed = object_array(items or [b""][:count])
     elif dtype.kind == "c":
         if len(items) % 2:
-            raise CorruptRecordError("the tensor lists half of a complex number.")
+            raise CorruptRecordError("lists half of a complex number.")
         listed = np.array(items, f"f{dtype.itemsize // 2}").view(dtype)
     elif dtype == np.float16:
         listed = np.array(items, np.int64).astype(np.uint16).view(dtype)
     else:
         listed = np.array(items, np.int64 if dtype.itemsize < 4 else dtype).astype(dtype)
     if len(listed) > count:
-        raise CorruptRecordError(
-            f"the tensor declares {count:,} values, but lists {len(listed):,}."
-        )
+        raise CorruptRecordError(f"declares {count:,} values, but lists {len(listed):,}.")
     values = np.zeros(count, dtype)
     values[: len(listed)] = listed
     if len(listed):

@@ -284,7 +284,7 @@ class BlobColumn(Column[features.BlobFeature]):
 
     def expanding_blobs(self) -> BlobColumn | None:
         is_open = self.feature.sequence or self.has_steps or self.codec.fixed_bytes() is None
-        return self if is_open and self.codec.may_expand() else None
+        return self if is_open and self.codec.may_expand else None
 
     def decoded_bytes(self, table: FeatureTable) -> Array:
         """The size of each record's row, without decoding it."""
@@ -301,7 +301,7 @@ class BlobColumn(Column[features.BlobFeature]):
         """The shape of each value, with the dimensions that its record stores filled in."""
         if not self.codec.shape_keys:
             return None
-        shape, stored = self.codec.keyed_shape, {}
+        shape, stored = self.codec.feature.shape, {}
         records = row_ids(counts).repeat(values.counts)
         for request in self.requests()[1:]:
             lists = table.lists(request)

@@ -1,36 +1,38 @@
-"""The columns of a batch: the forms that they come in, and the `FlatColumn` that stores them.
+"""The columns of a batch, and the tables of other libraries that they are taken from.
 
 A column has one value for each record. It is an array, a list, a `Ragged`, a `Sparse` or a
-`WithNulls`.
+`WithNulls`. Neither pandas nor pyarrow is imported unless it is in use.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain, compress, pairwise
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 
-from ...errors import SchemaError
-from ...schema.dtypes import Array, DType, Kind
-from ...schema.ragged import Ragged, Sparse, lengths_of, row_holding, splits_of, unchecked_ragged
+from ...errors import SchemaError, error_about, import_extra, naming
+from ...limits import check_expansion
+from ...schema.dtypes import Array, object_array
+from ...schema.ragged import Ragged, Sparse, splits_of, unchecked_ragged
 from ..wire.spans import Offsets
 from .values import (
     FLOAT_TYPES,
-    SCALAR_TYPES,
-    FlatList,
     has_null,
     is_listed,
     is_masked,
     is_null,
-    refuse_rounded_ints,
     refuse_typed_pair,
-    to_even_array,
-    to_flat,
+    to_array,
 )
+
+# Polars keeps its strings as views, from which Arrow can neither filter nor take.
+_ARROW_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
+_ARROW_OBJECTS = {"null", "string", "large_string", "binary", "large_binary"}
+# A stream's record batches are joined until they have this size, since small ones encode slowly.
+_STREAM_PIECE_BYTES = 16 << 20
 
 
 @dataclass
@@ -42,144 +44,6 @@ class WithNulls:
 
     def __len__(self) -> int:
         return len(self.is_present)
-
-
-@dataclass
-class FlatColumn:
-    """One key's lists in a batch, end to end.
-
-    `rows` are the records that have the key, or None for all. There is one list for each of them,
-    or for a feature list `step_counts` of them. Where `has_kind` is false, the Feature has no kind.
-    """
-
-    kind: Kind
-    values: Any
-    counts: Offsets
-    has_kind: Array | None = None
-    rows: Offsets | None = None
-    step_counts: Offsets | None = None
-
-    def pieces(self, bounds: Offsets) -> Iterator[FlatColumn]:
-        """The column cut at these record numbers, which run from 0 to the end."""
-        if len(bounds) == 2:
-            yield self
-            return
-        # The same bounds, counted in the rows that have the key, in their lists and in values.
-        in_rows = bounds if self.rows is None else self.rows.searchsorted(bounds)
-        in_lists = in_rows if self.step_counts is None else splits_of(self.step_counts)[in_rows]
-        levels = np.column_stack([bounds, in_rows, in_lists, splits_of(self.counts)[in_lists]])
-        for starts, ends in pairwise(levels.tolist()):
-            _, rows, lists, values = map(slice, starts, ends)
-            yield FlatColumn(
-                self.kind,
-                self.values[values],
-                self.counts[lists],
-                None if self.has_kind is None else self.has_kind[lists],
-                None if self.rows is None else self.rows[rows] - starts[0],
-                None if self.step_counts is None else self.step_counts[rows],
-            )
-
-    def record_count(self) -> int:
-        """How many records have the key."""
-        return len(self.counts if self.step_counts is None else self.step_counts)
-
-    def record_of(self, position: int) -> int:
-        """The record that holds `values[position]`."""
-        row = row_holding(splits_of(self.counts), position)
-        if self.step_counts is not None:
-            row = row_holding(splits_of(self.step_counts), row)
-        return int(row if self.rows is None else self.rows[row])
-
-    def holds_the_same_as(self, other: FlatColumn) -> bool:
-        layouts = [(each.counts, each.rows, each.step_counts) for each in (self, other)]
-        if self.kind != other.kind or not all(map(np.array_equal, *layouts)):
-            return False
-        if isinstance(self.values, list) or isinstance(other.values, list):
-            return list(map(bytes, self.values)) == list(map(bytes, other.values))
-        return self.values.tobytes() == other.values.tobytes()
-
-    def rough_bytes(self) -> int:
-        values = sum(map(len, self.values)) if isinstance(self.values, list) else self.values.nbytes
-        return values + 8 * (len(self.values) + len(self.counts))
-
-    def with_kindless_rows(self, is_kindless: Array | bool, count: int) -> FlatColumn:
-        """Give the masked records a Feature with no kind. True masks all that lack the key."""
-        if self.rows is None or not np.any(is_kindless):
-            return self
-        if isinstance(is_kindless, bool):
-            is_kindless = np.ones(count, bool)
-            is_kindless[self.rows] = False
-        counts, is_stored = np.zeros(count, np.int64), is_kindless.copy()
-        counts[self.rows], is_stored[self.rows] = self.counts, True
-        rows = is_stored.nonzero()[0]
-        return replace(self, counts=counts[rows], has_kind=~is_kindless[rows], rows=rows)
-
-
-def to_flat_column(column: Any, dtype: DType | None) -> FlatColumn | None:
-    """Apply `to_flat` to all rows in one call, or return None if their types do not allow it."""
-    if (found := _values_and_counts(column)) is None:
-        return None
-    values, counts = found
-    # An empty Python list has no kind unless the schema gives it one.
-    has_kind = counts > 0 if dtype is None and type(values) is list and not counts.all() else None
-    return FlatColumn(*to_flat(values, dtype), counts, has_kind)
-
-
-def _values_and_counts(column: Any) -> tuple[Any, Offsets] | None:
-    """All the scalars of a column, and how many each row has."""
-    if isinstance(column, Ragged):
-        if isinstance(column.values, np.ndarray) and column.dtype != object:
-            return column.values, column.lengths * np.int64(math.prod(column.values.shape[1:]))
-        if (inner := _values_and_counts(column.values)) is None:
-            return None
-        return inner[0], lengths_of(splits_of(inner[1])[column.row_splits])
-    if isinstance(column, np.ndarray):
-        if column.dtype != object or _are_scalars(column.flat):
-            return column, np.full(len(column), math.prod(column.shape[1:]), np.int64)
-        if column.ndim > 1:
-            return None
-    if _are_scalars(column):
-        return list(column), np.ones(len(column), np.int64)
-    types = set(map(type, column))
-    if types <= {list, tuple} and _are_scalars(items := list(chain.from_iterable(column))):
-        if tuple in types and len(set(map(type, items))) > 1:  # A pair has two types.
-            for row in column:
-                refuse_typed_pair(row)
-        return items, np.fromiter(map(len, column), np.int64, len(column))
-    dtypes = {row.dtype for row in column} if types == {np.ndarray} else ()
-    if len(dtypes) == 1 and column[0].dtype != object:
-        sizes = np.array([row.size for row in column], np.int64)
-        return np.concatenate(list(column), axis=None), sizes
-    return None
-
-
-def _are_scalars(items: Any) -> bool:
-    return all(issubclass(cls, SCALAR_TYPES) for cls in set(map(type, items)))
-
-
-def join_flats(flats: list[FlatList]) -> FlatColumn:
-    """Join rows that were flattened one by one. Ints among floats become floats."""
-    filled = {row: kind for row, (kind, values) in enumerate(flats) if len(values)}
-    kinds = set(filled.values()) or {kind for kind, _ in flats} - {Kind.NONE}
-    kind = min(kinds, default=Kind.NONE)
-    if kind == Kind.BYTES and len(set(filled.values())) > 1:
-        starts_with_bytes = filled[min(filled)] == Kind.BYTES
-        row = next(row for row, own in filled.items() if (own == Kind.BYTES) != starts_with_bytes)
-        raise SchemaError("holds strings in some rows and numbers in others.", record=row)
-    parts = [values for _, values in flats]
-    counts = np.fromiter(map(len, parts), np.int64, len(parts))
-    if kind == Kind.INT:
-        values: Any = np.concatenate(parts, dtype=np.int64, casting="unsafe")
-    elif kind == Kind.FLOAT:
-        dtype = np.result_type(*{part.dtype for own, part in flats if own == Kind.FLOAT})
-        values = np.concatenate(parts, dtype=dtype, casting="unsafe")
-        if Kind.INT in kinds:
-            items = np.concatenate(parts, dtype=object)
-            refuse_rounded_ints(items, values, FlatColumn(kind, values, counts).record_of)
-    else:
-        values = [item for part in parts for item in part]
-    has_kind = np.array([kind != Kind.NONE for kind, _ in flats], bool)
-    return FlatColumn(kind, values, counts, None if has_kind.all() else has_kind)
 
 
 def separate_nulls(column: Any, nan_is_null: bool = False) -> Any:
@@ -210,44 +74,46 @@ def present_values(column: Any) -> Any:
     return column.values if isinstance(column, WithNulls) else column
 
 
-def each_row(column: Any) -> list[Any]:
-    """The column's value for each record, or None."""
-    column = separate_nulls(column)
-    if isinstance(column, WithNulls):
-        values = iter(each_row(column.values))
-        return [next(values) if is_present else None for is_present in column.is_present]
-    return list(sparse_to_ragged(column) if isinstance(column, Sparse) else column)
+def rows_of(columns: Mapping[str, Any], names: set[str], count: int) -> list[dict[str, Any]]:
+    """For each record, the values that it has in these columns."""
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name in names & columns.keys():
+        column = separate_nulls(columns[name])
+        holders = compress(rows, column.is_present) if isinstance(column, WithNulls) else rows
+        if isinstance(values := present_values(column), Sparse):
+            values = sparse_to_ragged(values)
+        for row, value in zip(holders, values, strict=True):
+            row[name] = value
+    return rows
 
 
-def all_steps(column: Any) -> tuple[Any, Offsets]:
-    """The steps of all records as one column, and the number of steps in each record."""
+def unnest(column: Any, problem: str) -> tuple[Any, Offsets]:
+    """The items of all rows as one column, and how many each has. A scalar row is the `problem`."""
     lone = column[0] if type(column) is list and len(column) == 1 else None
-    if type(lone) is np.ndarray and lone.ndim:
+    if isinstance(lone, Ragged) or (type(lone) is np.ndarray and lone.ndim):
         return lone, np.array([len(lone)], np.int64)
     if isinstance(column, Sparse):
         column = sparse_to_ragged(column)
     if isinstance(column, Ragged):
         return column.values, column.lengths.astype(np.int64)
     if isinstance(column, np.ndarray) and column.ndim > 1:
-        steps = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
-        return steps, np.full(len(column), column.shape[1], np.int64)
-    records = [sparse_to_ragged(steps) if isinstance(steps, Sparse) else steps for steps in column]
-    for row, steps in enumerate(records):
-        if not is_listed(steps):
-            raise SchemaError("is a feature list, so it takes a list of steps.", record=row)
-        refuse_typed_pair(steps)
-    counts = np.fromiter(map(len, records), np.int64, len(records))
-    if len(records) == 1 and isinstance(records[0], Ragged):
-        return records[0], counts
-    are_arrays = set(map(type, records)) == {np.ndarray}
-    if are_arrays and len({(steps.dtype, steps.shape[1:]) for steps in records}) == 1:
-        return np.concatenate(records), counts
-    return list(chain.from_iterable(records)), counts
+        items = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
+        return items, np.full(len(column), column.shape[1], np.int64)
+    if (types := set(map(type, column))) != {list}:
+        column = [sparse_to_ragged(row) if isinstance(row, Sparse) else row for row in column]
+        for number, row in enumerate(column):
+            if not is_listed(row):
+                raise SchemaError(problem, record=number)
+            refuse_typed_pair(row)
+    counts = np.fromiter(map(len, column), np.int64, len(column))
+    if types == {np.ndarray} and len({(row.dtype, row.shape[1:]) for row in column}) == 1:
+        return np.concatenate(column), counts
+    return list(chain.from_iterable(column)), counts
 
 
 def unpadded(column: Any, lengths: Any) -> Ragged:
     """The first `lengths[i]` steps of each row `i` of a padded array `[N, T, ...]`."""
-    padded = to_even_array(column.data if is_masked(column) else column)
+    padded = to_array(column.data if is_masked(column) else column)
     lengths = np.asarray(lengths)
     fits = padded.ndim > 1 and lengths.shape == padded.shape[:1] and lengths.dtype.kind in "iu"
     if not fits or np.count_nonzero((lengths < 0) | (lengths > padded.shape[1])):
@@ -286,3 +152,205 @@ def sparse_to_ragged(sparse: Sparse) -> Any:
 def require_inside(indices: Array, shape: Any) -> None:
     if np.count_nonzero((indices < 0) | (indices >= shape)):
         raise SchemaError(f"has an index outside its shape, {np.asarray(shape).tolist()}.")
+
+
+def is_stream(table: Any) -> bool:
+    """Whether the table is read through `__arrow_c_stream__`, for want of a more direct way."""
+    # The table itself is not asked, since pandas and DuckDB make each column an attribute.
+    return hasattr(type(table), "__arrow_c_stream__") and _pairs(table) is None
+
+
+def _pairs(table: Any) -> Iterable[tuple[str, Any]] | None:
+    """The names and columns of a dict, an Arrow table or a DataFrame."""
+    if isinstance(table, Mapping):
+        return table.items()
+    if not hasattr(cls := type(table), "columns"):
+        return None
+    if hasattr(cls, "column_names"):
+        return zip(table.column_names, table.columns, strict=True)
+    if not hasattr(cls, "iloc"):
+        return None
+    # An index with a name holds data, as after `set_index` or `groupby`. Row numbers have none.
+    names = [name for name in table.index.names if name is not None and name not in table.columns]
+    return chain(table.items(), ((name, table.index.get_level_values(name)) for name in names))
+
+
+def stream_pieces(stream: Any) -> Iterator[Any]:
+    """The rows of a stream as Arrow tables, so that it need not fit in memory."""
+    reader, batches, size = _open_stream(stream), [], 0
+    import pyarrow as pa
+
+    for batch in reader:
+        batches.append(batch)
+        if (size := size + batch.nbytes) >= _STREAM_PIECE_BYTES:
+            yield pa.Table.from_batches(batches)
+            batches, size = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches)
+
+
+def _open_stream(stream: Any) -> Any:
+    pa = import_extra("pyarrow", "parquet", f"Writing a {type(stream).__name__}")
+    if isinstance(stream, pa.RecordBatchReader):
+        return stream  # Through the C interface, its errors would lose their types.
+    try:
+        return pa.RecordBatchReader.from_stream(stream)
+    except pa.ArrowInvalid as error:
+        raise SchemaError(f"this {type(stream).__name__} is not a table ({error}).") from None
+
+
+def to_columns(table: Any) -> dict[str, Any]:
+    """A dict of arrays, lists, `Ragged`s and `WithNulls`."""
+    if is_stream(table):
+        table = _open_stream(table).read_all()
+    elif isinstance(table, list | tuple):
+        table = _transposed(table)
+    if (pairs := _pairs(table)) is None:
+        raise SchemaError(
+            "a batch is a dict of columns, a list of dicts, a DataFrame or anything with "
+            f"__arrow_c_stream__, not a {type(table).__name__}."
+        )
+    columns = {}
+    for name, column in pairs:
+        with naming(str(name)):
+            for key, plain in _plain_columns(name, column):
+                if key in columns:
+                    raise error_about(str(key), "names two columns.")
+                columns[key] = plain
+    return columns
+
+
+def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:
+    """A list of dicts as a dict of lists, with None where a row lacks a key."""
+    if not all(issubclass(cls, Mapping) for cls in set(map(type, rows))):
+        number = [isinstance(row, Mapping) for row in rows].index(False)
+        problem = f"a row of a batch is a dict, not a {type(rows[number]).__name__}."
+        raise SchemaError(problem, record=number)
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    check_expansion(
+        8 * len(keys) * len(rows),
+        8 * sum(map(len, rows)),
+        f"{len(keys):,} columns of {len(rows):,} rows",
+        "Call write for each row.",
+    )
+    return {key: [row.get(key) for row in rows] for key in keys}
+
+
+def _plain_columns(name: str, column: Any) -> Iterator[tuple[str, Any]]:
+    library = type(column).__module__.partition(".")[0]
+    if library == "pyarrow" and hasattr(column, "null_count"):
+        yield from _from_arrow(name, column)
+    elif library == "pandas" and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        import pyarrow as pa
+
+        yield from _from_arrow(name, pa.array(column))
+    elif library == "pandas" and getattr(column, "ndim", 0) == 1:
+        yield name, _from_pandas(column)
+    elif isinstance(column, Sparse):  # One from a loader holds torch tensors.
+        yield name, Sparse(column.indices, column.values, column.dense_shape)
+    elif hasattr(column, "__array__") and not isinstance(column, np.ndarray | np.generic):
+        yield from _plain_columns(name, to_array(column))
+    elif is_listed(column) or isinstance(column, WithNulls):
+        refuse_typed_pair(column)
+        yield name, column
+    else:
+        kind = type(column).__name__
+        raise SchemaError(f"is of type {kind}, not a column with a value for each record.")
+
+
+def _from_pandas(series: Any) -> Any:
+    is_present = ~np.asarray(series.isna())
+    values = series[is_present]
+    # Without its nulls, an extension type fits the matching NumPy dtype.
+    dtype = getattr(values.dtype, "numpy_dtype", None)
+    array = (
+        values.to_numpy(dtype) if dtype is not None and dtype.kind in "biuf" else np.asarray(values)
+    )
+    return array if is_present.all() else WithNulls(array, is_present)
+
+
+def _from_arrow(name: str, column: Any) -> Iterator[tuple[str, Any]]:
+    import pyarrow as pa
+
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    for key, member in struct_members(name, array):
+        member = _decoded(member)
+        with naming(str(key)):
+            values = _arrow_values(member)
+        if member.null_count:
+            values = WithNulls(values, member.is_valid().to_numpy(zero_copy_only=False))
+        yield key, values
+
+
+def _decoded(array: Any) -> Any:
+    """An Arrow array without its dictionary, views or extension type, other than a tensor's."""
+    if hasattr(array, "dictionary"):
+        return _decoded(array.dictionary).take(array.indices)
+    if hasattr(array, "storage") and not hasattr(array.type, "permutation"):
+        return _decoded(array.storage)
+    plain_type = _ARROW_VIEWS.get(str(array.type))
+    return array.cast(plain_type) if plain_type else array
+
+
+def _arrow_values(array: Any) -> Any:
+    """The rows of a decoded Arrow array that are not null, as an array or a `Ragged`."""
+    import pyarrow as pa
+
+    arrow_type, types = array.type, pa.types
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        rows = _arrow_values(array.storage)
+        axes = arrow_type.permutation or range(len(arrow_type.shape))
+        return rows.reshape(len(rows), *arrow_type.shape).transpose(0, *(axis + 1 for axis in axes))
+    if is_arrow_list(arrow_type):
+        items, lengths = _decoded(array.flatten()), array.value_lengths().drop_null().to_numpy()
+        if items.null_count:
+            raise SchemaError("has a null inside a list, which cannot hold one.")
+        values = _arrow_values(items)
+        if types.is_fixed_size_list(arrow_type) and isinstance(values, np.ndarray):
+            return values.reshape(len(lengths), arrow_type.list_size, *values.shape[1:])
+        return unchecked_ragged(values, splits_of(lengths))
+    present = array.drop_null() if array.null_count else array
+    if any(test(arrow_type) for test in (types.is_integer, types.is_floating, types.is_boolean)):
+        return present.to_numpy(zero_copy_only=False)
+    if types.is_fixed_size_binary(arrow_type) or str(arrow_type) in _ARROW_OBJECTS:
+        return object_array(present.to_pylist())
+    raise SchemaError(
+        f"has the Arrow type {arrow_type}, which cannot be stored. Cast it to numbers or text."
+    )
+
+
+def is_arrow_list(arrow_type: Any) -> bool:
+    return type(arrow_type).__name__ in ("ListType", "LargeListType", "FixedSizeListType")
+
+
+def struct_members(name: str, array: Any, is_in_list: bool = False) -> Iterator[tuple[str, Any]]:
+    """The arrays without structs that `array` is made of, each as long as it, with their keys.
+
+    A list of structs becomes a list for each member: `[{"b": 1}, {"b": 2}]` gives `a/b: [1, 2]`.
+    """
+    import pyarrow as pa
+
+    if pa.types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            yield from struct_members(f"{name}/{field.name}", child, is_in_list)
+    elif _is_list_of_structs(array.type):
+        splits = splits_of(array.value_lengths().fill_null(0).to_numpy())
+        for key, values in struct_members(name, array.flatten(), is_in_list=True):
+            is_null = array.is_null().to_numpy(zero_copy_only=False)
+            if not is_in_list:
+                # A struct has a null where a JSON object would lack the member. As from JSON
+                # Lines, a record in which no struct has the member goes without the key.
+                valid_before = splits_of(values.is_valid().to_numpy(zero_copy_only=False))
+                is_null = np.diff(valid_before[splits]) == 0
+            offsets = pa.array(splits, pa.int64())
+            yield key, pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(is_null))
+    else:
+        yield name, array
+
+
+def _is_list_of_structs(arrow_type: Any) -> bool:
+    from pyarrow import types
+
+    return is_arrow_list(arrow_type) and (
+        types.is_struct(arrow_type.value_type) or _is_list_of_structs(arrow_type.value_type)
+    )

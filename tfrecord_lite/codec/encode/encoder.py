@@ -12,31 +12,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import SchemaError, did_you_mean, plural, quoted
+from ...errors import (
+    SchemaError,
+    did_you_mean,
+    error_about,
+    naming,
+    numbering,
+    plural,
+    quoted,
+    renumbering,
+)
 from ...schema.dtypes import Array, Kind
 from ...schema.features import Feature, FixedLenSequenceFeature
-from ...schema.ragged import Ragged, Sparse, StepList
+from ...schema.ragged import Ragged, StepList
 from ...schema.schema import Schema, to_schema
-from ..arrays import Sizes
 from ..decode.columns import LENGTH_SUFFIX
 from ..decode.schemaless import STEPS_SUFFIX
 from ..wire.spans import Bytes, Offsets
-from .batch import encode_frames
-from .columns import WithNulls, each_row, holds_objects, present_values, unpadded
-from .dataframes import is_stream, stream_pieces, to_columns
+from .columns import (
+    holds_objects,
+    is_stream,
+    present_values,
+    rows_of,
+    stream_pieces,
+    to_columns,
+    unpadded,
+)
 from .features import BlobRules, FlatColumns, Rules, rules_for
 from .floats import FloatRule
-from .record import Shortcuts, list_entry, record_parts, steps_entry
-from .values import (
-    is_listed,
-    is_null,
-    keeps_doubles,
-    named,
-    naming,
-    refuse_typed_pair,
-    to_flat,
-    to_floats,
-)
+from .serialize import Shortcuts, encode_frames, key_field, list_entry, record_parts, steps_entry
+from .values import is_listed, is_null, keeps_doubles, to_flat, to_floats
 
 Row = Mapping[str, Any]
 
@@ -138,10 +143,19 @@ class Encoder:
             row, sequences = self._separate(row, sequences, self._schema.sequences)
         if self._shaped:
             row = {**row, **self._sizes_of_row(row, sequences or {})}
-        entries, list_names = self._context_entries(row, sequences or ())
-        if list_names:
-            _, sequences = self._separate(row, sequences, list_names)
-        return record_parts(entries, None if sequences is None else self._list_entries(sequences))
+        try:
+            entries, list_names = self._context_entries(row, sequences or ())
+            if list_names:
+                _, sequences = self._separate(row, sequences, list_names)
+            if sequences is None:
+                return record_parts(entries, None)
+            # The feature lists are flattened as a batch of one.
+            columns = {name: [steps] for name, steps in sequences.items() if not is_null(steps)}
+            lists = self._feature_lists.flatten(columns, 1, is_row=True)
+        except SchemaError as error:
+            error.record = None
+            raise
+        return record_parts(entries, {key: steps_entry(key, each) for key, each in lists.items()})
 
     def finish(self) -> None:
         """Raise the error of any key whose rows were too few to be judged yet."""
@@ -168,16 +182,15 @@ class Encoder:
                     raise _conflict(name)
             elif _is_steps(value) and not self._is_context(name, sequences):
                 list_names.append(name)
-            elif name.endswith(LENGTH_SUFFIX) and self._is_stray_length(name, row, is_listed):
-                raise _padding_error(name)
             else:
+                if name.endswith(LENGTH_SUFFIX):
+                    self._refuse_padding(name, row, is_listed)
                 self._add_entries(entries, name, value)
         if (required := self._context.required) and not entries.keys() >= required:
             raise _missing(self._context.rules(min(required - entries.keys())), row)
         return entries, list_names
 
     def _find_shortcuts(self, name: str) -> Shortcuts:
-        _require_text(name)
         rules, floats = self._context.rules(name), self._context.floats
         shortcuts = plain = {} if name.endswith(LENGTH_SUFFIX) else rules.shortcuts
 
@@ -206,18 +219,9 @@ class Encoder:
                 entry = list_entry(key, kind, values)
                 if entries.setdefault(key, entry) != entry:
                     raise _conflict(key)
-        except SchemaError as error:
-            raise named(error, name) from None
-
-    def _list_entries(self, sequences: Row) -> dict[str, bytes]:
-        """The entries of one record's feature lists, which are flattened as a batch of one."""
-        columns = {name: [steps] for name, steps in sequences.items() if not is_null(steps)}
-        try:
-            flattened = self._feature_lists.flatten(columns, 1, is_row=True)
-        except SchemaError as error:
-            error.record = None
-            raise
-        return {key: steps_entry(key, column) for key, column in flattened.items()}
+        except SchemaError:
+            with naming(name):
+                raise
 
     def encode_batch(self, table: Any, sequences: Any) -> Iterator[tuple[Bytes, Offsets]]:
         """Buffers of frames, each with its frame bounds.
@@ -239,21 +243,18 @@ class Encoder:
         if self._shaped:
             columns |= self._sizes_of_batch(columns, steps or {}, count)
         for name in columns:
-            if name.endswith(LENGTH_SUFFIX) and self._is_stray_length(name, columns, _is_padded):
-                raise _padding_error(name)
+            if name.endswith(LENGTH_SUFFIX):
+                self._refuse_padding(name, columns, _is_padded)
         context = self._context.flatten(columns, count)
         feature_lists = None if steps is None else self._feature_lists.flatten(steps, count)
         return encode_frames(context, feature_lists, count)
 
     def _encode_stream(self, stream: Any) -> Iterator[tuple[Bytes, Offsets]]:
         first_row = 0
-        for piece in stream_pieces(stream):
-            try:
+        with renumbering(lambda row: first_row + row):
+            for piece in stream_pieces(stream):
                 yield from self.encode_batch(piece, None)
-            except SchemaError as error:
-                error.record = None if error.record is None else error.record + first_row
-                raise
-            first_row += len(piece)
+                first_row += len(piece)
 
     def encode_exported(
         self, columns: Mapping[str, ExportedColumn], count: int
@@ -266,9 +267,8 @@ class Encoder:
         context: FlatColumns = {}
         feature_lists: FlatColumns = {}
         for name, (column, is_kindless, has_kindless_steps) in columns.items():
-            is_list = name in self._schema.sequences or (
-                name not in self._schema.features and _is_nested(present_values(column))
-            )
+            is_declared = name in self._schema
+            is_list = name in self._schema.sequences if is_declared else _holds_steps(column)
             group = self._feature_lists if is_list else self._context
             for key, flat in group.flatten_column(name, column).items():
                 if not is_list:
@@ -279,11 +279,17 @@ class Encoder:
                     feature_lists[key] = flat
         return encode_frames(context, feature_lists or None, count)
 
-    def _is_stray_length(self, name: str, values: Row, is_padded: Callable[[Any], bool]) -> bool:
-        """Whether this "k:length" may mark the padding of a "k" that the schema does not name."""
+    def _refuse_padding(self, name: str, values: Row, is_padded: Callable[[Any], bool]) -> None:
+        """Raise if this "k:length" may mark the padding of a "k" that the schema does not name."""
         key = name.removesuffix(LENGTH_SUFFIX)
         is_declared = name in self._schema or key in self._schema
-        return key in values and not is_declared and is_padded(values[key])
+        if key in values and not is_declared and is_padded(values[key]):
+            raise error_about(
+                key,
+                f"has {quoted(name)} beside it, so it seems to be padded steps. Give the Writer "
+                "the schema that it was read with, and call write_batch, which removes the "
+                f"padding. To store both keys as they are, name {quoted(name)} in the schema.",
+            )
 
     def _is_context(self, name: str, sequences: Collection[str]) -> bool:
         """Whether a value that is given in the context must stay there, whatever its type."""
@@ -305,7 +311,7 @@ class Encoder:
         has_lists = lists or sequences is not None or self._schema.sequences
         return context, lists if has_lists else None
 
-    def _sizes_of_row(self, row: Row, sequences: Row) -> Sizes:
+    def _sizes_of_row(self, row: Row, sequences: Row) -> dict[str, list[int]]:
         """The values of the shape keys. Given ones are checked, and the rest come from arrays."""
         sizes = {}
         try:
@@ -316,25 +322,16 @@ class Encoder:
                 name = rules.name
                 for array in rules.arrays((sequences if rules.has_steps else row).get(name)):
                     rules.codec.collect_sizes(array, sizes)
-        except SchemaError as error:
-            raise named(error, name) from None
+        except SchemaError:
+            with naming(name):
+                raise
         return sizes
 
     def _sizes_of_batch(self, columns: Row, sequences: Row, count: int) -> dict[str, Any]:
         """A column for each shape key."""
-        names = [*self._shape_keys, *(rules.name for rules in self._shaped)]
-        groups = [
-            {name: each_row(group[name]) for name in names if name in group}
-            for group in (columns, sequences)
-        ]
-        found = []
-        for number in range(count):
-            row, steps = ({name: rows[number] for name, rows in group.items()} for group in groups)
-            try:
-                found.append(self._sizes_of_row(row, steps))
-            except SchemaError as error:
-                error.record = number
-                raise
+        names = {*self._shape_keys, *(rules.name for rules in self._shaped)}
+        rows, steps = (rows_of(group, names, count) for group in (columns, sequences))
+        found = list(numbering(map(self._sizes_of_row, rows, steps)))
         return {key: [sizes.get(key) for sizes in found] for key in self._shape_keys}
 
 
@@ -353,22 +350,19 @@ class _Group:
         return self.declared.get(name) or rules_for(name, None, self._has_steps)
 
     def flatten_column(self, name: str, column: Any, is_row: bool = False) -> FlatColumns:
-        try:
+        with naming(name):
             flattened = self.rules(name).flatten_column(column)
             for flat in flattened.values():
                 if flat.kind == _FLOAT and flat.values.itemsize > 4:
                     rounded = to_floats(flat.values, record_of=flat.record_of)
                     self.floats.check_column(name, flat, is_row)
                     flat.values = rounded
-        except SchemaError as error:
-            raise named(error, name) from None
         return flattened
 
     def flatten(self, columns: Row, count: int, is_row: bool = False) -> FlatColumns:
         """Flatten the columns of `count` records, and check that the schema can read them."""
         flattened: FlatColumns = {}
         for name, column in columns.items():
-            _require_text(name)
             for key, flat in self.flatten_column(name, column, is_row).items():
                 if key in flattened and not flattened[key].holds_the_same_as(flat):
                     raise _conflict(key)
@@ -388,10 +382,6 @@ def _lone_encoder(schema: Schema | Mapping[str, Feature] | None) -> Encoder:
     return _SCHEMALESS if schema is None else Encoder(schema, is_lone_record=True)
 
 
-def _is_nested(values: Any) -> bool:
-    return isinstance(values, Ragged) and isinstance(values.values, Ragged)
-
-
 def _is_steps(value: Any) -> bool:
     """Whether this is a record's feature list as a reader gives it, or as pandas does of Arrow."""
     if type(value) is np.ndarray:
@@ -403,7 +393,7 @@ def _holds_steps(column: Any) -> bool:
     """Whether this is a column of feature lists: from a batch, or gathered from rows."""
     values = present_values(column)
     if not holds_objects(values):
-        return _is_nested(values)
+        return isinstance(values, Ragged) and isinstance(values.values, Ragged)
     # An empty array does not show whether it would have held steps.
     return _is_steps(_first(row for row in values if type(row) is not np.ndarray or row.size))
 
@@ -415,16 +405,6 @@ def _is_padded(column: Any) -> bool:
 
 def _first(values: Iterable[Any]) -> Any:
     return next((value for value in values if not is_null(value)), None)
-
-
-def _padding_error(length_key: str) -> SchemaError:
-    key = length_key.removesuffix(LENGTH_SUFFIX)
-    return SchemaError(
-        f"{quoted(key)} has {quoted(length_key)} beside it, so it seems to be padded steps. Give "
-        "the Writer the schema that it was read with, and call write_batch, which removes the "
-        f"padding. To store both keys as they are, name {quoted(length_key)} in the schema.",
-        key=key,
-    )
 
 
 def _unpad(name: str, feature: Feature | None, own: dict[str, Any], others: dict[str, Any]) -> None:
@@ -442,23 +422,11 @@ def _unpad(name: str, feature: Feature | None, own: dict[str, Any], others: dict
 def _row_count(columns: list[tuple[str, Any]]) -> int:
     first_name, first = columns[0]
     for name, column in columns:
-        _require_text(name)
-        try:
-            refuse_typed_pair(column)
-            if not (is_listed(column) or isinstance(column, Sparse | WithNulls)):
-                kind = type(column).__name__
-                raise SchemaError(f"is of type {kind}, not a column with a value for each record.")
-            if len(column) != len(first):
-                rows = plural(len(column), "row")
-                raise SchemaError(f"has {rows}, but {quoted(first_name)} has {len(first):,}.")
-        except SchemaError as error:
-            raise named(error, name) from None
+        key_field(name)  # Raises unless it is text.
+        if len(column) != len(first):
+            rows = plural(len(column), "row")
+            raise error_about(name, f"has {rows}, but {quoted(first_name)} has {len(first):,}.")
     return len(first)
-
-
-def _require_text(name: object) -> None:
-    if not isinstance(name, str):
-        raise SchemaError(f"a key is a str, not {name!r}.", key=str(name))
 
 
 def _require_mapping(row: object) -> None:
@@ -467,17 +435,11 @@ def _require_mapping(row: object) -> None:
 
 
 def _conflict(key: str) -> SchemaError:
-    return SchemaError(
-        f"{quoted(key)} would be written twice with different values: by itself, or as the "
-        "partition, indices or values of another feature.",
-        key=key,
-    )
+    ways = "by itself, or as the partition, indices or values of another feature"
+    return error_about(key, f"would be written twice with different values: {ways}.")
 
 
 def _missing(rules: Rules, given: Row, row: int | None = None) -> SchemaError:
-    return SchemaError(
-        f"{quoted(rules.name)} is missing, and the schema could not read the record without it."
-        f"{did_you_mean(rules.name, given)} If it may be absent, {rules.missing_advice}.",
-        key=rules.name,
-        record=row,
-    )
+    advice = f"{did_you_mean(rules.name, given)} If it may be absent, {rules.missing_advice}."
+    problem = "is missing, and the schema could not read the record without it."
+    return error_about(rules.name, problem + advice, row)

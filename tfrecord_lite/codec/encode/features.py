@@ -16,31 +16,40 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...errors import SchemaError, plural
+from ...errors import SchemaError, numbering, plural
 from ...schema import features
 from ...schema.dtypes import Array, Kind, kind_of
 from ...schema.ragged import Ragged, Sparse, lengths_of, ranges, splits_of
-from ..arrays import BlobCodec, codec_for
+from ..arrays import codec_for
 from ..decode.lists import rows_holding
 from ..wire.spans import Offsets
 from .columns import (
-    FlatColumn,
     WithNulls,
-    all_steps,
     gapless_values,
     holds_objects,
-    join_flats,
     require_inside,
     separate_nulls,
     sparse_to_ragged,
+    unnest,
+)
+from .serialize import Shortcuts, array_shortcuts, scalar_shortcuts
+from .values import (
+    FlatColumn,
+    FlatList,
+    exact_cast,
+    has_null,
+    is_listed,
+    is_null,
+    join_flats,
+    leaves,
+    to_flat,
     to_flat_column,
 )
-from .record import Shortcuts, array_shortcuts, scalar_shortcuts
-from .values import FlatList, exact_cast, has_null, is_listed, is_null, leaves, to_flat
 
 # What a feature stores, by key. Most features have one key, which is their name.
 FlatLists: TypeAlias = dict[str, FlatList]
 FlatColumns: TypeAlias = dict[str, FlatColumn]
+_TOO_SHALLOW = "is not nested as deeply as its partitions."
 
 
 class Rules:
@@ -87,18 +96,14 @@ class Rules:
             if (flattened := self._flatten_at_once(column)) is not None:
                 return flattened
         by_key: dict[str, list[FlatList]] = {}
-        for row, value in enumerate(column):
-            try:
-                for key, flat in self.flatten_value(value).items():
-                    by_key.setdefault(key, []).append(flat)
-            except SchemaError as error:
-                error.record = row
-                raise
+        for flats in numbering(map(self.flatten_value, column)):
+            for key, flat in flats.items():
+                by_key.setdefault(key, []).append(flat)
         return {key: join_flats(flats) for key, flats in by_key.items()}
 
     def _flatten_steps(self, column: Any) -> FlatColumns:
         """Flatten the steps of all records as one column, with a row for each step."""
-        steps, counts = all_steps(column)
+        steps, counts = unnest(column, "is a feature list, so it takes a list of steps.")
         if self.feature is None and holds_objects(steps) and has_null(set(map(type, steps))):
             steps = [[] if is_null(step) else step for step in steps]
         if len(steps):
@@ -169,8 +174,10 @@ class PartitionRules(Rules):
         self.keys = [value_key, *(each.key for each in self._partitions if hasattr(each, "key"))]
 
     def flatten_value(self, value: Any) -> FlatLists:
-        levels, (kind, values) = self._unnest_all(value)
-        flattened: FlatLists = {self.keys[0]: (kind, values)}
+        if not is_listed(value):
+            raise SchemaError(_TOO_SHALLOW)
+        levels, flat = self._unnest_all(value)
+        flattened: FlatLists = {self.keys[0]: flat}
         for partition, lengths in levels:
             if isinstance(partition, features.KeyedPartition):
                 flattened[partition.key] = Kind.INT, _stored_partition(partition, lengths)[0]
@@ -180,7 +187,7 @@ class PartitionRules(Rules):
         if not isinstance(column, Ragged):
             return None
         # At each level, `counts` says how many of its rows each record has.
-        counts, rows = _unnest(column)
+        rows, counts = unnest(column, _TOO_SHALLOW)
         (levels, flat), flattened = self._unnest_all(rows), {}
         for partition, lengths in levels:
             if isinstance(partition, features.KeyedPartition):
@@ -193,7 +200,7 @@ class PartitionRules(Rules):
         """Each partition with the lengths of its rows, and the values under them all."""
         levels, dtype = [], self.feature.dtype
         for partition in self._partitions:
-            lengths, rows = _unnest(rows)
+            rows, lengths = unnest(rows, _TOO_SHALLOW)
             if not hasattr(partition, "key") and np.count_nonzero(lengths != partition.length):
                 raise SchemaError(f"has rows of other lengths than {partition!r} gives.")
             levels.append((partition, lengths))
@@ -236,7 +243,7 @@ class BlobRules(Rules):
 
     def __init__(self, name: str, feature: features.BlobFeature, has_steps: bool) -> None:
         super().__init__(name, feature, has_steps)
-        self.codec: BlobCodec[Any] = codec_for(name, feature)
+        self.codec: Any = codec_for(name, feature)
         if self.codec.verbatim_array and not feature.sequence:
             self.shortcuts = array_shortcuts(name, *self.codec.verbatim_array)
         if not (feature.sequence or has_steps):
@@ -298,15 +305,6 @@ def _stored_partition(
         return splits[skipped : len(lengths) + skipped + extra], counts
     firsts, counts = splits_of(counts)[:-1], counts + extra
     return splits[ranges(firsts + skipped, counts)] - splits[firsts].repeat(counts), counts
-
-
-def _unnest(rows: Any) -> tuple[Array, Any]:
-    """The rows' lengths, and their items end to end."""
-    if isinstance(rows, Ragged):
-        return rows.lengths.astype(np.int64), rows.values
-    if not is_listed(rows) or not all(map(is_listed, rows)):
-        raise SchemaError("is not nested as deeply as its partitions.")
-    return np.array(list(map(len, rows)), np.int64), [item for row in rows for item in row]
 
 
 def _bytes_of_arrays(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

@@ -19,8 +19,7 @@ import numpy as np
 
 from ...errors import WITH_SCHEMA, SchemaError, quoted
 from ...schema.dtypes import Array
-from .columns import FlatColumn
-from .values import EXACT_IN_FLOAT32
+from .values import EXACT_IN_FLOAT32, FlatColumn
 
 _JUDGED_RECORDS = 100
 # Any column has close neighbours once it is long enough, so only this many values are compared.
@@ -69,7 +68,8 @@ class FloatRule:
             return
         seen = [*self._seen.get(key, ()), _telling_values(column.values)]
         is_whole = self._judge(key, seen, column)
-        seen += [0.0] * (min(column.record_count(), _JUDGED_RECORDS) - 1)
+        records = len(column.counts if column.step_counts is None else column.step_counts)
+        seen += [0.0] * (min(records, _JUDGED_RECORDS) - 1)
         self._seen[key] = seen if len(seen) < _JUDGED_RECORDS else [0.0] * _JUDGED_RECORDS
         if len(seen) >= _JUDGED_RECORDS and not is_whole:
             self.passed.add(key)

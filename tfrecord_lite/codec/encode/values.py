@@ -1,20 +1,25 @@
-"""One Python value as it will be stored: a flat list of int64, float32 or bytes.
+"""Python values as they will be stored: flat lists of int64, float32 or bytes.
 
-Error messages here are sentences without a subject. The caller adds the key with `named`.
+One value gives a `FlatList`, and a column of them a `FlatColumn`. Error messages here are sentences
+without a subject. The caller adds the key with `errors.naming`.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...errors import SchemaError, quoted
+from ...errors import SchemaError
 from ...limits import MAX_DIMENSIONS
 from ...schema.dtypes import KIND_NAMES, Array, DType, Kind, kind_of, out_of_range
-from ...schema.ragged import Ragged
+from ...schema.ragged import Ragged, lengths_of, row_holding, splits_of
+from ..wire.spans import Offsets
 
 # The kind of one list, and its values: a list of bytes, or a 1-D int64 or float32 array. Floats
 # stay doubles where the schema does not ask for float32, until `floats.FloatRule` rounds them.
@@ -36,22 +41,6 @@ FLOAT_TYPES = (float, np.float32, np.float64)
 SCALAR_TYPES = (*_STRING_TYPES, *_NUMBER_TYPES)
 # These are matched by name, so that pandas need not be imported.
 _NULL_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
-
-
-def named(error: SchemaError, key: str, record: int | None = None) -> SchemaError:
-    """The error with the key before its message, unless it already names a key."""
-    record = error.record if record is None else record
-    if error.key is not None:
-        return SchemaError(error.args[0], key=error.key, record=record)
-    return SchemaError(f"{quoted(key)} {error.args[0]}", key=key, record=record)
-
-
-@contextmanager
-def naming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except SchemaError as error:
-        raise named(error, key) from None
 
 
 def is_listed(value: Any) -> bool:
@@ -197,21 +186,13 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
 
 
 def to_array(value: Any) -> Array:
-    """The array behind another library's tensor."""
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SchemaError(f"cannot be made a NumPy array ({error}).") from None
-
-
-def to_even_array(value: Any) -> Array:
-    """Nested lists as an array. Strings stay objects, as dtype S drops trailing zero bytes."""
+    """Nested lists or a tensor as an array. Strings stay objects: dtype S drops trailing zeros."""
     if is_masked(value):
         raise SchemaError("has masked values, which an array cannot store.")
     try:
         array = np.asarray(value)
-    except ValueError:
-        raise SchemaError("has rows of several lengths, which make no array.") from None
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SchemaError(f"cannot be made a NumPy array ({error}).") from None
     return np.array(value, object) if array.dtype.kind in "SUT" else array
 
 
@@ -293,7 +274,7 @@ def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """The value as an array of this dtype. Floats may round; nothing else may change."""
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
-    if (array := to_even_array(value)).dtype == dtype:
+    if (array := to_array(value)).dtype == dtype:
         return array
     if not isinstance(value, np.ndarray) and dtype.kind in "iu" and array.dtype.kind in "fO":
         # Python integers past int64 come out as floats or objects.
@@ -312,3 +293,134 @@ def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
             if is_exact:
                 return cast
     raise SchemaError(f"holds {array.dtype} values that {dtype.name} cannot hold exactly.")
+
+
+@dataclass
+class FlatColumn:
+    """One key's lists in a batch, end to end.
+
+    `rows` are the records that have the key, or None for all. There is one list for each of them,
+    or for a feature list `step_counts` of them. Where `has_kind` is false, the Feature has no kind.
+    """
+
+    kind: Kind
+    values: Any
+    counts: Offsets
+    has_kind: Array | None = None
+    rows: Offsets | None = None
+    step_counts: Offsets | None = None
+
+    def pieces(self, bounds: Offsets) -> Iterator[FlatColumn]:
+        """The column cut at these record numbers, which run from 0 to the end."""
+        if len(bounds) == 2:
+            yield self
+            return
+        # The same bounds, counted in the rows that have the key, in their lists and in values.
+        in_rows = bounds if self.rows is None else self.rows.searchsorted(bounds)
+        in_lists = in_rows if self.step_counts is None else splits_of(self.step_counts)[in_rows]
+        levels = np.column_stack([bounds, in_rows, in_lists, splits_of(self.counts)[in_lists]])
+        for starts, ends in pairwise(levels.tolist()):
+            _, rows, lists, values = map(slice, starts, ends)
+            yield FlatColumn(
+                self.kind,
+                self.values[values],
+                self.counts[lists],
+                None if self.has_kind is None else self.has_kind[lists],
+                None if self.rows is None else self.rows[rows] - starts[0],
+                None if self.step_counts is None else self.step_counts[rows],
+            )
+
+    def record_of(self, position: int) -> int:
+        """The record that holds `values[position]`."""
+        row = row_holding(splits_of(self.counts), position)
+        if self.step_counts is not None:
+            row = row_holding(splits_of(self.step_counts), row)
+        return int(row if self.rows is None else self.rows[row])
+
+    def holds_the_same_as(self, other: FlatColumn) -> bool:
+        layouts = [(each.counts, each.rows, each.step_counts) for each in (self, other)]
+        if self.kind != other.kind or not all(map(np.array_equal, *layouts)):
+            return False
+        if isinstance(self.values, list) or isinstance(other.values, list):
+            return list(map(bytes, self.values)) == list(map(bytes, other.values))
+        return self.values.tobytes() == other.values.tobytes()
+
+    def rough_bytes(self) -> int:
+        values = sum(map(len, self.values)) if isinstance(self.values, list) else self.values.nbytes
+        return values + 8 * (len(self.values) + len(self.counts))
+
+    def with_kindless_rows(self, is_kindless: Array | bool, count: int) -> FlatColumn:
+        """Give the masked records that lack the key a Feature with no kind. True masks all."""
+        if self.rows is None or not np.any(is_kindless):
+            return self
+        counts, has_kind = np.zeros(count, np.int64), np.zeros(count, bool)
+        counts[self.rows], has_kind[self.rows] = self.counts, True
+        rows = (has_kind | is_kindless).nonzero()[0]
+        return replace(self, counts=counts[rows], has_kind=has_kind[rows], rows=rows)
+
+
+def to_flat_column(column: Any, dtype: DType | None) -> FlatColumn | None:
+    """Apply `to_flat` to all rows in one call, or return None if their types do not allow it."""
+    if (found := _values_and_counts(column)) is None:
+        return None
+    values, counts = found
+    # An empty Python list has no kind unless the schema gives it one.
+    has_kind = counts > 0 if dtype is None and type(values) is list and not counts.all() else None
+    return FlatColumn(*to_flat(values, dtype), counts, has_kind)
+
+
+def _values_and_counts(column: Any) -> tuple[Any, Offsets] | None:
+    """All the scalars of a column, and how many each row has."""
+    if isinstance(column, Ragged):
+        if isinstance(column.values, np.ndarray) and column.dtype != object:
+            return column.values, column.lengths * np.int64(math.prod(column.values.shape[1:]))
+        if (inner := _values_and_counts(column.values)) is None:
+            return None
+        return inner[0], lengths_of(splits_of(inner[1])[column.row_splits])
+    if isinstance(column, np.ndarray):
+        if column.dtype != object or _are_scalars(column.flat):
+            return column, np.full(len(column), math.prod(column.shape[1:]), np.int64)
+        if column.ndim > 1:
+            return None
+    if _are_scalars(column):
+        return list(column), np.ones(len(column), np.int64)
+    types = set(map(type, column))
+    if types <= {list, tuple} and _are_scalars(items := list(chain.from_iterable(column))):
+        if tuple in types and len(set(map(type, items))) > 1:  # A pair has two types.
+            for row in column:
+                refuse_typed_pair(row)
+        return items, np.fromiter(map(len, column), np.int64, len(column))
+    dtypes = {row.dtype for row in column} if types == {np.ndarray} else ()
+    if len(dtypes) == 1 and column[0].dtype != object:
+        sizes = np.array([row.size for row in column], np.int64)
+        return np.concatenate(list(column), axis=None), sizes
+    return None
+
+
+def _are_scalars(items: Any) -> bool:
+    return all(issubclass(cls, SCALAR_TYPES) for cls in set(map(type, items)))
+
+
+def join_flats(flats: list[FlatList]) -> FlatColumn:
+    """Join rows that were flattened one by one. Ints among floats become floats."""
+    filled = {row: kind for row, (kind, values) in enumerate(flats) if len(values)}
+    kinds = set(filled.values()) or {kind for kind, _ in flats} - {Kind.NONE}
+    kind = min(kinds, default=Kind.NONE)
+    if kind == Kind.BYTES and len(set(filled.values())) > 1:
+        starts_with_bytes = filled[min(filled)] == Kind.BYTES
+        row = next(row for row, own in filled.items() if (own == Kind.BYTES) != starts_with_bytes)
+        raise SchemaError("holds strings in some rows and numbers in others.", record=row)
+    parts = [values for _, values in flats]
+    counts = np.fromiter(map(len, parts), np.int64, len(parts))
+    if kind == Kind.INT:
+        values: Any = np.concatenate(parts, dtype=np.int64, casting="unsafe")
+    elif kind == Kind.FLOAT:
+        dtype = np.result_type(*{part.dtype for own, part in flats if own == Kind.FLOAT})
+        values = np.concatenate(parts, dtype=dtype, casting="unsafe")
+        if Kind.INT in kinds:
+            items = np.concatenate(parts, dtype=object)
+            refuse_rounded_ints(items, values, FlatColumn(kind, values, counts).record_of)
+    else:
+        values = [item for part in parts for item in part]
+    has_kind = np.array([kind != Kind.NONE for kind, _ in flats], bool)
+    return FlatColumn(kind, values, counts, None if has_kind.all() else has_kind)

@@ -28,10 +28,9 @@ from numpy.lib import format as npy_format
 
 from ...codec.decode.columns import LENGTH_SUFFIX
 from ...codec.encode.columns import unpadded
-from ...codec.encode.values import naming
 from ...codec.wire.frames import FRAMING_BYTES
 from ...codec.wire.spans import Spans, pack, to_bytes
-from ...errors import TFRecordError, error_about, quoted
+from ...errors import TFRecordError, error_about, naming, quoted
 from ...limits import MAX_DIMENSIONS, check_expansion
 from ...records.names import DistinctNames, escaped
 from ...schema.dtypes import Array, object_array

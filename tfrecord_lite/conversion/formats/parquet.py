@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ...codec.encode.dataframes import is_arrow_list, struct_members, to_columns
+from ...codec.encode.columns import is_arrow_list, struct_members, to_columns
 from ...errors import SchemaError, TFRecordError, import_extra
 from ...storage.files import LocalFile
 from ...tables import ColumnBatch, Metadata
