@@ -97,6 +97,14 @@ def test_a_title_is_left_out_with_a_warning(title):
         assert same(rows_of(save(title + CLEAN)), ROWS)
 
 
+def test_a_title_above_numbers_with_gaps():
+    with pytest.warns(UserWarning, match="Sales"):
+        assert rows_of(save("Sales,\nname,n\nx,NA\ny,1\n")) == [
+            {"name": b"x"},
+            {"name": b"y", "n": 1},
+        ]
+
+
 @pytest.mark.parametrize(
     ("content", "rows"),
     [

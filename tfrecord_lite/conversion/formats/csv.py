@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum
-from itertools import compress, count, islice
+from itertools import compress, count, filterfalse, islice
 from typing import Any
 
 import numpy as np
@@ -269,8 +269,9 @@ def _is_number(cell: str) -> bool:
 def _above_numbers(rows: list[list[str]]) -> list[str]:
     """The first row's cells that have only numbers below them. A lone row gives its numbers."""
     columns = zip(*(row for row in rows[1:] or rows if len(row) == len(rows[0])), strict=True)
-    is_numeric = (any(cells) and all(map(_is_number, filter(None, cells))) for cells in columns)
-    return list(compress(rows[0], is_numeric))
+    is_missing = re.compile(_PATTERNS[_Cell.MISSING]).fullmatch
+    present = (list(filterfalse(is_missing, cells)) for cells in columns)
+    return list(compress(rows[0], (cells and all(map(_is_number, cells)) for cells in present)))
 
 
 def _matches(cells: Any, pattern: str) -> Array:
