@@ -107,9 +107,8 @@ def _chunks(
         return [*np.split(numbers, bounds[1:-1])]
     if not workers.is_parallel:
         return [reader]
-    split = partial(
-        _Reading.split, chunk_bytes=tasks.task_bytes(sum(file.size or 0 for file in data))
-    )
+    chunk_bytes = tasks.task_bytes(sum(file.size or 0 for file in data))
+    split = partial(_Reading.split, chunk_bytes=chunk_bytes)
     return [chunk for result in workers.run(split, data) for chunk in result.value]
 
 

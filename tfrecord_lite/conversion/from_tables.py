@@ -89,9 +89,8 @@ class _Source:
         settings = stored.settings
         self.slice = settings.split if is_record_slice(settings.split) else None
         # Whether the records to write are other than the first ones in order.
-        self.is_rearranged = (
-            settings.shuffle or settings.shard or settings.epochs != 1 or self.slice
-        )
+        is_one_pass = not (settings.shuffle or settings.shard) and settings.epochs == 1
+        self.is_rearranged = bool(self.slice) or not is_one_pass
 
     def read(
         self, selection: ColumnSelection, use: Callable[[ColumnBatch], Iterable[Any]]
@@ -168,7 +167,7 @@ class _Spool:
     def read(self, numbers: range) -> Iterator[ColumnBatch]:
         first = bisect_right(self.splits, numbers.start) - 1
         for start in takewhile(lambda start: start < numbers.stop, self.splits[first:-1]):
-            (batch,) = tasks.read_spool(f"{self.prefix}-{start}")
+            (batch,) = tasks.read_spool(f"{self.prefix}-{start}", removes=False)
             yield _take(batch, slice(max(0, numbers.start - start), numbers.stop - start))
 
     def rearranged(self, numbers: Array, complete: Callable[[ColumnBatch], ColumnBatch]) -> _Spool:
@@ -177,14 +176,14 @@ class _Spool:
         places = numbers.argsort(kind="stable")
         by_batch = np.split(places, numbers[places].searchsorted(self.splits[1:-1]))
         for first, own in zip(self.splits[:-1], map(np.sort, by_batch), strict=False):
-            batch = complete(*tasks.consume_spool(f"{self.prefix}-{first}"))
-            piles, starts = np.unique(own // pile_records, return_index=True)
-            for pile, some in zip(piles, np.split(own, starts[1:]), strict=False):
+            batch = complete(*tasks.read_spool(f"{self.prefix}-{first}"))
+            starts = np.flatnonzero(np.diff(own // pile_records, prepend=-1))
+            for some in np.split(own, starts)[1:]:
                 dealt = some, _take(batch, numbers[some] - first)
-                tasks.write_spool([dealt], f"{self.prefix}-pile-{pile}")
+                tasks.write_spool([dealt], f"{self.prefix}-pile-{some[0] // pile_records}")
         ordered = _Spool(f"{self.prefix}-ordered")
         for pile in range(math.ceil(len(numbers) / pile_records)):
-            held, batches = zip(*tasks.consume_spool(f"{self.prefix}-pile-{pile}"), strict=True)
+            held, batches = zip(*tasks.read_spool(f"{self.prefix}-pile-{pile}"), strict=True)
             joined, order = _concatenate(batches), np.concatenate(held).argsort()
             for some in np.array_split(order, 1 + _BATCHES_GATHERED * len(order) // pile_records):
                 ordered.append(_take(joined, some))
@@ -215,10 +214,9 @@ class _ColumnType:
             dtype = np.result_type(self.dtype, new.dtype)
             kinds = {each.kind.translate(_INTEGERS) for each in (dtype, self.dtype, new.dtype)}
             if len(kinds) > 1 or new.depth != self.depth:
+                problem = f"holds {new} after {self}, and a column has one type."
                 advice = "Give it a feature in a schema, or convert these files one by one."
-                raise error_about(
-                    name, f"holds {new} after {self}, and a column has one type. {advice}"
-                )
+                raise error_about(name, f"{problem} {advice}")
             self.dtype = dtype
         elif not self.has_values and (new.has_values or new.depth > self.depth):
             self.dtype, self.depth, self.has_values = new.dtype, new.depth, new.has_values
@@ -315,10 +313,8 @@ class _Table:
         groups: list[dict[str, Feature]] = [{}, {}]
         for name, _ in self._statistics.keys:
             if name in self._featured.schema:
-                problem = (
-                    "has a feature in the metadata of only some files. Convert them one by one."
-                )
-                raise error_about(name, problem)
+                advice = "Convert them one by one."
+                raise error_about(name, f"has a feature in only some files' metadata. {advice}")
             own, may_be_array = self._types[name], not self._spec.as_records
             groups[own.depth > 1][name] = own.feature(inferred.schema[name], may_be_array)
         return Metadata(Schema(*groups), inferred.columns)
@@ -352,9 +348,8 @@ class _Table:
         files = row_holding(splits, rows.columns[_NUMBER])
         numbers = rows.columns[_NUMBER] - splits[files]
         block = Block(*pack(self._to_decode(rows)), self._files, files, numbers, 0 * numbers)
-        for decoded in decoded_blocks(
-            [block], self.decoder, Settings(), finish=self.decoder.to_table
-        ):
+        to_table = self.decoder.to_table
+        for decoded in decoded_blocks([block], self.decoder, Settings(), finish=to_table):
             yield self._joined(_take(rows, slice(len(decoded))), decoded)
             rows = _take(rows, slice(len(decoded), None))
 
@@ -410,10 +405,11 @@ def _needs_feature(batch: ColumnBatch, name: str) -> bool:
 def _payloads(encoder: TableEncoder, batch: ColumnBatch) -> Array:
     if not (batch.columns and len(batch)):
         return np.full(len(batch), b"", object)
-    return np.concatenate([
-        to_bytes(data, Spans(bounds[:-1] + HEADER_BYTES, lengths_of(bounds) - FRAMING_BYTES))
-        for data, bounds in encoder.frames(batch)
-    ])  # fmt: skip
+    pieces = []
+    for data, bounds in encoder.frames(batch):
+        payloads = Spans(bounds[:-1] + HEADER_BYTES, lengths_of(bounds) - FRAMING_BYTES)
+        pieces.append(to_bytes(data, payloads))
+    return np.concatenate(pieces)
 
 
 def _restore(name: str, decoded: Any, exact: Ragged) -> None:

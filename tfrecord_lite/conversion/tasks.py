@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import CorruptRecordError
-from ..order.epochs import EpochPlan, Schedule, Start
+from ..order.epochs import Start
 from ..progress import Progress
 from ..reading.options import Settings
 from ..records.blocks import BLOCK_RECORDS
@@ -78,10 +78,7 @@ class Converted(NamedTuple):
 
 def numbers_to_write(count: int, settings: Settings) -> Array:
     """Of `count` records, those that a reader with these settings gives, in its order."""
-    rank, ranks = settings.shard or (0, 1)
-    plan = EpochPlan(
-        Schedule(ranks=ranks), rank, settings.shuffle_seed, settings.limit, sizes=[count]
-    )
+    plan = replace(settings.plan(), sizes=[count])
     epochs = (plan.by_number(Start(n), 0, 1, BLOCK_RECORDS)[1] for n in range(settings.epochs or 0))
     return np.concatenate([np.zeros(0, np.int64), *chain.from_iterable(epochs)])
 
@@ -218,7 +215,7 @@ class Workers:
 
         with closing(results):
             if spools:
-                write_batches(spec, chain.from_iterable(map(consume_spool, paths())), joined)
+                write_batches(spec, chain.from_iterable(map(read_spool, paths())), joined)
             elif joins:
                 _concatenate(paths(), joined)
             else:
@@ -277,16 +274,13 @@ def write_spool(batches: Iterable[Any], path: str) -> None:
             pickle.dump(batch, file, 5)
 
 
-def read_spool(path: str) -> Iterator[Any]:
+def read_spool(path: str, removes: bool = True) -> Iterator[Any]:
     """The batches that `write_spool` left. No user's file is unpickled."""
     with open(path, "rb") as file:
         while file.peek(1):
             yield pickle.load(file)
-
-
-def consume_spool(path: str) -> Iterator[Any]:
-    yield from read_spool(path)
-    os.remove(path)
+    if removes:
+        os.remove(path)
 
 
 def _concatenate(paths: Iterable[str], joined: str) -> None:
