@@ -15,7 +15,6 @@ from support.single import described
 from support.wire import entry, example, field, flipped, floats, framed, header, ints, strings
 
 import tfrecord_lite as tfr
-from tfrecord_lite.codec.decode import large
 from tfrecord_lite.records import large as large_records
 from tfrecord_lite.records import numbered, stream
 
@@ -42,8 +41,8 @@ def counting():
 def at_any_size():
     with ExitStack() as stack:
         for module, name, value in [
-            (large, "_FIRST_CREDIT", 1 << 60),
-            (large, "_MAX_CREDIT", 1 << 60),
+            (large_records, "_FIRST_CREDIT", 1 << 60),
+            (large_records, "_MAX_CREDIT", 1 << 60),
             (stream, "_SMALL_FILE_BYTES", 0),
             (large_records, "_MIN_FIRST_RECORD_BYTES", 0),
             (large_records, "MIN_RECORD_BYTES", 1),

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ..codec.decode.decoder import Decoded
-from ..codec.decode.large import LargeRecordDecoder
 from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import PADDING, Bytes, Offsets, Spans, copy_spans, new_buffer, to_bytes
 from ..errors import TFRecordError, placed
@@ -122,7 +121,7 @@ class BlockSizer:
     batch_size: int = 1
     max_records: int = BLOCK_RECORDS
     target_bytes: int = BLOCK_BYTES
-    large_records: LargeRecordDecoder | None = None
+    large_records: Any = None  # From `large.large_decoder`.
     wants: Callable[[str], bool] = bool
     position: int = 0
     # Of the sizes of recent frames.

@@ -21,8 +21,7 @@ from ..codec.decode.protobuf_fallback import (
     UnparsableError,
     decode_with_fallback,
 )
-from ..codec.decode.scan import find_maps, scan
-from ..codec.wire.fields import CONTEXT_TAG
+from ..codec.wire.fields import CONTEXT_TAG, find_maps, scan
 from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
 from ..codec.wire.spans import Bytes, Spans, copy_spans, new_buffer, pack
 from ..codec.wire.varints import encode_runs
@@ -32,6 +31,7 @@ from ..schema.ragged import splits_of
 from ..storage.parallel import ordered_map
 from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, merge
 from .frame_reader import Framing
+from .large import large_decoder
 
 ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP = "origin:path", "origin:record", "origin:step"
 
@@ -46,7 +46,7 @@ def sizer_for(
     records = decoder.block_records * _block_scale(threads)
     records = min(records, max_records or records)
     target_bytes = decoder.block_bytes or BLOCK_BYTES * _block_scale(threads)
-    return BlockSizer(batch_size, records, target_bytes, decoder.for_large_records(), decoder.wants)
+    return BlockSizer(batch_size, records, target_bytes, large_decoder(decoder), decoder.wants)
 
 
 def _block_scale(threads: int) -> int:

@@ -15,7 +15,6 @@ from functools import cached_property
 
 import numpy as np
 
-from ..codec.decode.large import MIN_RECORD_BYTES
 from ..codec.wire import frames
 from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Spans, windows
@@ -30,7 +29,7 @@ from .blocks import BLOCK_RECORDS, Block, BlockSizer, Event, Origins, in_order, 
 from .cache import LocalCopy
 from .frame_reader import BAD_PAYLOAD, GrowingArray
 from .index import FileMap
-from .large import read_large_at
+from .large import MIN_RECORD_BYTES, read_large_at
 
 # Each record of a remote file may take a request, so a larger block would delay the first batch.
 _REMOTE_BLOCK_RECORDS = 256

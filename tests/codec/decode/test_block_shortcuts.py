@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.wire import example, floats, ints, steps, strings
 
 import tfrecord_lite as tfr
-from tfrecord_lite.codec.decode import scan, table
-from tfrecord_lite.codec.decode.scan import KeyIndex
+from tfrecord_lite.codec.decode import table
+from tfrecord_lite.codec.decode.table import KeyIndex
 from tfrecord_lite.proto import SequenceExample
 
 RANDOMS = st.randoms(use_true_random=True)
@@ -74,7 +74,7 @@ def test_entries_are_scanned_in_slices(random, entries_per_slice):
         lists = {"s": steps(ints(random.randrange(999)))} if random.random() < 0.5 else {}
         return example({key: ints(random.randrange(999)) for key in keys}, lists)
 
-    with mock.patch.object(scan, "_SLICE_ENTRIES", entries_per_slice):
+    with mock.patch.object(table, "_SLICE_ENTRIES", entries_per_slice):
         assert_parsed_as_by_protobuf([record() for _ in range(17)], random.sample(KEYS, 4))
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.buffers import RANDOMS, scattered
 from support.wire import flipped
 
-from tfrecord_lite.codec.decode.scan import KeyIndex
+from tfrecord_lite.codec.decode.table import KeyIndex
 
 
 def assert_looks_up(wanted, probes):

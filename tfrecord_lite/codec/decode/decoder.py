@@ -23,7 +23,6 @@ from ...schema.schema import Schema
 from ..wire.spans import Bytes, Spans, pack, to_bytes
 from . import columns
 from .columns import LENGTH_SUFFIX, BlobColumn, Column, PaddedColumn, Values, copy_values, ragged
-from .large import LargeRecordDecoder, LargeSchemaDecoder
 from .protobuf_fallback import decode_with_fallback, parse_as
 from .protobuf_fallback import is_message_class as is_message_class
 from .single import RecordDecoder
@@ -73,10 +72,6 @@ class BlockDecoder(Generic[_Output]):
     def for_files(self, files: Array) -> BlockDecoder[_Output]:
         """The decoder for payloads that came from these files, if that makes a difference."""
         return self
-
-    def for_large_records(self) -> LargeRecordDecoder | None:
-        """A new decoder for the large records of one pass, or None to decode them in blocks."""
-        return None
 
 
 @dataclass(slots=True)
@@ -157,7 +152,7 @@ class Decoder(BlockDecoder[Decoded]):
         is_complete: bool = False,
         is_strict: bool = True,
     ) -> None:
-        self.columns, self.is_inferred, self._is_complete = columns, is_inferred, is_complete
+        self.columns, self.is_inferred, self.is_complete = columns, is_inferred, is_complete
         requests = [request for column in columns for request in column.requests()]
         self._requested = RequestedKeys(requests, is_inferred, is_complete)
         if not is_strict:  # TensorFlow has no blobs, so there is no behaviour to match for those.
@@ -190,9 +185,6 @@ class Decoder(BlockDecoder[Decoded]):
         Returns None if the record is unusual or has an error. Give it to `decode` then.
         """
         return self._record_decoder.decode(data, start, end) if self.columns else None
-
-    def for_large_records(self) -> LargeRecordDecoder | None:
-        return LargeSchemaDecoder(self.columns, self._is_complete) if self.columns else None
 
     def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
         """Divide the payloads into blocks that each decode to `_BLOCK_OUTPUT_BYTES` at most.
@@ -253,7 +245,7 @@ class Decoder(BlockDecoder[Decoded]):
         return (
             type(self) is type(other)
             and self.columns == other.columns
-            and (self.is_inferred, self._is_complete) == (other.is_inferred, other._is_complete)
+            and (self.is_inferred, self.is_complete) == (other.is_inferred, other.is_complete)
         )
 
     def empty(self) -> Decoded:
@@ -324,9 +316,6 @@ class PayloadDecoder(Decoder):
 
     def is_like(self, other: Decoder) -> bool:
         return isinstance(other, PayloadDecoder) and other.message_class is self.message_class
-
-    def for_large_records(self) -> LargeRecordDecoder | None:
-        return None if self.message_class else LargeRecordDecoder()
 
     def to_batch(self, decoded: Decoded) -> Any:
         return decoded.columns[0]

@@ -16,13 +16,11 @@ import numpy as np
 from ...errors import SchemaError, quoted
 from ...schema.dtypes import KIND_NAMES, Array, Kind, object_array
 from ...schema.ragged import StepList, row_ids, splits_of
-from ..wire.fields import raise_if_noncanonical, split_items
+from ..wire.fields import Entries, raise_if_noncanonical, scan, split_items
 from ..wire.spans import Bytes, Offsets, Spans, each_bytes, to_bytes
 from .decoder import BlockDecoder, Decoded
-from .large import LargeSchemalessDecoder
 from .lists import decode_lists, read_kinds
 from .protobuf_fallback import decode_with_fallback
-from .scan import Entries, scan
 
 STEPS_SUFFIX = ":steps"
 
@@ -131,11 +129,8 @@ class SchemalessDecoder(BlockDecoder[SchemalessBlock]):
     def wants(self, key: str) -> bool:
         return self._names is None or key in self._names
 
-    def for_large_records(self) -> LargeSchemalessDecoder:
-        return LargeSchemalessDecoder(self._names)
-
     def to_records(self, block: SchemalessBlock | Decoded) -> Iterator[dict[str, Any]]:
-        if isinstance(block, Decoded):  # From `for_large_records`.
+        if isinstance(block, Decoded):  # From the path for large records.
             return iter(block.columns[0])
         context = _to_dicts(block, block.context)
         if not block.feature_lists.keys:

@@ -1,4 +1,4 @@
-"""The second stage of decoding under a schema: the lists of the wanted keys, by key and record.
+"""The first stage of decoding under a schema: the lists of the wanted keys, by key and record.
 
 Columns say which keys they read with `KeyRequest`s. A `FeatureTable` scans one block into a table
 with a row for each of those keys and a column for each record. A *cell* is the span of that key's
@@ -7,16 +7,34 @@ value in that record. Cells are decoded when a column asks for them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import SchemaError, did_you_mean, error_about, listing, quoted
-from ...schema.dtypes import KIND_NAMES, Kind
+from ...schema.dtypes import KIND_NAMES, Array, Kind
 from ...schema.ragged import row_ids, splits_of
-from ..wire.fields import raise_if_noncanonical, split_items
-from ..wire.spans import Bytes, Offsets, Spans
+from ..wire.fields import (
+    Entries,
+    find_items,
+    find_maps,
+    raise_if_noncanonical,
+    scan,
+    split_entries,
+    split_items,
+)
+from ..wire.spans import (
+    LOW_BYTES,
+    PADDING,
+    Bytes,
+    Offsets,
+    Spans,
+    all_start_with,
+    pack,
+    read_rows,
+    to_bytes,
+)
 from .lists import (
     Lists,
     decode_if_simple,
@@ -26,15 +44,18 @@ from .lists import (
     read_kinds,
     rows_holding,
 )
-from .scan import Entries, KeyIndex, find_maps, have_same_layout, key_names, scan, scan_in_slices
 
 ABSENT_LENGTH = -1
 # Lists that a schema declares to be longer than this are worth a decoding call of their own.
 _SHORT_LIST = 32
 # Above this many entries per wanted entry, filter them with `KeyIndex.candidates` first.
 _MOSTLY_UNWANTED = 3
-# From this many records of one length, `have_same_layout` costs little compared with a scan.
+# From this many records of one length, `_have_same_layout` costs little compared with a scan.
 _MIN_RECORDS_FOR_LAYOUT_CHECK = 512
+# The arrays for this many entries, and the bytes that they point to, fit the L2 cache.
+_SLICE_ENTRIES = 1 << 15
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+_MAX_SLOT_BITS = 20
 
 
 class KeyRequest(NamedTuple):
@@ -104,7 +125,7 @@ class FeatureTable:
         self._decoded: dict[KeyRequest, Lists] = {}
         # The cells of the features, and those of the feature lists.
         self._cells = self._from_shared_layout() or [
-            self._arrange(scan_in_slices(buffer, maps), self.size, has_steps)
+            self._arrange(_scan_in_slices(buffer, maps), self.size, has_steps)
             for has_steps, maps in enumerate(find_maps(buffer, payloads))
         ]
         for has_steps in (False, True) if requested.in_one_map else ():
@@ -115,7 +136,7 @@ class FeatureTable:
         buffer, payloads = self.buffer, self._payloads
         if self.size < _MIN_RECORDS_FOR_LAYOUT_CHECK or not payloads.shared_length():
             return None
-        if not have_same_layout(buffer, payloads, first := scan(buffer, payloads[:1])):
+        if not _have_same_layout(buffer, payloads, first := scan(buffer, payloads[:1])):
             return None
         shifts = payloads.starts - payloads.starts[0]
         maps = (self._arrange([(0, each)], 1, has_steps) for has_steps, each in enumerate(first))
@@ -127,7 +148,7 @@ class FeatureTable:
             return
         maps = find_maps(self.buffer, self._payloads)[not has_steps]
         if np.count_nonzero(maps.lengths):
-            others = self._arrange(scan_in_slices(self.buffer, maps), self.size, has_steps)
+            others = self._arrange(_scan_in_slices(self.buffer, maps), self.size, has_steps)
             is_misplaced = is_absent & (others.lengths[:-1] != ABSENT_LENGTH)
             for key, row in self._requested.rows[has_steps].items():
                 if key in self._requested.in_one_map and is_misplaced[row].any():
@@ -161,8 +182,8 @@ class FeatureTable:
         """The error for a key that a record must have and does not."""
         key, nouns = quoted(request.key), ("feature", "feature list")
         entries = scan(self.buffer, self._payloads[record : record + 1])
-        own = key_names(self.buffer, entries[request.has_steps].keys)
-        other = key_names(self.buffer, entries[not request.has_steps].keys)
+        own = self._names(entries[request.has_steps].keys)
+        other = self._names(entries[not request.has_steps].keys)
         if request.key in own:
             problem = f"the feature {key} has no kind, which stands for null."
         else:
@@ -176,6 +197,10 @@ class FeatureTable:
             )
         return SchemaError(f"{problem} {advice}".strip(), record=record, key=request.key)
 
+    def _names(self, keys: Spans) -> list[str]:
+        """The distinct keys in order, for an error message."""
+        return sorted({key.decode(errors="replace") for key in to_bytes(self.buffer, keys)})
+
     def _arrange(self, slices: Iterable[tuple[int, Entries]], size: int, has_steps: int) -> Spans:
         """The value of each wanted key in each record, as `Spans` of shape `[keys, records]`."""
         key_count, index = len(self._requested.rows[has_steps]), self._requested.indexes[has_steps]
@@ -186,8 +211,7 @@ class FeatureTable:
         # One more row takes the entries whose keys are not wanted.
         shape = (key_count + 1, stride)
         cells = Spans(np.zeros(shape, np.int64), np.full(shape, ABSENT_LENGTH))
-        for first, entries in slices:
-            keys, values, counts = entries.keys, entries.values, entries.counts
+        for first, (keys, values, counts) in slices:
             if not len(keys) or not (key_count or is_complete):
                 continue
             records = row_ids(counts)
@@ -198,7 +222,7 @@ class FeatureTable:
             cell_ids = index.lookup(self.buffer, keys)
             if is_complete and cell_ids.max() == key_count:
                 entry = int(cell_ids.argmax())
-                (key,) = key_names(self.buffer, keys[entry : entry + 1])
+                (key,) = self._names(keys[entry : entry + 1])
                 raise SchemaError(f"the key {quoted(key)} is new.", record=records[entry], key=key)
             cell_ids *= stride
             cell_ids += records
@@ -241,3 +265,107 @@ class FeatureTable:
             dtype = "'string', or a RawFeature if the bytes hold an array"
         problem = f"holds {KIND_NAMES[found]} values, not {KIND_NAMES[kind]}."
         raise error_about(group[member].key, f"{problem} Give it the dtype {dtype}.", row)
+
+
+def _scan_in_slices(buffer: Bytes, maps: Spans) -> Iterator[tuple[int, Entries]]:
+    """Yield the entries of a few records at a time, each with its first record's number."""
+    positions, counts = find_items(buffer, maps)
+    if len(positions):
+        splits, step = splits_of(counts), -(-len(maps) // (len(positions) // _SLICE_ENTRIES + 1))
+        for first in range(0, len(maps), step):
+            own = positions[splits[first] : splits[min(first + step, len(maps))]]
+            yield first, split_entries(buffer, own, counts[first : first + step])
+
+
+def _have_same_layout(buffer: Bytes, payloads: Spans, first: list[Entries]) -> bool:
+    """Whether payloads of one length are all identical outside their values.
+
+    `first` is the scan of the first payload. If so, the keys and values of the others lie at the
+    same offsets, and they need no scan.
+    """
+    origin = int(payloads.starts[0])
+    value_starts = np.concatenate([*(each.values.starts for each in first), payloads.ends[:1]])
+    gap_starts = np.concatenate([[origin], *(each.values.ends for each in first)])
+    gaps = Spans(gap_starts, value_starts - gap_starts)
+
+    # Try a few records first, which cheaply rejects most blocks whose key order varies.
+    return all(
+        all_start_with(buffer, starts + (start - origin), buffer[start:end].tobytes())
+        for starts in (payloads.starts[1:8], payloads.starts)
+        for start, end in gaps.bounds()
+    )
+
+
+class KeyIndex:
+    """A hash table of keys, probed for all entries at once.
+
+    A key is hashed by its 8-byte words and then compared in full. A slot holds one key, so the few
+    entries that land on a slot which several keys share are looked up in a dict.
+    """
+
+    def __init__(self, keys: list[bytes]) -> None:
+        self._numbers = {key: number for number, key in enumerate(keys)}
+        buffer, spans = pack(keys)
+        self._word_count = -(-int(spans.lengths.max(initial=0)) // 8)
+        self._slot_bits = min(max(10, len(keys).bit_length() + 6), _MAX_SLOT_BITS)
+        # Empty slots point at one extra key. Its length is -1, so it never matches.
+        self._lengths = np.append(spans.lengths, -1)
+        words = self._words(buffer, spans)
+        self._key_words = [np.append(word, np.uint64(0)) for word in words]
+        slots = self._slots(words, spans.lengths)
+        self._key_in_slot = np.full(1 << self._slot_bits, len(keys))
+        self._key_in_slot[slots] = np.arange(len(keys))
+        self._is_shared = np.bincount(slots, minlength=1 << self._slot_bits) > 1
+        self._has_ending = np.zeros(1 << 16, bool)
+        self._has_ending[_endings(buffer, spans)] = True
+
+    def __reduce__(self) -> tuple[type[KeyIndex], tuple[list[bytes]]]:
+        return KeyIndex, (list(self._numbers),)  # The tables would take 140 KB.
+
+    def candidates(self, buffer: Bytes, keys: Spans) -> Offsets:
+        """The indices of keys whose last two bytes are a wanted key's. Cheaper than `lookup`."""
+        return self._has_ending.take(_endings(buffer, keys)).nonzero()[0]
+
+    def lookup(self, buffer: Bytes, keys: Spans) -> Offsets:
+        """Each key's index in the list of wanted keys, or that list's length if it is not there."""
+        words = self._words(buffer, keys)
+        slots, unwanted = self._slots(words, keys.lengths), len(self._numbers)
+        numbers = self._key_in_slot.take(slots)
+        differs = self._lengths.take(numbers) != keys.lengths
+        for word, key_word in zip(words, self._key_words, strict=True):
+            differs |= key_word.take(numbers) != word
+        if np.count_nonzero(differs):
+            numbers = np.where(differs, unwanted, numbers)
+            again = (differs & self._is_shared.take(slots)).nonzero()[0]
+            numbers[again] = [self._numbers.get(k, unwanted) for k in to_bytes(buffer, keys[again])]
+        return numbers
+
+    def _words(self, buffer: Bytes, keys: Spans) -> list[Array]:
+        """The keys' first words, with the bytes past each key's end cleared."""
+        words: list[Array] = []
+        for skip in range(0, 8 * self._word_count, PADDING):
+            width = min(PADDING, 8 * self._word_count - skip)
+            starts = np.minimum(keys.starts + skip, len(buffer) - width) if skip else keys.starts
+            for word in read_rows(buffer, starts, width).view("<u8").T:
+                lengths = keys.lengths - 8 * len(words) if words else keys.lengths
+                words.append(word & LOW_BYTES.take(lengths, mode="clip"))
+        return words
+
+    def _slots(self, words: list[Array], lengths: Offsets) -> Offsets:
+        hashes = lengths.view(np.uint64) * _MULTIPLIER
+        for index, word in enumerate(words):
+            if index:
+                # Multiplication only moves differences to higher bits, so fold the high half in.
+                hashes ^= hashes >> np.uint64(32)
+            hashes += word
+            hashes *= _MULTIPLIER
+        hashes >>= np.uint64(64 - self._slot_bits)
+        return hashes.view(np.int64)
+
+
+def _endings(buffer: Bytes, keys: Spans) -> Offsets:
+    """The last two bytes of each key as a number, or 0 if it has fewer."""
+    positions = keys.ends - 2
+    endings = buffer.take(positions, mode="clip").astype(np.uint16) * np.uint16(256)
+    endings += buffer[1:].take(positions, mode="clip")
+    return (endings * (keys.lengths > 1)).astype(np.int64)

@@ -5,6 +5,9 @@ Every field is length-delimited: `tag, varint length, body`. The vectorized deco
 one run. Anything else raises `NonCanonicalError`, and `decode/protobuf_fallback.py` then has
 protobuf parse the record. So the vectorized code never decides that data is corrupt.
 
+A record has two maps: its features (the context of a SequenceExample) and its feature lists. `scan`
+finds the key and the value of each of their entries. Nothing is copied or decoded here.
+
 Map entries, steps and strings are repeated *items*: `0A length item, 0A length item, ...`. Each
 one's position depends on the one before. Items of one size are found by their stride. Otherwise
 there are two methods, which give the same result, and the one that should cost less is used:
@@ -136,6 +139,57 @@ def read_sole_field(buffer: Bytes, parents: Spans) -> tuple[Bytes, Spans]:
     return tags, bodies
 
 
+class Entries(NamedTuple):
+    """The entries of one map, record after record. `counts` has the number in each record."""
+
+    keys: Spans
+    values: Spans
+    counts: Offsets
+
+
+def scan(buffer: Bytes, payloads: Spans) -> list[Entries]:
+    """The entries of the features and of the feature lists."""
+    maps = find_maps(buffer, payloads)
+    return [split_entries(buffer, *find_items(buffer, bodies)) for bodies in maps]
+
+
+def find_maps(buffer: Bytes, payloads: Spans) -> tuple[Spans, Spans]:
+    """The body of each record's features, and of its feature lists."""
+    context, rest = _optional_field(buffer, payloads, CONTEXT_TAG)
+    feature_lists = rest
+    if np.count_nonzero(rest.lengths):
+        feature_lists, rest = _optional_field(buffer, rest, FEATURE_LISTS_TAG)
+        if np.count_nonzero(rest.lengths):
+            raise NonCanonicalError(payloads.starts[rest.lengths != 0])
+    return context, feature_lists
+
+
+def _optional_field(buffer: Bytes, parents: Spans, tag: int) -> tuple[Spans, Spans]:
+    """The body of each parent's first field if it has this tag, and what follows.
+
+    What follows has a negative length where the field overruns its parent.
+    """
+    present = (buffer.take(parents.starts, mode="clip") == tag) & (parents.lengths > 0)
+    bodies = read_bodies(buffer, parents.starts, present)
+    rest_starts = np.where(present, bodies.ends, parents.starts)
+    return bodies, Spans(rest_starts, parents.ends - rest_starts)
+
+
+def split_entries(buffer: Bytes, positions: Offsets, counts: Offsets) -> Entries:
+    """Split each entry, which must be exactly `0A length key 12 length value`."""
+    if not len(positions):
+        return Entries(Spans(positions, positions), Spans(positions, positions), counts)
+    entries = read_items(buffer, positions)
+    keys = read_bodies(buffer, entries.starts)
+    key_ends = keys.ends
+    values = read_bodies(buffer, key_ends)
+    is_noncanonical = values.ends != entries.ends
+    is_noncanonical |= buffer.take(entries.starts) != KEY_TAG
+    is_noncanonical |= buffer.take(key_ends, mode="clip") != VALUE_TAG
+    raise_if_noncanonical(is_noncanonical, entries)
+    return Entries(keys, values, counts)
+
+
 class ItemPositions(NamedTuple):
     """The position of each item's tag, body after body, and the number of items in each body."""
 
@@ -171,6 +225,8 @@ def split_evenly(buffer: Bytes, bodies: Spans, *inner_tags: int) -> tuple[Spans,
     of the innermost. Without this function, long lists of equal steps take 1.6 times as long.
     """
     view, first = buffer.data, int(bodies.starts[bodies.lengths.argmax()])
+    if view[first] != ITEM_TAG:
+        return None
     start, end = read_field(view, first, ITEM_TAG)
     counts, rest = np.divmod(bodies.lengths, end - first)
     if np.count_nonzero(rest):
