@@ -127,6 +127,14 @@ def test_the_columns_fit_all_the_files():
     assert (first["t"], list(second), second["l"].tolist()) == (["é".encode()], ["l"], [0.1, 2])
 
 
+def test_a_file_without_values_takes_the_type_of_the_others():
+    tables = [{"x": [[]], "y": [1]}, {"x": [[[0.1], []]], "y": [2]}, {"y": [3]}]
+    for number, columns in enumerate(tables):
+        pq.write_table(pa.table(columns), f"in-{number}.parquet")
+    rows = rows_in("in-*.parquet", "out.parquet", shuffle=True, seed=1)
+    assert {row["y"]: row["x"] for row in rows} == {1: [], 2: [[0.1], []], 3: None}
+
+
 def test_a_column_that_changes_its_type_is_refused():
     with pytest.raises(tfr.SchemaError, match=r"b\.parquet: 'x' holds float64 after int64"):
         tfr.convert([save("a.parquet", [2**53 + 1]), save("b.parquet", [0.5])], "out.npz")

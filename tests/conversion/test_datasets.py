@@ -85,6 +85,15 @@ def test_a_transform_runs_once_and_on_the_workers(name):
     assert os.getpid() not in found["process"] and len(set(found["random"])) == 30
 
 
+def test_several_epochs_of_a_transform_are_cut_into_shards():
+    seen = []
+    dataset = tfr.Dataset("in.tfrecord", ["id"], transform=lambda row: seen.append(row) or row)
+    options = {"epochs": 2, "shuffle": True, "seed": 1}
+    paths = tfr.convert(dataset, "out.tfrecord", shards=3, **options)
+    expected = tfr.load("in.tfrecord", ["id"], **options)["id"].tolist()
+    assert tfr.load(paths)["id"].tolist() == expected and len(seen) == 60
+
+
 def test_an_executor_runs_the_transform_for_another_format():
     dataset = tfr.Dataset("in.tfrecord", SCHEMA, transform=shrink)
     sized = {"image": tfr.ImageFeature("RGB", (4, 4))}

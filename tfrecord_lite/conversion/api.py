@@ -126,7 +126,8 @@ def convert(
         >>> tfr.convert(zeros, "zeros.tfrecord", shards=2)
         ['zeros.tfrecord-00000-of-00002', 'zeros.tfrecord-00001-of-00002']
     """
-    settings, (declared, names) = to_settings(options), split_schema(schema)
+    settings = to_settings(options)
+    declared, names = split_schema(schema)
     if settings.epochs is None:
         raise ValueError("convert cannot take epochs=None: the data would never end")
     if not isinstance(target, str | os.PathLike):
@@ -137,10 +138,8 @@ def convert(
         problem = " says how to resize, so it needs "
         raise ValueError(Message(option_hint("resample"), problem, option_hint("image_size")))
     decodes = decode_images or image_size is not None
-    compression, output = (
-        to_compression(target_compression),
-        Target(target, settings.storage_options),
-    )
+    compression = to_compression(target_compression)
+    output = Target(target, settings.storage_options)
     with _staged(output, whole_number("workers", workers, least=1), executor, settings) as pool:
         listed = source if isinstance(source, list | tuple) else [source]
         if any(isinstance(each, DatasetBase) for each in listed):

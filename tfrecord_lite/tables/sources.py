@@ -17,21 +17,18 @@ from ..arguments import optional_number
 from ..codec.decode.decoder import Decoded
 from ..codec.encode.encoder import Encoder
 from ..codec.wire.spans import pack
-from ..errors import SchemaError
+from ..errors import SchemaError, numbering
 from ..inference.schemas import (
     Names,
-    declared_decoder,
     first_decoded,
-    is_declared,
     offer_first_images,
     sample_statistics,
-    to_names,
 )
 from ..inference.statistics import Detail
 from ..reading.collate import Collator
 from ..reading.options import ReadOptions, Settings, to_settings
 from ..reading.reader import Reader
-from ..reading.sources import AnySource, Part, open_source
+from ..reading.sources import AnySource, Part, checked_schema, open_source
 from ..records.blocks import Event, Origins
 from ..records.decoding import decode_events
 from ..records.frame_reader import Framing
@@ -105,9 +102,8 @@ def read_arrow(
             "all of them with sample=None, or pass a schema."
         )
     metadata = tables.with_origin(metadata) if origin else metadata
-    decoder = tables.TableDecoder(
-        metadata, is_complete=stored.schema is None and stored.names is None
-    )
+    is_complete = stored.schema is None and stored.names is None
+    decoder = tables.TableDecoder(metadata, is_complete)
     offer_first_images(decoder, reader.source, framing)
     if statistics:
         statistics.check_column_size(min(decoder.block_records, statistics.records))
@@ -163,9 +159,9 @@ class StoredSource(NamedTuple):
 
 def split_schema(schema: Any) -> tuple[Schema | None, Names]:
     """A `schema` argument as its features, or else as its list of keys."""
-    if not is_declared(schema):
-        return None, to_names(schema)
-    declared_decoder(schema)  # Refuses keys that collide.
+    schema = checked_schema(schema)
+    if schema is None or isinstance(schema, list):
+        return None, schema
     return to_schema(schema), None
 
 
@@ -228,9 +224,8 @@ class Rewritten(Records):
         # Damage is passed on in its place, for the caller to raise or skip.
         framing = Framing(checks_payloads=self.checksums, recovers=True)
         events, decoder = self._part.records.read_block(numbers), self._part.decoder
-        for result in decode_events(
-            events, decoder, framing, finish=self._encode, origin=self._origin
-        ):
+        results = decode_events(events, decoder, framing, finish=self._encode, origin=self._origin)
+        for result in results:
             if isinstance(result, tuple):
                 buffer, payloads = pack(result[1])
                 yield replace(result[0], buffer=buffer, payloads=payloads, sources=self.files)
@@ -238,19 +233,14 @@ class Rewritten(Records):
                 yield result
 
     def _encode(self, decoded: Decoded) -> list[bytes]:
-        payloads: list[bytes] = []
-        try:
-            for record in self._collator.records(decoded):
-                is_dict = isinstance(record, Mapping)
-                payloads.append(self._encode_row(record) if is_dict else serialized(record))
-        except SchemaError as error:
-            error.record = len(payloads)
-            raise
+        payloads = list(numbering(map(self._encode_row, self._collator.records(decoded))))
         for encoder in self._encoders.values():
             encoder.finish()
         return payloads
 
-    def _encode_row(self, row: Mapping[str, Any]) -> bytes:
+    def _encode_row(self, row: Any) -> bytes:
+        if not isinstance(row, Mapping):
+            return serialized(row)
         if (encoder := self._encoders.get(keys := frozenset(row))) is None:
             if len(self._encoders) >= 64:  # Keys may come from the data.
                 self._encoders.clear()
