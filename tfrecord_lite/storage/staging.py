@@ -136,7 +136,10 @@ class LocalFolder:
     def entries(self, stem: str) -> dict[str, bool]:
         """Whether each entry is a folder. Those that do not begin with `stem` may be left out."""
         starts = stem.lower(), f".{stem.lower()}"
-        names = os.listdir(self.path) if os.path.exists(self.path) else []
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return {}
         return self.existing(name for name in names if name.lower().startswith(starts))
 
     def ignores_case(self, entries: Mapping[str, bool]) -> bool:

@@ -475,8 +475,8 @@ def not_found(url: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No such file or folder", public_name(url))
 
 
-def retried(request: Callable[[], _Result], url: str, position: int | None = None) -> _Result:
-    """The result of `request`, which reads from `position`, or else looks the URL up."""
+def retried(request: Callable[[], _Result], url: str) -> _Result:
+    """The result of `request`, which looks the URL up or lists it."""
     failures = 0
     while True:
         try:
@@ -484,7 +484,7 @@ def retried(request: Callable[[], _Result], url: str, position: int | None = Non
                 return request()
         except Exception as error:  # Every back end has exceptions of its own.
             failure, failures = error, failures + 1
-        pause_or_raise(failure, failures, url, position)
+        pause_or_raise(failure, failures, url, None)
 
 
 def pause_or_raise(error: Exception, failures: int, url: str, position: int | None) -> None:

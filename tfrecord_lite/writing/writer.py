@@ -107,7 +107,6 @@ class Writer:
             self._output = _Stream(target, compression)
         keep_freed_memory()
         self._abandon = weakref.finalize(self, _abandon, self._output, os.getpid())
-        self._add_frame = self._output.frame_adder()
         self._lock = threading.RLock()
         # Why nothing can be written now. A write counts as failed until it is through, so that a
         # torn one is never published.
@@ -172,7 +171,7 @@ class Writer:
             if self._obstacle:  # This is `_begin`, without the cost of a call for each record.
                 raise self._obstacle()
             self._obstacle = _torn_error
-            self._add_frame(framed)
+            self._output.add_frame(framed)
             self._obstacle = None
 
     def write_batch(self, columns: Any, sequences: Any = None) -> None:
@@ -359,6 +358,7 @@ class _Stream(Sink):
     """A writer's output to a file object, a pipe or a device, with the methods of `_Shards`."""
 
     is_precious = True
+    add_frame = Sink.write
 
     def __init__(self, target: Any, compression: str) -> None:
         self._owns_file = not _is_file_object(target)
@@ -368,9 +368,6 @@ class _Stream(Sink):
 
     def paths(self) -> list[str]:
         return []
-
-    def frame_adder(self) -> Callable[[bytes | bytearray], None]:
-        return self.write
 
     def add_frames(self, data: Bytes, bounds: Offsets) -> None:
         self.write(data[bounds[0] : bounds[-1]].data)
@@ -401,6 +398,8 @@ class _PartialFile(Sink):
     has used half of its descriptors is it opened for each append, so that any number of shards can
     be under way.
     """
+
+    _file: io.FileIO
 
     def __init__(self, path: str, mode: int, compression: str = "") -> None:
         super().__init__(self._append, compression)
@@ -489,10 +488,8 @@ class _Shards:
     ) -> None:
         self._target, self._compression, self._has_indexes = target, compression, has_indexes
         self._count, self._most_bytes = count, most_bytes
-        # One of each for every shard, and those of both kinds that are not closed yet.
         self._files: list[_PartialFile] = []
         self._indexes: list[_PartialFile] = []
-        self._unfinished: list[_PartialFile] = []
         self._records, self._state = 0, "is unchanged"
         target.require_no_folder()
         names = [f"{target.name}-00000"] if most_bytes else self._checked_names()
@@ -504,6 +501,8 @@ class _Shards:
             self.is_precious = False
             self.abandon()
             raise
+        if not (count or most_bytes or has_indexes):  # This spares two calls for each record.
+            self.add_frame = self._files[0].write  # type: ignore[method-assign, assignment]
 
     def _names(self) -> list[str]:
         return self._target.names(len(self._files) if self._most_bytes else self._count)
@@ -519,37 +518,29 @@ class _Shards:
         return names
 
     def _begin(self, name: str) -> None:
-        self._files.append(self._open(name, self._compression))
+        path_of = self._target.partial_path
+        self._files.append(_PartialFile(path_of(name), self._mode, self._compression))
         if self._has_indexes:
-            self._indexes.append(self._open(name + INDEX_SUFFIX, ""))
+            self._indexes.append(_PartialFile(path_of(name + INDEX_SUFFIX), self._mode))
 
-    def _open(self, name: str, compression: str) -> _PartialFile:
-        file = _PartialFile(self._target.partial_path(name), self._mode, compression)
-        self._unfinished.append(file)
-        return file
-
-    def _finish(self) -> None:
-        while self._unfinished:
-            self._unfinished.pop().close(sync=True)
+    def _unfinished(self) -> list[_PartialFile]:
+        first = -1 if self._most_bytes else 0
+        return self._files[first:] + self._indexes[first:]
 
     def _shard_for(self, size: int) -> int:
         """Where the next frame goes. One that is larger than a shard gets one to itself."""
         if self._most_bytes and 0 < self._files[-1].size > self._most_bytes - size:
-            self._finish()
+            for file in self._unfinished():
+                file.close(sync=True)
             self._begin(f"{self._target.name}-{len(self._files):05}")
         return self._records % self._count if self._count else -1
 
-    def _add_frame(self, frame: bytes | bytearray) -> None:
+    def add_frame(self, frame: bytes | bytearray) -> None:
         shard = self._shard_for(len(frame))
         if self._has_indexes:
             self._indexes[shard].write(b"%d %d\n" % (self._files[shard].size, len(frame)))
         self._files[shard].write(frame)
         self._records += 1
-
-    def frame_adder(self) -> Callable[[bytes | bytearray], None]:
-        """`_add_frame`, or its last step if there is no shard to choose and no index to keep."""
-        is_plain = not (self._count or self._most_bytes or self._has_indexes)
-        return self._files[0].write if is_plain else self._add_frame
 
     def add_frames(self, data: Bytes, bounds: Offsets) -> None:
         """Frames that lie end to end."""
@@ -574,11 +565,12 @@ class _Shards:
         self._files[shard].write(data.data)
 
     def flush(self) -> None:
-        for file in self._unfinished:
+        for file in self._unfinished():
             file.flush()
 
     def publish(self) -> None:
-        self._finish()
+        for file in self._unfinished():
+            file.close(sync=True)
         # With `most_bytes`, only now are the names known.
         names = self._checked_names() if self._most_bytes else self._names()
         if self._has_indexes:
@@ -593,7 +585,7 @@ class _Shards:
 
     def abandon(self) -> str | None:
         """Save what can still be written, or discard it all. Returns what the user should know."""
-        for file in self._unfinished:
+        for file in self._unfinished():
             with suppress(OSError):
                 file.close(sync=False)
         paths = [file.path for file in self._files + self._indexes if file.is_in_place()]
