@@ -171,11 +171,7 @@ class _TileDecoder(SchemalessDecoder):
                 (pixels,) = codec_for(key, ImageFeature("RGB")).decode(*pack([images[step]]), None)
             else:
                 pixels = _raw_pixels(images[step], record, self._raw)
-            place = f"#{decoded.origin[ORIGIN_RECORD][0]}"
-            if ORIGIN_STEP in decoded.origin:
-                place += f" step {decoded.origin[ORIGIN_STEP][0]}"
-            elif len(images) > 1:
-                place += f" step {step}"
+            place = _place(decoded.origin, step if len(images) > 1 else None)
             own = labels[step : step + 1] if len(labels) == len(images) else labels[:8]
             boxes = list(_boxes(record, *pixels.shape[:2])) if len(images) == 1 else []
             tiles.append(Tile(_thumbnail(pixels), place, ", ".join(map(as_text, own)), boxes))
@@ -205,6 +201,12 @@ class _TileDecoder(SchemalessDecoder):
             isinstance(value, bytes) and _raw_pixels(value, record, self._raw) is not None
             for value in values
         )
+
+
+def _place(origin: dict[str, Array], step: int | None) -> str:
+    """A record that is itself a step of an episode has that step's number."""
+    step = origin[ORIGIN_STEP][0] if ORIGIN_STEP in origin else step
+    return f"#{origin[ORIGIN_RECORD][0]}" + ("" if step is None else f" step {step}")
 
 
 def _with_names(numbers: Any, names: list[str]) -> list[str]:
