@@ -295,3 +295,12 @@ def test_a_pipe_is_never_replaced_by_a_file(run, data, command, target):
 def test_a_dash_is_not_taken_for_the_name_of_a_target(run, data, arguments):
     assert "standard output" in run(*arguments, data, "-", status=2)
     assert os.listdir() == [data]
+
+
+def test_looking_at_a_pipe_loses_none_of_its_records(run):
+    def output(*arguments):
+        return subprocess.check_output([*PROGRAM, *arguments, "-"], input=numbered(3000))
+
+    assert output("head", "--keys", "id", "-n2", "--json").split() == [b'{"id":[0]}', b'{"id":[1]}']
+    summary = json.loads(output("inspect", "--all", "--json"))
+    assert (summary["records"], summary["features"]["id"]["range"]) == (3000, [0, 2999])

@@ -253,3 +253,10 @@ def test_public_episodes(corpus):
 def test_a_folder_from_before_features_json(corpus):
     with pytest.raises(FileNotFoundError, match="infer_schema"):
         tfr.schema_from_tfds(corpus / "tfds-flowers-old")
+
+
+def test_an_optional_tensor_that_stores_its_shape_keeps_its_default(tmp_path):
+    optional = tensor([-1, -1], "uint8", "zlib")
+    optional["tensor"]["optional"] = True
+    schema = tfr.schema_from_tfds(write_folder(tmp_path, group(x=optional)))
+    assert schema["x/value"] == tfr.FixedLenFeature([], "string", b"")
