@@ -135,6 +135,18 @@ def test_a_file_without_values_takes_the_type_of_the_others():
     assert {row["y"]: row["x"] for row in rows} == {1: [], 2: [[0.1], []], 3: None}
 
 
+@pytest.mark.parametrize("suffix", ["npz", "parquet", "jsonl"])
+def test_files_that_were_converted_apart_keep_their_own_blanks(suffix):
+    empty = np.zeros(0, np.float32)
+    parts = [[{"a": empty, "b": empty}], [{"a": [0.5], "b": empty}, {"a": [1.5]}]]
+    for number, rows in enumerate(parts):
+        with tfr.Writer(f"{number}.tfrecord") as writer:
+            writer.write_batch(rows)
+        tfr.convert(f"{number}.tfrecord", f"{number}.{suffix}")
+    paths = tfr.convert(tfr.convert(f"?.{suffix}", "both.npy"), "back.tfrecord")
+    assert records_in(*paths) == records_in("0.tfrecord", "1.tfrecord")
+
+
 def test_a_column_that_changes_its_type_is_refused():
     with pytest.raises(tfr.SchemaError, match=r"b\.parquet: 'x' holds float64 after int64"):
         tfr.convert([save("a.parquet", [2**53 + 1]), save("b.parquet", [0.5])], "out.npz")

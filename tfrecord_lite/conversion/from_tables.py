@@ -41,7 +41,7 @@ from ..reading.reader import decoded_blocks
 from ..records.blocks import Block
 from ..records.finding import record_ranges
 from ..records.frame_reader import Framing
-from ..schema.dtypes import Array, object_array
+from ..schema.dtypes import Array, array_dtype, object_array
 from ..schema.features import BlobFeature, Feature, FixedLenFeature, ImageFeature, RaggedFeature
 from ..schema.ragged import Ragged, lengths_of, row_holding, splits_of, unchecked_ragged
 from ..schema.schema import Schema
@@ -397,7 +397,7 @@ def _needs_feature(batch: ColumnBatch, name: str) -> bool:
     feature, column = batch.metadata.feature(name), batch.metadata.column(name)
     if isinstance(feature, FixedLenFeature):  # Nested lists would be taken for steps.
         return len(feature.shape) > 1 and isinstance(batch.columns[name], Ragged)
-    if isinstance(feature, RaggedFeature) and column.has_values and not column.has_null_steps:
+    if isinstance(feature, RaggedFeature) and not column.has_null_steps:
         return bool(feature.partitions) or feature.value_key is not None
     return feature is not None
 
@@ -489,6 +489,10 @@ def _to_rows(batch: ColumnBatch, name: str) -> tuple[Ragged, Array]:
         column = WithNulls(np.empty(0, object), np.zeros(len(batch), bool))
     with naming(name):
         rows = _flat_rows(column.values if isinstance(column, WithNulls) else column)
+    if not batch.metadata.column(name).has_values and not len(_leaves(rows)):
+        # JSON does not tell the type of an empty list.
+        dtype = array_dtype(getattr(batch.metadata.feature(name), "dtype", None) or rows.dtype)
+        rows = _with_leaves(rows, np.empty(0, dtype))
     if isinstance(column, WithNulls):
         is_null = Presence.NULL in batch.metadata.column(name).blanks
         presence = ~column.is_present * np.uint8(Presence.NULL if is_null else Presence.ABSENT)
