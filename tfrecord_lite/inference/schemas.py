@@ -108,14 +108,16 @@ def holds_examples(source: FilesOrRecords, framing: Framing) -> bool:
     return True
 
 
-def is_declared(schema: object) -> bool:
-    return isinstance(schema, Schema | Mapping)
+def checked_schema(schema: Any, payloads: bool = False) -> Any:
+    """A `schema` argument as None, a list of keys or a `Schema`.
 
-
-def to_names(schema: Any) -> Names:
-    """The keys to read, from a `schema` argument that is None or lists names."""
-    if schema is None:
-        return None
+    With `payloads` it may also be `bytes` or a message class.
+    """
+    if schema is None or (payloads and (schema is bytes or is_message_class(schema))):
+        return schema
+    if isinstance(schema, Mapping):
+        declared_decoder(schema := to_schema(schema))
+        return schema
     if isinstance(schema, Iterable) and not isinstance(schema, str | bytes):
         names = list(schema)
         if all(isinstance(name, str) for name in names):
@@ -139,15 +141,14 @@ def declared_decoder(schema: Any) -> Decoder:
 def decoder_for(
     source: FilesOrRecords, schema: Any, framing: Framing, sample: int | None
 ) -> Decoder:
-    """The decoder for any `schema` argument, inferred from `sample` records if none is declared."""
-    if schema is bytes or is_message_class(schema):
+    """The decoder for a `checked_schema`, inferred from `sample` records if none is declared."""
+    if isinstance(schema, list | None):
+        return InferredDecoder(sample_statistics(source, framing, schema, sample), schema)
+    if not isinstance(schema, Schema):
         return PayloadDecoder(None if schema is bytes else schema)
-    if is_declared(schema):
-        decoder = declared_decoder(schema)
-        offer_first_images(decoder, source, framing)
-        return decoder
-    names = to_names(schema)
-    return InferredDecoder(sample_statistics(source, framing, names, sample), names)
+    decoder = declared_decoder(schema)
+    offer_first_images(decoder, source, framing)
+    return decoder
 
 
 def offer_first_images(decoder: Decoder, source: FilesOrRecords, framing: Framing) -> None:

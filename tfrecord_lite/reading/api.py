@@ -13,7 +13,7 @@ from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
-from ..inference.schemas import find_keys, is_declared, read_and_infer, warning_if_large
+from ..inference.schemas import checked_schema, find_keys, read_and_infer, warning_if_large
 from ..inference.statistics import collect_statistics
 from ..progress import Progress
 from ..records.blocks import SCAN_BLOCK_BYTES, BlockCursor, BlockSizer
@@ -24,7 +24,7 @@ from ..storage.parallel import ordered_map
 from .collate import Collator, collator_for, empty, require_callable, to_keys
 from .options import CheckOptions, ErrorHandler, ReadOptions, Settings, to_settings
 from .reader import Reader, decoded_blocks, in_batches
-from .sources import AnySource, OpenSource, Transform, apply_transform, checked_schema, open_source
+from .sources import AnySource, OpenSource, Transform, apply_transform, open_source
 
 if sys.version_info >= (3, 11):
     from typing import Unpack
@@ -104,12 +104,10 @@ def read(
     require_callable("transform", transform)
     schema = schema if is_message_class(schema) else checked_schema(schema)
     if isinstance(schema, list | None) and not opened.parts:
-        collator = Collator([opened.as_part(SchemalessDecoder(schema))])
-        records = _records(opened, settings, collator, schema)
+        keys, collator = schema, Collator([opened.as_part(SchemalessDecoder(schema))])
     else:
-        records = _records(
-            opened, settings, collator_for(opened, settings, schema, None, stack=False)
-        )
+        keys, collator = None, collator_for(opened, settings, schema, None, stack=False)
+    records = _records(opened, settings, collator, keys)
     return records if transform is None else _transformed(records, transform, settings.threads)
 
 
@@ -166,10 +164,8 @@ def read_batches(
 
     def batches() -> Iterator[Any]:
         reader = Reader(opened.data, settings)
-        shaping = {"transform": transform, "batch_transform": batch_transform, "ragged": ragged}
-        collator = collator_for(
-            opened._replace(data=reader.source), settings, schema, sample, **shaping
-        )
+        first = opened._replace(data=reader.source)
+        collator = collator_for(first, settings, schema, sample, transform, batch_transform, ragged)
         threads = 1 if collator.keeps_columns else settings.threads
         with closing(reader.decoded(collator.decoder, batch_size)) as parts:
             decoded = in_batches(parts, batch_size, drop_last)
@@ -207,7 +203,7 @@ def load(
     if settings.epochs is None:
         raise ValueError("load cannot take epochs=None: the data would never end")
     schema, reader = checked_schema(schema), Reader(opened.data, settings)
-    if is_declared(schema) or opened.parts:
+    if isinstance(schema, Schema) or opened.parts:
         collator = collator_for(opened, settings, schema, None)
         parts = list(reader.decoded(collator.decoder))
     else:

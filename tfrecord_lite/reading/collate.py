@@ -75,11 +75,17 @@ class Record(dict[str, Any]):
         return dict, (dict(self),)
 
 
-class EmptyColumn(NamedTuple):
-    """A column of the schema, and its values for no records, which show their type."""
+class ColumnLayout(NamedTuple):
+    """The layout of a column of the schema. Its values for no records show their type."""
 
     column: Column[Any]
-    values: Any
+    empty: Any
+
+    def __call__(self, items: list[Any]) -> Any:
+        if isinstance(self.empty, Ragged) and not isinstance(items[0], Sparse):
+            return _joined(items, self.empty.row_splits.dtype)
+        is_flat = isinstance(self.empty, np.ndarray) and self.empty.ndim == 1
+        return object_array(items) if is_flat and self.empty.dtype == object else _stack(items)
 
 
 class Collator:
@@ -89,8 +95,8 @@ class Collator:
         parts: Whose records these are. Those that agree are decoded as one.
         transform: Maps each record, after the part's own.
         batch_transform: Maps each batch.
-        stack: With False, a batch is a list of records.
         ragged: Keys whose length varies after the transforms, whatever the sample shows.
+        stack: With False, a batch is a list of records.
         framing: How to take the sample, if files stand in for a part's records.
     """
 
@@ -99,8 +105,9 @@ class Collator:
         parts: Sequence[Part],
         transform: Transform | None = None,
         batch_transform: Transform | None = None,
-        stack: bool = True,
         ragged: Iterable[str] | None = None,
+        stack: bool = True,
+        *,
         framing: Framing = Framing(),  # noqa: B008
     ) -> None:
         require_callable("transform", transform)
@@ -129,20 +136,24 @@ class Collator:
             return map(self.transformed, records, decoded.columns[1].tolist())
         return map(self.transformed, records) if self._transforms else records
 
-    def batch(self, decoded: Decoded, seed: tuple[int, ...] | None = None) -> Any:
-        """One batch. With a `seed`, the user's functions draw as `seeded` says."""
+    def batch(self, decoded: Decoded) -> Any:
+        batch: Any
+        if not self._stacks:
+            batch = list(map(_scalars_as_arrays, self.records(decoded)))
+        elif self._transforms:
+            batch = self(self.records(decoded))
+        else:
+            batch = self.decoder.to_batch(decoded)
+            batch = batch | decoded.origin if decoded.origin else batch
+        if self._batch_transform is None:
+            return batch
+        return apply_transform(self._batch_transform, batch, "batch_transform", "batch")
+
+    def step(self, step: tuple[Decoded, tuple[int, ...] | None]) -> tuple[int, Any]:
+        """The size and the batch of a loader's records, from those and the seed for `seeded`."""
+        decoded, seed = step
         with nullcontext() if seed is None or self.keeps_columns else seeded(seed):
-            batch: Any
-            if not self._stacks:
-                batch = list(map(_scalars_as_arrays, self.records(decoded)))
-            elif self._transforms:
-                batch = self(self.records(decoded))
-            else:
-                batch = self.decoder.to_batch(decoded)
-                batch = batch | decoded.origin if decoded.origin else batch
-            if self._batch_transform is None:
-                return batch
-            return apply_transform(self._batch_transform, batch, "batch_transform", "batch")
+            return len(decoded), self.batch(decoded) if len(decoded) else None
 
     def __call__(self, records: Iterable[Any]) -> Any:
         """Stack records that `records` or `transformed` gave."""
@@ -181,12 +192,12 @@ class Collator:
         return trials
 
     @cached_property
-    def _layouts(self) -> dict[str, Layout | EmptyColumn]:
+    def _layouts(self) -> dict[str, Layout]:
         """The layout of each value, by its name in `_leaves`. Others are stacked as they come."""
-        columns: dict[str, EmptyColumn] = {}
+        columns: dict[str, ColumnLayout] = {}
         for part in self._parts:  # A key that varies in length in any part does so in a mixture.
-            uneven = {k: each for k, each in columns.items() if isinstance(each.values, Ragged)}
-            columns |= _empty_columns(part.decoder) | uneven
+            uneven = {k: each for k, each in columns.items() if isinstance(each.empty, Ragged)}
+            columns |= _column_layouts(part.decoder) | uneven
         if not self._transforms:
             return dict(columns)
         tried: dict[str, list[Trial]] = {}
@@ -229,14 +240,19 @@ class Collator:
 
 
 def collator_for(
-    source: OpenSource, settings: Settings, schema: Any, sample: int | None, **options: Any
+    source: OpenSource,
+    settings: Settings,
+    schema: Any,
+    sample: int | None,
+    *args: Any,
+    **options: Any,
 ) -> Collator:
-    """The collator for a call's `schema` and `sample`. The `options` are those of `Collator`."""
+    """The collator for a call's `schema` and `sample`. The other arguments are its own."""
     parts = [part.with_schema(schema)._replace(origin=settings.origin) for part in source.parts]
     if not parts:
         decoder = decoder_for(source.data, schema, settings.framing, sample)
         parts = [source.as_part(decoder, settings.origin)]
-    collator = Collator(parts, framing=settings.framing, **options)
+    collator = Collator(parts, *args, **options, framing=settings.framing)
     _ = collator.samples  # Before a pipe is used up, and not once in each worker.
     return collator
 
@@ -287,9 +303,9 @@ class _DecoderByPart(Decoder):
 
 def _describe(decoder: Decoder, before: Any, after: Any) -> dict[str, tuple[str, list[int | None]]]:
     """The type and shape of each value of a trial. A size is None unless the schema fixes it."""
-    described, columns = {}, _empty_columns(decoder)
+    described, columns = {}, _column_layouts(decoder)
     for name, value in _leaves(after):
-        column = columns[name].values if name in columns and before.get(name) is value else None
+        column = columns[name].empty if name in columns and before.get(name) is value else None
         kind, shape = type(value).__name__, list[int | None]()
         if isinstance(value, Ragged | Sparse):
             kind, shape = f"{kind} {value.values.dtype}", [None]
@@ -303,9 +319,9 @@ def _describe(decoder: Decoder, before: Any, after: Any) -> dict[str, tuple[str,
     return described
 
 
-def _empty_columns(decoder: Decoder) -> dict[str, EmptyColumn]:
+def _column_layouts(decoder: Decoder) -> dict[str, ColumnLayout]:
     pairs = zip(decoder.columns, decoder.empty().columns, strict=False)
-    return {column.name: EmptyColumn(column, values) for column, values in pairs}
+    return {column.name: ColumnLayout(column, values) for column, values in pairs}
 
 
 def require_callable(name: str, function: object) -> None:
@@ -367,7 +383,7 @@ def _sample_of(part: Part, framing: Framing) -> Decoded | None:
         source = source.select(np.append(spread[[sizes.argmin(), sizes.argmax()]], first))
     names = [
         name
-        for name, (column, values) in _empty_columns(decoder).items()
+        for name, (column, values) in _column_layouts(decoder).items()
         if isinstance(values, Ragged)
         and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
     ]
@@ -401,28 +417,26 @@ def _inner_name(name: str, key: object) -> str:
     return f"{name}/{key}" if name else str(key)
 
 
-def _layout(
-    name: str, trials: list[Trial], empty: EmptyColumn | None, is_ragged: bool
-) -> Layout | EmptyColumn:
-    """How to stack a key, from its values before and after the transforms."""
+def _layout(name: str, trials: list[Trial], own: ColumnLayout | None, is_ragged: bool) -> Layout:
+    """How to stack a key, from its values before and after the transforms and its `own` column."""
     before, after = map(list, zip(*trials, strict=True))
     unchanged = [old is new for old, new in trials]
     if not all(map(_is_array_like, after)):
         if any(map(_is_array_like, after)):  # Such as arrays and None.
             return object_array
-        return empty if empty and all(unchanged) else stack
+        return own if own and all(unchanged) else _stack
     arrays = list(map(_to_array, after))
     like = next((array for array in arrays if array.size), arrays[0])
     if numbers := {each.dtype for each in arrays if each.size and each.dtype.kind in "biufc"}:
         like = like.astype(np.result_type(like, *numbers))
     elif not like.size and isinstance(after[0], list):  # `[]` must not make later ints floats.
         like = like.astype(np.int64)
-    column = empty.values if empty else None
+    column = own.empty if own else None
     # Arrays of open shape, such as images, whose column holds them as objects.
     is_flat = isinstance(column, np.ndarray) and column.ndim == 1
     is_list = is_flat and isinstance(before[0], np.ndarray)
-    if empty and isinstance(empty.column, PaddedColumn) and _are_steps(after, empty.values):
-        return empty
+    if own and isinstance(own.column, PaddedColumn) and _are_steps(after, own.empty):
+        return own
     if len({array.shape for array in arrays}) == 1 and not (is_ragged and like.ndim):
         # Values that come out as they went in, if only at times, keep the type of their column.
         was_uneven = len({getattr(value, "shape", None) for value in before}) > 1
@@ -434,32 +448,25 @@ def _layout(
     return partial(_as_ragged, name, like[:0].copy(), splits_dtype)
 
 
-def _stacked(items: list[Any], name: str, layouts: Mapping[str, Layout | EmptyColumn]) -> Any:
+def _stacked(items: list[Any], name: str, layouts: Mapping[str, Layout]) -> Any:
     """The batch of the values that go by this name in `_leaves`."""
     if isinstance(items[0], tuple) and not name:
         by_place = enumerate(zip(*items, strict=True))
         return tuple(_stacked(list(values), str(place), layouts) for place, values in by_place)
     if not isinstance(items[0], Mapping):
-        return layout(items) if callable(layout := layouts.get(name)) else stack(items)
-    batch: dict[Any, Any] = {}
-    for key, values in _by_key(items).items():
-        layout = layouts.get(inner := _inner_name(name, key))
-        if isinstance(layout, EmptyColumn) and not isinstance(values[0], Sparse):
-            batch[key], *lengths = layout.column.to_batch(_like(layout.values, values)).values()
-            # Padding adds a "k:length" column. If the records have that key too, theirs wins.
-            if lengths and key + LENGTH_SUFFIX not in items[0]:
-                batch[key + LENGTH_SUFFIX] = lengths[0]
-        else:
-            batch[key] = _stacked(values, inner, layouts)
-    return batch
-
-
-def _by_key(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    for record in records:
-        if record.keys() != records[0].keys():
-            odd = sorted(map(str, record.keys() ^ records[0].keys()))
+        return layouts.get(name, _stack)(items)
+    for record in items:
+        if record.keys() != items[0].keys():
+            odd = sorted(map(str, record.keys() ^ items[0].keys()))
             raise SchemaError(f"only some records of a batch have {listing(odd)}.", key=odd[0])
-    return {key: [record[key] for record in records] for key in records[0]}
+    batch: dict[Any, Any] = {}
+    for key in items[0]:
+        inner = _inner_name(name, key)
+        batch[key] = _stacked([record[key] for record in items], inner, layouts)
+        if isinstance(column := getattr(layouts.get(inner), "column", None), PaddedColumn):
+            batch[key], lengths = column.to_batch(batch[key]).values()
+            batch.setdefault(key + LENGTH_SUFFIX, lengths)  # A record's own key of that name wins.
+    return batch
 
 
 def _as_array(name: str, dtype: np.dtype[Any], items: list[Any]) -> Array:
@@ -490,11 +497,11 @@ def _as_ragged(name: str, like: Array, splits_dtype: Any, items: list[Any]) -> R
         values = _widened(np.concatenate(filled), like.dtype)
     except ValueError:
         odd = next(array for array in filled if not _has_rows_like(array, filled[0]))
-        raise SchemaError(
-            f"{quoted(name)} is a Ragged, whose rows differ only in length, but this batch has the "
-            f"shapes {list(filled[0].shape)} and {list(odd.shape)}. Give it one size in the "
-            "transform, or pass stack=False to a loader.",
-            key=name,
+        raise error_about(
+            name,
+            "is a Ragged, whose rows differ only in length, but this batch has the shapes "
+            f"{list(filled[0].shape)} and {list(odd.shape)}. Give it one size in the transform, "
+            "or pass stack=False to a loader.",
         ) from None
     return ragged(values, np.fromiter(map(len, arrays), np.int64, len(arrays)), splits_dtype)
 
@@ -519,15 +526,12 @@ def _are_steps(items: list[Any], empty: Ragged) -> bool:
     )
 
 
-def _like(empty: Any, items: list[Any]) -> Any:
-    """The items as a column of the same type as an empty one."""
-    if isinstance(empty, Ragged):
-        lengths = np.fromiter(map(len, items), np.int64, len(items))
-        return ragged(concatenate_values(items), lengths, empty.row_splits.dtype)
-    return object_array(items) if empty.dtype == object and empty.ndim == 1 else stack(items)
+def _joined(rows: list[Any], splits_dtype: Any) -> Ragged:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return ragged(concatenate_values(rows), lengths, splits_dtype)
 
 
-def stack(items: list[Any]) -> Any:
+def _stack(items: list[Any]) -> Any:
     """With no layout to go by: an array if the shapes agree, and else a `Ragged` or objects."""
     first = items[0]
     if isinstance(first, _NUMBERS):
@@ -538,13 +542,12 @@ def stack(items: list[Any]) -> Any:
         shape = [len(items), *np.max([item.dense_shape for item in items], axis=0)]
         return Sparse(indices, np.concatenate([item.values for item in items]), shape)
     if isinstance(first, Ragged):
-        return _like(first, items)
+        return _joined(items, first.row_splits.dtype)
     if not _is_array_like(first):
         return object_array(items)
     with suppress(ValueError):  # Their shapes differ.
         return np.stack(list(map(_to_array, items)))
-    layout: Any = _layout("", [(None, item) for item in items], None, is_ragged=True)
-    return layout(items)
+    return _layout("", [(None, item) for item in items], None, is_ragged=True)(items)
 
 
 def _is_array_like(value: Any) -> bool:

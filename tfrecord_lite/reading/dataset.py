@@ -14,6 +14,7 @@ from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded, concatenate
 from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import plural
+from ..inference.schemas import checked_schema
 from ..order.shuffling import random_parts
 from ..records.decoding import decode_events, sizer_for
 from ..records.finding import system_for
@@ -25,7 +26,7 @@ from ..schema.schema import Schema, SchemaLike
 from ..storage.files import File, Location
 from .collate import Collator, empty, require_callable, to_keys
 from .options import DatasetOptions, ErrorHandler, to_settings
-from .sources import AnySource, DatasetBase, Part, Transform, checked_schema, open_part, open_source
+from .sources import AnySource, DatasetBase, Part, Transform, open_part, open_source
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..arguments import optional_number, to_weights, whole_number
-from ..codec.decode.decoder import Decoded
 from ..errors import CorruptRecordError, SchemaError, quoted
-from ..inference.schemas import is_declared
+from ..inference.schemas import checked_schema
 from ..order.epochs import EpochPlan, Schedule, Start
 from ..order.state import EpochTracker, Loop, restore_state, save_state
 from ..progress import Progress
@@ -22,7 +21,7 @@ from ..records.frame_reader import OnDamage, raise_damage
 from ..records.numbered import Records, concatenated, fingerprint
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
-from ..schema.schema import SchemaLike
+from ..schema.schema import Schema, SchemaLike
 from ..storage.parallel import ordered_map
 from .collate import collator_for
 from .options import ErrorHandler, LoaderOptions, Settings, to_settings
@@ -33,7 +32,6 @@ from .sources import (
     OpenSource,
     Part,
     Transform,
-    checked_schema,
     open_part,
     open_source,
     require_repeatable,
@@ -168,8 +166,9 @@ class Loader:
             self._reader.damage = damage
         if steps_per_epoch is not None and plan.sizes == [0]:
             raise ValueError("the source is empty: it has no record to fill steps_per_epoch with")
-        shaping = {"transform": transform, "batch_transform": batch_transform, "ragged": ragged}
-        self._collator = collator_for(opened, settings, schema, sample, stack=stack, **shaping)
+        self._collator = collator_for(
+            opened, settings, schema, sample, transform, batch_transform, ragged, stack
+        )
         self._plan, self._tracker, self._length_key = plan, EpochTracker(plan), group_by_length
 
     def __len__(self) -> int:
@@ -272,14 +271,9 @@ class Loader:
         threads = 1 if collator.keeps_columns else reader.settings.threads
         # The generators are global, so threads cannot each have their own seed.
         seeds = reader.seeds(start, *worker) if threads == 1 else repeat(None)
-
-        def step(seeded: tuple[Decoded, Any]) -> tuple[int, Any]:
-            decoded, seed = seeded
-            return len(decoded), collator.batch(decoded, seed) if len(decoded) else None
-
         with closing(reader.runs(collator.decoder, start, on_damage, *worker)) as runs:
             batches = slice_runs(chain.from_iterable(runs), self._plan.division.batch_size)
-            yield from ordered_map(step, zip(batches, seeds, strict=False), threads)
+            yield from ordered_map(collator.step, zip(batches, seeds, strict=False), threads)
 
     def _reported(self, make_steps: Callable[..., Steps], start: Start, *worker: int) -> Steps:
         """The steps that a function like `_steps` makes, with `progress` and `on_error`."""
@@ -342,7 +336,7 @@ def _by_number(
             "all their records: pass shuffle=True."
         )
     is_for_datasets = all(source.parts for source in sources.values())
-    if is_for_datasets and is_declared(schema):
+    if is_for_datasets and isinstance(schema, Schema):
         raise ValueError("a Dataset is open already: give schema to Dataset(...)")
     damage: list[CorruptRecordError] = []
     note, by_source = damage.append if settings.skips else raise_damage, {}

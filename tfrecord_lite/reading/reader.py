@@ -119,12 +119,14 @@ class Reader:
         whole_batches = -(-BLOCK_RECORDS // sizer.batch_size) * sizer.batch_size
         for epoch in count() if epochs is None else range(epochs):
             has_records = False
-            yield from self.damage if skips else ()
+            if skips:
+                yield from self.damage
             with closing(self._fetch(Start(epoch), 0, 1, sizer, whole_batches)[1]) as events:
                 for event in events:
                     has_records |= isinstance(event, Block) and len(event) > 0
                     yield event
-            yield from () if skips else self.damage[:1]  # The valid records come before the error.
+            if self.damage and not skips:  # The valid records come before the error.
+                yield self.damage[0]
             if not has_records:
                 return  # Or an endless read of nothing would never return.
 
@@ -275,7 +277,8 @@ class Reader:
             ahead = deque(enumerate(bundles(order, self.plan.file_sizes, seed is not None, window)))
             total = 0
             while ahead and skip and (size := self._known_count(ahead[0][1])) <= skip:
-                total, skip, _ = total + size, skip - size, ahead.popleft()
+                total, skip = total + size, skip - size
+                ahead.popleft()
             wanted = [file for _, bundle in ahead for file in bundle]
             with downloading(self.files, wanted, seed is not None, window) as sources:
                 for place, bundle in ahead:

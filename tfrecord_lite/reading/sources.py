@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from ..codec.decode.decoder import Decoded, Decoder, is_message_class
+from ..codec.decode.decoder import Decoded, Decoder
 from ..errors import no_such_key
-from ..inference.schemas import declared_decoder, decoder_for, is_declared, to_names
+from ..inference.schemas import decoder_for
 from ..records.finding import Source
 from ..records.frame_reader import Framing, OnDamage
 from ..records.numbered import Records, concatenated
@@ -72,16 +72,6 @@ class Part(NamedTuple):
             )
         decoder = decoder_for(self.records, schema, Framing(), None)
         return self._replace(decoder=decoder, keys=None, ragged=())
-
-
-def checked_schema(schema: Any, payloads: bool = False) -> Any:
-    """A `schema` argument, with any keys as a list. `payloads` allows `bytes` and messages."""
-    if payloads and (schema is bytes or is_message_class(schema)):
-        return schema
-    if not is_declared(schema):
-        return to_names(schema)
-    declared_decoder(schema)
-    return schema
 
 
 def apply_transform(

@@ -20,6 +20,7 @@ from ..codec.wire.spans import pack
 from ..errors import SchemaError, numbering
 from ..inference.schemas import (
     Names,
+    checked_schema,
     first_decoded,
     offer_first_images,
     sample_statistics,
@@ -28,13 +29,13 @@ from ..inference.statistics import Detail
 from ..reading.collate import Collator
 from ..reading.options import ReadOptions, Settings, to_settings
 from ..reading.reader import Reader
-from ..reading.sources import AnySource, Part, checked_schema, open_source
+from ..reading.sources import AnySource, Part, open_source
 from ..records.blocks import Event, Origins
 from ..records.decoding import decode_events
 from ..records.frame_reader import Framing
 from ..records.numbered import Records, concatenated
 from ..schema.dtypes import Array
-from ..schema.schema import Schema, SchemaLike, to_schema
+from ..schema.schema import Schema, SchemaLike
 from ..storage.files import File
 from ..writing.writer import serialized
 from . import merged_schemas, only_features
@@ -160,9 +161,7 @@ class StoredSource(NamedTuple):
 def split_schema(schema: Any) -> tuple[Schema | None, Names]:
     """A `schema` argument as its features, or else as its list of keys."""
     schema = checked_schema(schema)
-    if schema is None or isinstance(schema, list):
-        return None, schema
-    return to_schema(schema), None
+    return (schema, None) if isinstance(schema, Schema) else (None, schema)
 
 
 def open_stored(

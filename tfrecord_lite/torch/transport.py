@@ -184,20 +184,20 @@ class Responder(Dataset[Any]):
                 elif runs:
                     yield send(list(items))
         except TFRecordError as error:
+            yield damage
             # A subclass that a transform raises might not be picklable.
             if packer is None or type(error).__module__ != TFRecordError.__module__:
                 raise
-            yield [*damage, End(error)]
+            yield [End(error)]
         finally:
             results.close()
 
     def _item(self, decoded: Decoded, seed: tuple[int, ...]) -> tuple[int, Any]:
-        """A batch whose records were all skipped has size 0."""
-        batch = self.collator.batch(decoded, seed) if len(decoded) else None
-        if self.collate_fn and batch is not None:
+        size, batch = self.collator.step((decoded, seed))
+        if self.collate_fn and size:
             with seeded((*seed, 1)):  # Not the draws that the transforms have had.
                 batch = _collated(self.collate_fn, batch)
-        return len(decoded), batch
+        return size, batch
 
 
 def own_worker() -> tuple[int, int]:
