@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 from support.wire import numbered
 
 import tfrecord_lite as tfr
@@ -31,3 +32,14 @@ def test_splits_follow_the_filepath_template(s3, folder, template):
     assert (ids(s3, folder, split="train"), ids(s3, folder, split="test")) == ([0], [1])
     with pytest.raises(tfr.TFRecordError, match="'test' and 'train'"):
         ids(s3, folder)
+
+
+@pytest.mark.parametrize("folder", ["pets/val", "pets/val/"])
+def test_the_objects_that_mark_folders_are_no_images_or_classes(s3, tmp_path, folder):
+    Image.new("L", (1, 1)).save(image := tmp_path / "a.png")
+    for name in "train/bird", "train/cat", "val/bird", "val/dog":
+        s3.put(f"pets/{name}/a.png", image.read_bytes())
+    for marker in "", "val/", "val/bird/", "val/dog_$folder$", "val/ant/", "val_$folder$":
+        s3.put(f"pets/{marker}", b"")
+    paths = tfr.convert(s3.url(folder), tmp_path / "out", storage_options=s3.storage_options)
+    assert tfr.load(paths)["label"].tolist() == [0, 2]

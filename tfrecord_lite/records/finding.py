@@ -305,22 +305,17 @@ def _record_files(system: System, names: Iterable[str], wants_tables: bool = Fal
         for index in kept.keys() & {name + INDEX_SUFFIX for name in kept}:
             del kept[index]
     system.look_up(list(kept))
-    found = {name: system.file(name) for name in kept}
+    files = {name: system.file(name) for name in kept}
     # A name is no proof: records called `_train` or `data.txt` must not go missing.
-    doubtful = {name: found[name] for name, base in kept.items() if _METADATA.fullmatch(base)}
-    checks = ordered_map(
-        lambda file: file.access != "once" and holds_records(file),
-        doubtful.values(),
-        REQUESTS if system.is_concurrent else 1,
-    )
-    for name, is_records in zip(doubtful, checks, strict=True):
-        if not is_records:
-            del found[name]
+    doubtful = [files[name] for name, base in kept.items() if _METADATA.fullmatch(base)]
+    threads = REQUESTS if system.is_concurrent else 1
+    checks = ordered_map(lambda f: f.access != "once" and holds_records(f), doubtful, threads)
+    metadata = {file for file, is_records in zip(doubtful, checks, strict=True) if not is_records}
     # CSV usually describes the data. It is the data, for `convert`, only where there is no other.
-    return list(found.values()) or [
-        file
-        for name, file in doubtful.items()
-        if _TABLE.fullmatch(base := kept[name])
+    return [file for file in files.values() if file not in metadata] or [
+        files[name]
+        for name, base in kept.items()
+        if _TABLE.fullmatch(base)
         and (wants_tables or SHARD.fullmatch(base) or base.startswith("part-"))
     ]
 

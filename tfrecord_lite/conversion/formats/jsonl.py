@@ -324,7 +324,8 @@ def _to_column(
     has_kind = known.leaves or key in metadata.schema or known.depth > 1
     given, absent = Presence.LIST if has_kind else Presence.NULL, Presence.ABSENT
     null = Presence.NULL if Presence.NULL in metadata.column(key).blanks else absent
-    lists, presence, is_integer = [], [], known.dtype is np.int64
+    lists: list[list[Any]] = []
+    presence, is_integer = [], known.dtype is np.int64
     for row in rows:
         value = row.get(key)
         if value is None or (is_integer and value != value):  # Among integers, NaN marks a gap.
