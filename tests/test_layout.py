@@ -16,7 +16,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it.
 LAYERS = """
     __main__ cli torch __init__ previews conversion tables tfds integrity reading inference writing
-    records storage order codec schema proto progress arguments limits errors
+    records storage order codec schema proto progress limits errors
 """
 RANKS = {layer: rank for rank, layer in enumerate(LAYERS.split())}
 EXTRAS = {

@@ -1,9 +1,15 @@
-"""Limits that stop a small or corrupt file from causing a huge allocation.
+"""Limits on numbers from outside: those that users pass, and the sizes that the data claims.
 
-Code that allocates by a size that the data claims checks it against one of these first.
+Code that allocates by such a size checks it against one of these first, so that a small or corrupt
+file cannot cause a huge allocation.
 """
 
 from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
 
 from .errors import SchemaError
 
@@ -38,3 +44,27 @@ def check_expansion(
             key=key,
             record=record,
         )
+
+
+def whole_number(name: str, value: Any, least: int | None = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def optional_number(name: str, value: Any, least: int | None = 0) -> int | None:
+    return None if value is None else whole_number(name, value, least)
+
+
+def to_weights(weights: Any, count: int, noun: str) -> np.ndarray:
+    """One weight for each of `count` things, as floats."""
+    checked = np.array(weights, float)
+    if checked.shape != (count,):
+        raise ValueError(f"give one weight for each of the {count} {noun}, not {weights!r}")
+    if not (np.isfinite(checked).all() and (checked >= 0).all() and (checked.any() or not count)):
+        raise ValueError(f"weights are finite, not negative and not all zero, unlike {weights!r}")
+    return checked

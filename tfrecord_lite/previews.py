@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .arguments import whole_number
 from .codec.arrays import codec_for
 from .codec.arrays.signatures import CHANNEL_COUNTS, image_format, is_image_shape, to_pixels
 from .codec.arrays.tensors import parse_tensor
@@ -26,6 +25,7 @@ from .codec.wire.spans import pack
 from .conversion.formats.images import LABEL_KEYS, as_text
 from .errors import Hint, Message, SchemaError, no_such_key, placed, printable
 from .inference.statistics import content_of
+from .limits import whole_number
 from .reading.options import CheckOptions, to_settings
 from .reading.reader import Reader
 from .reading.sources import AnySource, open_source

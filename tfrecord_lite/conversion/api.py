@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from ..arguments import whole_number
 from ..errors import Message, listing, option_hint
+from ..limits import whole_number
 from ..reading.options import ErrorHandler, ReadOptions, Settings, to_settings
 from ..reading.sources import AnySource, DatasetBase
 from ..records.compression import to_compression

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..arguments import optional_number, to_weights
+from ..limits import optional_number, to_weights
 from ..schema.dtypes import Array
 
 _Item = TypeVar("_Item")

@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..inference.schemas import checked_schema, find_keys, read_and_infer, warning_if_large
 from ..inference.statistics import collect_statistics
+from ..limits import optional_number, whole_number
 from ..progress import Progress
 from ..records.blocks import SCAN_BLOCK_BYTES, BlockCursor, BlockSizer
 from ..records.numbered import Records

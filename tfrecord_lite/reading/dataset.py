@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..arguments import optional_number, whole_number
 from ..codec.decode.decoder import Decoded, concatenate
 from ..codec.wire.frames import CHECKSUM_BYTES, HEADER_BYTES
 from ..errors import plural
 from ..inference.schemas import checked_schema
+from ..limits import optional_number, whole_number
 from ..order.shuffling import random_parts
 from ..records.decoding import decode_events, sizer_for
 from ..records.finding import system_for

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..arguments import optional_number, to_weights, whole_number
 from ..errors import CorruptRecordError, SchemaError, quoted
 from ..inference.schemas import checked_schema
+from ..limits import optional_number, to_weights, whole_number
 from ..order.epochs import EpochPlan, Schedule, Start
 from ..order.state import EpochTracker, Loop, restore_state, save_state
 from ..progress import Progress

@@ -9,9 +9,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
-from ..arguments import optional_number, whole_number
 from ..errors import CorruptRecordError, TFRecordError, did_you_mean, plural, printable
-from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES
+from ..limits import MAX_INFLATED_BYTES, MAX_RECORD_BYTES, optional_number, whole_number
 from ..order.epochs import EpochPlan, Schedule
 from ..order.shuffling import seed_or_new
 from ..records.cache import MAX_CACHE_BYTES, Cache

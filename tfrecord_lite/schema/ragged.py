@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import whole_number
 from ..errors import SchemaError, plural
+from ..limits import whole_number
 from .dtypes import Array, to_default
 
 

@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import tables
-from ..arguments import optional_number
 from ..codec.decode.decoder import Decoded
 from ..codec.encode.encoder import Encoder
 from ..codec.wire.spans import pack
@@ -26,6 +25,7 @@ from ..inference.schemas import (
     sample_statistics,
 )
 from ..inference.statistics import Detail
+from ..limits import optional_number
 from ..reading.collate import Collator
 from ..reading.options import ReadOptions, Settings, to_settings
 from ..reading.reader import Reader

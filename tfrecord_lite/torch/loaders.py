@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler, default_conve
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..arguments import whole_number
+from ..limits import whole_number
 from ..order.epochs import Start
 from ..order.state import EpochTracker, Loop
 from ..reading.collate import Record

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arguments import whole_number
+from ..limits import whole_number
 from ..schema.dtypes import to_default
 from ..schema.ragged import Ragged, Sparse
 

@@ -15,12 +15,12 @@ from functools import partial
 from itertools import pairwise
 from typing import IO, Any, cast
 
-from ..arguments import optional_number
 from ..codec.encode.encoder import Encoder
 from ..codec.encode.values import BYTES_TYPES
 from ..codec.wire.frames import frame
 from ..codec.wire.spans import Bytes, Offsets, Spans, join
 from ..errors import SchemaError, printable
+from ..limits import optional_number
 from ..records.blocks import keep_freed_memory
 from ..records.compression import WINDOW_BITS, to_compression
 from ..records.index import INDEX_SUFFIX, format_lines
