@@ -25,7 +25,7 @@ from crc32c import crc32c
 from ..codec.decode.columns import Column, FixedLenColumn, Values, VarLenColumn, ragged
 from ..codec.decode.decoder import BlockDecoder, Decoded, Decoder, PayloadDecoder
 from ..codec.decode.schemaless import SchemalessDecoder
-from ..codec.decode.single import header_of_run, list_reader, read_entries, reader_for
+from ..codec.decode.single import list_reader, read_entries, reader_for
 from ..codec.decode.table import encode_key
 from ..codec.wire.fields import (
     BYTES_LIST_TAG,
@@ -38,6 +38,7 @@ from ..codec.wire.fields import (
 )
 from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES, mask, valid_length
 from ..codec.wire.spans import Offsets, Spans, new_buffer, new_values
+from ..codec.wire.varints import field_headers
 from ..errors import SchemaError
 from ..limits import MAX_RECORD_BYTES
 from ..schema import features
@@ -341,7 +342,7 @@ class _Target:
         is_array = is_raw or (is_fixed and array_dtype(feature.dtype) == _FLOAT32)
         size = math.prod(feature.shape) * feature.dtype.itemsize if is_array else 0
         self._size = size if size > WINDOW_BYTES else 0
-        self._header = header_of_run(BYTES_LIST_TAG if is_raw else FLOAT_LIST_TAG, size)
+        self._header = field_headers(size, BYTES_LIST_TAG if is_raw else FLOAT_LIST_TAG, ITEM_TAG)
         is_copied = is_raw or column.requests()[0].kind == Kind.FLOAT
         cost = _COPIED_BYTE_COST if is_copied else _SLOW_BYTE_COST
         self.byte_cost = 0 if self._size or self._is_string else cost

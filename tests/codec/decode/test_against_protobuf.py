@@ -17,7 +17,7 @@ from support.wire import NO_KIND, entry, example, field, floats, framed, ints, s
 import tfrecord_lite as tfr
 from tfrecord_lite.codec.decode import protobuf_fallback
 from tfrecord_lite.proto import SequenceExample
-from tfrecord_lite.records import blocks
+from tfrecord_lite.records import decoding
 from tfrecord_lite.records.blocks import BlockSizer
 
 # The bytes of a block, the bytes of a read, and whether the file is compressed.
@@ -32,7 +32,7 @@ def cut_file(payloads, cut):
     data = framed(*payloads)
     with (
         mock.patch.object(BlockSizer, "bytes_to_read", lambda self: block_bytes),
-        mock.patch.object(blocks, "BLOCK_BYTES", block_bytes),
+        mock.patch.object(decoding, "BLOCK_BYTES", block_bytes),
     ):
         data = gzip.compress(data, 1) if is_compressed else data
         yield Trickle(data, max(read_bytes, len(data) // 200))

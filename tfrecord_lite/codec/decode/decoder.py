@@ -6,6 +6,7 @@ A *block* is a buffer and the spans of some records' payloads in it. `Decoder.de
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -193,34 +194,27 @@ class Decoder(BlockDecoder[Decoded]):
         `block_records` accounts for the sizes that the schema declares. This method accounts for
         sizes that only the data has, such as an image's. It reads headers and decodes nothing.
         """
-        if not self._expanding or len(payloads) < 2:
+        parts = 1
+        if self._expanding and len(payloads) > 1:
+            try:
+                size = self._with_fallback(self._decoded_bytes, buffer, payloads)
+                parts = math.ceil(size / _BLOCK_OUTPUT_BYTES)
+            except TFRecordError:
+                parts = 2  # `decode` will report the bad record. The others must still be measured.
+        if parts <= 1:
             yield len(payloads)
             return
-        try:
-            ends = self._with_fallback(self._decoded_bytes, buffer, payloads).cumsum()
-        except TFRecordError:
-            # `decode` will report the bad record. The others still have to be measured.
-            middle = len(payloads) // 2
-            yield from self.block_sizes(buffer, payloads[:middle])
-            yield from self.block_sizes(buffer, payloads[middle:])
-            return
-        start = 0
-        while start < len(ends):
-            limit = _BLOCK_OUTPUT_BYTES + (ends[start - 1] if start else 0)
-            end = int(ends.searchsorted(limit, side="right"))
-            count = max(1, end - start)
-            yield count
-            start += count
+        step = -(-len(payloads) // parts)
+        for start in range(0, len(payloads), step):
+            yield from self.block_sizes(buffer, payloads[start : start + step])
 
     def table(self, buffer: Bytes, payloads: Spans) -> FeatureTable:
         """Scan canonical payloads for the keys that the columns read."""
         return FeatureTable(self._requested, buffer, payloads)
 
-    def _decoded_bytes(self, buffer: Bytes, payloads: Spans) -> Array:
+    def _decoded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
         table = self.table(buffer, payloads)
-        sizes = np.sum([column.decoded_bytes(table) for column in self._expanding], axis=0)
-        # Cap the sizes. After a huge one, a float cumulative sum would round the others away.
-        return np.minimum(sizes, 2 * _BLOCK_OUTPUT_BYTES)
+        return sum(column.decoded_bytes(table) for column in self._expanding)
 
     @property
     def schema(self) -> Schema | None:

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import error_about, renumbering
-from ...schema.dtypes import KIND_NAMES, Array, DType, Kind, object_array, out_of_range
+from ...schema.dtypes import Array, DType, Kind, object_array, out_of_range
 from ...schema.ragged import row_holding, splits_of
 from ..wire.fields import (
     ITEM_TAG,
-    LENGTH_DELIMITED,
+    LIST_TAGS,
     raise_if_noncanonical,
     read_sole_field,
     split_evenly,
@@ -35,7 +35,7 @@ _SIZE_SHIFT = np.uint64(56)
 _NO_SUCH_LENGTH = 7
 _NOT_A_LIST = 255
 _KIND_BY_TAG = np.full(256, _NOT_A_LIST, np.uint8)
-_KIND_BY_TAG[[0, *(kind << 3 | LENGTH_DELIMITED for kind in KIND_NAMES)]] = [Kind.NONE, *KIND_NAMES]
+_KIND_BY_TAG[[0, *LIST_TAGS.values()]] = [Kind.NONE, *LIST_TAGS]
 
 
 @dataclass(slots=True)
@@ -113,7 +113,7 @@ def decode_if_uniform(
     """The steps of FeatureLists and their number in each, if all are runs of one size."""
     if not np.count_nonzero(bodies.lengths):
         return None
-    if not (found := split_evenly(buffer, bodies, kind << 3 | LENGTH_DELIMITED, ITEM_TAG)):
+    if not (found := split_evenly(buffer, bodies, LIST_TAGS[kind], ITEM_TAG)):
         return None
     runs, step_counts = found
     kinds = np.full(len(runs), kind, np.uint8)
@@ -141,8 +141,7 @@ def _decode_numbers(
 @cache
 def _simple_headers(kind: Kind) -> Array:
     """A table by Feature length: the header in the low bytes, and its size in the top byte."""
-    tag = kind << 3 | LENGTH_DELIMITED
-    run = np.arange(_SIMPLE_RUN_BYTES)
+    tag, run = LIST_TAGS[kind], np.arange(_SIMPLE_RUN_BYTES)
     run_header, run_size = _field_headers(ITEM_TAG, run)
     list_header, list_size = _field_headers(tag, run + run_size)
     headers = np.full(_SIMPLE_RUN_BYTES + 6, _NO_SUCH_LENGTH << 56)

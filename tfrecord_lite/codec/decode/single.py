@@ -37,7 +37,7 @@ from ..wire.fields import (
     read_field,
 )
 from ..wire.spans import PADDING, Bytes, Spans
-from ..wire.varints import encode_varint
+from ..wire.varints import field_headers
 from .columns import (
     Column,
     FixedLenColumn,
@@ -180,12 +180,6 @@ def _find_strings(data: bytes, position: int, end: int) -> list[Bounds]:
     return values
 
 
-def header_of_run(tag: int, size: int) -> bytes:
-    """What comes before a run, or a sole bytes value, of this size: `tag length 0A length`."""
-    inner = bytes([ITEM_TAG]) + encode_varint(size)
-    return bytes([tag]) + encode_varint(size + len(inner)) + inner
-
-
 def reader_for(column: Column[Any]) -> _Reader | None:
     """A reader for the most common features. The others are decoded by their column."""
     feature, column_type = column.feature, type(column)
@@ -254,7 +248,7 @@ def _raw_reader(feature: features.RawFeature) -> _Reader | None:
     if feature.sequence or not (is_fixed and is_verbatim):
         return None
     dtype, size = feature.dtype, math.prod(shape) * feature.dtype.itemsize
-    header = header_of_run(BYTES_LIST_TAG, size)
+    header = field_headers(size, BYTES_LIST_TAG, ITEM_TAG)
     length = len(header) + size
 
     def read(data: bytes, start: int, end: int) -> Array:

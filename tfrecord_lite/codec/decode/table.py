@@ -54,8 +54,8 @@ _MOSTLY_UNWANTED = 3
 _MIN_RECORDS_FOR_LAYOUT_CHECK = 512
 # The arrays for this many entries, and the bytes that they point to, fit the L2 cache.
 _SLICE_ENTRIES = 1 << 15
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
-_MAX_SLOT_BITS = 20
+_MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
+_MAX_SLOT_BITS, _MULTIPLIERS_TO_TRY = 20, 8
 
 
 class KeyRequest(NamedTuple):
@@ -299,8 +299,8 @@ def _have_same_layout(buffer: Bytes, payloads: Spans, first: list[Entries]) -> b
 class KeyIndex:
     """A hash table of keys, probed for all entries at once.
 
-    A key is hashed by its 8-byte words and then compared in full. A slot holds one key, so the few
-    entries that land on a slot which several keys share are looked up in a dict.
+    A key is hashed by its 8-byte words and then compared in full. Among hundreds of keys, a few
+    share a slot whatever the multiplier. Entries that land on such a slot are looked up in a dict.
     """
 
     def __init__(self, keys: list[bytes]) -> None:
@@ -312,10 +312,14 @@ class KeyIndex:
         self._lengths = np.append(spans.lengths, -1)
         words = self._words(buffer, spans)
         self._key_words = [np.append(word, np.uint64(0)) for word in words]
-        slots = self._slots(words, spans.lengths)
+        for attempt in range(_MULTIPLIERS_TO_TRY):
+            self._multiplier = np.uint64(pow(_MULTIPLIER, 2 * attempt + 1, 1 << 64))
+            slots = self._slots(words, spans.lengths)
+            self._is_shared = np.bincount(slots, minlength=1 << self._slot_bits) > 1
+            if not self._is_shared.any():
+                break
         self._key_in_slot = np.full(1 << self._slot_bits, len(keys))
         self._key_in_slot[slots] = np.arange(len(keys))
-        self._is_shared = np.bincount(slots, minlength=1 << self._slot_bits) > 1
         self._has_ending = np.zeros(1 << 16, bool)
         self._has_ending[_endings(buffer, spans)] = True
 
@@ -352,13 +356,13 @@ class KeyIndex:
         return words
 
     def _slots(self, words: list[Array], lengths: Offsets) -> Offsets:
-        hashes = lengths.view(np.uint64) * _MULTIPLIER
+        hashes = lengths.view(np.uint64) * self._multiplier
         for index, word in enumerate(words):
             if index:
                 # Multiplication only moves differences to higher bits, so fold the high half in.
                 hashes ^= hashes >> np.uint64(32)
             hashes += word
-            hashes *= _MULTIPLIER
+            hashes *= self._multiplier
         hashes >>= np.uint64(64 - self._slot_bits)
         return hashes.view(np.int64)
 

@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...schema.dtypes import Array
+from ...schema.dtypes import Array, Kind
 from ...schema.ragged import lengths_of, ranges, splits_of
 from .spans import Bytes, Offsets, Spans, all_below_128, all_start_with
 
@@ -42,6 +42,7 @@ VALUE_TAG = 2 << 3 | LENGTH_DELIMITED
 BYTES_LIST_TAG = 1 << 3 | LENGTH_DELIMITED
 FLOAT_LIST_TAG = 2 << 3 | LENGTH_DELIMITED
 INT64_LIST_TAG = 3 << 3 | LENGTH_DELIMITED
+LIST_TAGS = {Kind.BYTES: BYTES_LIST_TAG, Kind.FLOAT: FLOAT_LIST_TAG, Kind.INT: INT64_LIST_TAG}
 
 _MAX_LENGTH_BYTES = 5
 _IMPOSSIBLE_LENGTH = 1 << 40

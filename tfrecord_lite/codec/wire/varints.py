@@ -8,6 +8,7 @@ bytes read as one little-endian integer.
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,16 @@ def encode_varint(number: int) -> bytes:
         number >>= 7
     encoded.append(number)
     return bytes(encoded)
+
+
+# Most fields of a file repeat their size, so their headers are cached.
+@lru_cache(maxsize=1 << 13)
+def field_headers(size: int, *tags: int) -> bytes:
+    """What comes before a body of this size: `tag, length` of each field, from the outside in."""
+    headers = b""
+    for tag in reversed(tags):
+        headers = bytes((tag,)) + encode_varint(len(headers) + size) + headers
+    return headers
 
 
 def encode_runs(values: Array, counts: Offsets) -> tuple[Bytes, Offsets]:
@@ -99,10 +110,7 @@ def decode_runs(
     copy_spans(buffer, runs, data, byte_splits[:-1])
     if all_below_128(data[: byte_splits[-1]]):
         return _converted(data[: byte_splits[-1]], dtype), runs.lengths
-    try:
-        return _decode_joined(data, byte_splits, dtype)
-    except NonCanonicalError as overlong:
-        raise NonCanonicalError(runs.starts[row_holding(byte_splits, overlong.positions)]) from None
+    return _decode_joined(data, runs, dtype)
 
 
 def _are_single_varints(words: Array, lengths: Offsets) -> bool:
@@ -116,19 +124,18 @@ def _are_single_varints(words: Array, lengths: Offsets) -> bool:
     return True
 
 
-def _decode_joined(data: Bytes, byte_splits: Offsets, dtype: np.dtype) -> tuple[Array, Offsets]:
-    """Decode runs that lie end to end, with the results of `decode_runs`."""
+def _decode_joined(data: Bytes, runs: Spans, dtype: np.dtype) -> tuple[Array, Offsets]:
+    """Decode runs that have been copied end to end, with the results of `decode_runs`."""
+    byte_splits = splits_of(runs.lengths)
     size = int(byte_splits[-1])
     # A varint begins after each byte below 128.
     begins = np.empty(size, bool)
     begins[0] = True
     np.less(data[: size - 1], 128, out=begins[1:])
-    lengths = lengths_of(byte_splits)
-    counts, is_filled = np.zeros(len(lengths), np.int64), lengths > 0
-    narrowest = np.min_scalar_type(lengths.max())  # Summing in int64 takes ten times as long.
-    counts[is_filled] = np.add.reduceat(
-        begins.view(np.uint8), byte_splits[:-1][is_filled], 0, narrowest
-    )
+    counts, is_filled = np.zeros(len(runs), np.int64), runs.lengths > 0
+    narrowest = np.min_scalar_type(runs.lengths.max())  # Summing in int64 takes ten times as long.
+    firsts = byte_splits[:-1][is_filled]
+    counts[is_filled] = np.add.reduceat(begins.view(np.uint8), firsts, dtype=narrowest)
     count = int(counts.sum())
     values, done, start = new_values(count, dtype), 0, 0
     while start < size:
@@ -146,7 +153,8 @@ def _decode_joined(data: Bytes, byte_splits: Offsets, dtype: np.dtype) -> tuple[
             try:
                 numbers = _decode_at(words, begins[start:end].nonzero()[0], _WORD_BYTES)
             except NonCanonicalError as overlong:
-                raise NonCanonicalError(start + overlong.positions) from None
+                flawed = row_holding(byte_splits, start + overlong.positions)
+                raise NonCanonicalError(runs.starts[flawed]) from None
         if not _fits(numbers, values.dtype):
             values = values.astype(np.int64)
         values[done : done + len(numbers)] = numbers
@@ -182,8 +190,8 @@ def _by_protobuf(run: Bytes) -> Array | None:
 
     if hasattr(Int64List().value, "__array__") and api_implementation.Type() == "upb":
         with suppress(DecodeError):
-            header = bytes([ITEM_TAG]) + encode_varint(len(run))
-            return np.asarray(Int64List.FromString(header + run.data).value, np.int64)
+            message = Int64List.FromString(field_headers(len(run), ITEM_TAG) + run.data)
+            return np.asarray(message.value, np.int64)
     return None
 
 
