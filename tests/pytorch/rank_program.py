@@ -9,7 +9,7 @@ import torch
 import torch.distributed as distributed
 
 import tfrecord_lite as tfr
-from tfrecord_lite.records import opening
+from tfrecord_lite.records import numbered
 from tfrecord_lite.torch import TFRecordLoader
 
 
@@ -28,8 +28,8 @@ def one_epoch(source, workers, equal_steps):
 
 def main(folder):
     distributed.init_process_group("gloo")
-    counted, walk_frames = [], opening.walk_frames
-    opening.walk_frames = lambda file, *rest: counted.append(file.name) or walk_frames(file, *rest)
+    counted, walk_frames = [], numbered.walk_frames
+    numbered.walk_frames = lambda file, *rest: counted.append(file.name) or walk_frames(file, *rest)
     TFRecordLoader(folder / "data" / "many", batch_size=4, max_cache_bytes=0)
     results = {"counted": list(counted)}
     try:

@@ -17,7 +17,7 @@ from ..records.cache import MAX_CACHE_BYTES, Cache
 from ..records.compression import to_compression
 from ..records.finding import Source, resolve
 from ..records.frame_reader import Framing
-from ..records.opening import count_files
+from ..records.numbered import count_files
 from ..storage.files import File, Location
 
 _Item = TypeVar("_Item")

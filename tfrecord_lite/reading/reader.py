@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import chain, count, repeat
 from typing import Any
@@ -34,10 +34,10 @@ from ..order.epochs import (
 from ..order.shuffling import Purpose, file_order, generator
 from ..progress import Progress
 from ..records.blocks import BLOCK_RECORDS, Block, BlockCursor, BlockSizer, Event
+from ..records.cache import TooLargeError
 from ..records.decoding import decode_events, decode_valid, sizer_for
 from ..records.frame_reader import OnDamage
-from ..records.numbered import Records
-from ..records.opening import count_files, open_records, records_if_they_fit, stored_count
+from ..records.numbered import Records, count_files, open_records, stored_count
 from ..records.stream import downloading, stream, stream_shuffled
 from ..storage.files import File
 from .options import ErrorHandler, Settings
@@ -93,19 +93,25 @@ class Reader:
 
     def _open_by_number(self, copies_any: bool) -> Records | None:
         files, settings = self.files, self.settings
+        if not copies_any and any(file.access == "once" for file in files):
+            return None
         arguments = files, settings.framing, settings.cache, self.damage.append
-        if copies_any:
-            return open_records(*arguments, copies_remote=True, is_shown=settings.progress)
-        records = records_if_they_fit(*arguments, is_shown=settings.progress)
-        is_too_large = records is None and all(file.access != "once" for file in files)
-        if is_too_large and settings.shuffle and len(files) < _MIN_SHUFFLED_FILES:
+        with suppress(TooLargeError):
+            return open_records(
+                *arguments,
+                copies_remote=True,
+                may_stream=not copies_any,
+                is_shown=settings.progress,
+            )
+        self.damage.clear()  # The stream will meet it again.
+        if settings.shuffle and len(files) < _MIN_SHUFFLED_FILES:
             raise ValueError(
                 f"a true shuffle needs a plain local copy of {plural(len(files), 'file')}, which "
                 f"would take more than max_cache_bytes={settings.max_cache_bytes:,}. Raise that, "
                 "with a cache_dir that has the room. Or give a shuffle_buffer, which mixes only "
                 "that many neighbouring records."
             )
-        return records
+        return None
 
     @property
     def source(self) -> Records | Sequence[File]:

@@ -11,8 +11,7 @@ from ..errors import no_such_key
 from ..inference.schemas import decoder_for
 from ..records.finding import Source
 from ..records.frame_reader import Framing, OnDamage
-from ..records.numbered import Records, concatenated
-from ..records.opening import open_records
+from ..records.numbered import Records, concatenated, open_records
 from ..storage.files import File
 from .options import OnError, Settings
 from .reader import Reader

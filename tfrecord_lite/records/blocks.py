@@ -8,7 +8,7 @@ how fast records come, never which.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -114,7 +114,6 @@ class BlockSizer:
     Attributes:
         large_records: With this, a reader may decode large records as it reads them, and give
             blocks that cannot be joined. It is set to None once the records prove unsuitable.
-        wants: Whether the decoder needs a partition key, which large records would not get.
         position: The records that the decode loop has been given, which tells where batches end.
     """
 
@@ -122,7 +121,6 @@ class BlockSizer:
     max_records: int = BLOCK_RECORDS
     target_bytes: int = BLOCK_BYTES
     large_records: Any = None  # From `large.large_decoder`.
-    wants: Callable[[str], bool] = bool
     position: int = 0
     # Of the sizes of recent frames.
     _mean: float = 0.0

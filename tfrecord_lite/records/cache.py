@@ -27,13 +27,16 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import BinaryIO, Literal, NamedTuple
 
+import numpy as np
+
 from ..errors import CorruptRecordError, printable
 from ..progress import SILENT_SECONDS, Progress
 from ..storage.fetching import read_ahead
 from ..storage.files import File, LocalFile, Location, is_url
-from ..storage.parallel import ordered_map
+from ..storage.parallel import REQUESTS, ordered_map
 from ..storage.staging import create, remove_local, staging_path
 from .blocks import Block
+from .compression import compression_of, compression_ratio, gzip_trailer_size
 from .frame_reader import Framing, OnDamage, for_mapping, map_by_reading, map_file, raise_damage
 from .index import FileMap, index_ends
 from .names import CACHE_PREFIX
@@ -49,6 +52,11 @@ _THREADED_FILE_BYTES = 1 << 18
 # Remote files that add up to less than this many times the largest are fetched in parts.
 _FEW_FILES = 12
 _READ_AHEAD_BYTES = 64 << 20
+# The most that a deflate stream can shrink its data.
+_MAX_GZIP_RATIO = 1032
+# The other files are taken to inflate at least 0.8 times as much as the least of 64. For that to be
+# wrong the sample has to miss a fifth of the bytes, which has a chance below one in a million.
+_SAMPLED_FILES, _SAMPLE_MARGIN = 64, 0.8
 # Whatever is deleting copies may also delete one that has just been made again.
 _MAX_REMAKES = 3
 
@@ -130,25 +138,25 @@ class _Copy(NamedTuple):
 class LocalCopies:
     """The local copies of some files. Temporary ones last as long as any of them is in use."""
 
-    def __init__(self, files: Sequence[File], framing: Framing, cache: Cache) -> None:
-        self._framing, self._cache = framing, cache
+    def __init__(
+        self, files: Sequence[File], framing: Framing, cache: Cache, is_shown: bool
+    ) -> None:
+        self._framing, self._cache, self._is_shown = framing, cache, is_shown
         versions = sorted({file.version for file in files if file.version})
         self._key = _digest(*versions) if versions else _random_key()
         # The work folder, which is held on to if a copy lies in it.
         self.work: WorkFolder | None = None
 
     def make(
-        self,
-        files: Sequence[File],
-        on_damage: OnDamage,
-        max_bytes: float = math.inf,
-        is_shown: bool = False,
+        self, files: Sequence[File], on_damage: OnDamage, max_bytes: float = math.inf
     ) -> list[tuple[LocalCopy, FileMap]]:
         """A copy of each file with its map, from those that exist where possible.
 
         Raises:
             TooLargeError: If they take more than `max_bytes`. No more than that was written.
         """
+        if _surely_too_large(files, self._framing, max_bytes):
+            raise TooLargeError
         # Nothing would show that a file with no version has changed, so its copy is never found.
         keys = [_digest(file.version) if file.version else _random_key() for file in files]
         originals = dict(zip(keys, files, strict=True))
@@ -166,7 +174,7 @@ class LocalCopies:
                         found = _copies_in(home, missing.keys() - found.keys(), room)
                         room -= sum(size for _, size in found.values())
                         absent = {key: missing[key] for key in missing if key not in found}
-                        copies |= self._copy(absent, work, home, room, on_damage, is_shown)
+                        copies |= self._copy(absent, work, home, room, on_damage)
                 except FileNotFoundError as error:
                     if not (remakes and str(error.filename).startswith(work.path)):
                         raise
@@ -194,13 +202,7 @@ class LocalCopies:
         return mapped
 
     def _copy(
-        self,
-        files: dict[str, File],
-        work: WorkFolder,
-        home: str,
-        room: float,
-        on_damage: OnDamage,
-        is_shown: bool,
+        self, files: dict[str, File], work: WorkFolder, home: str, room: float, on_damage: OnDamage
     ) -> dict[str, _Copy]:
         """Copy the files and publish each in `home`, if all of them fit in `room` bytes."""
         # Spares the ranks that are waiting, and later runs, finding out again that they do not.
@@ -209,7 +211,7 @@ class LocalCopies:
             raise TooLargeError
         copies: dict[str, _Copy] = {}
         try:
-            with _copying(list(files.values()), self._framing, work, room, is_shown) as results:
+            with self._copying(list(files.values()), work, room) as results:
                 for key, (copy, damage) in zip(files, results, strict=True):
                     path = os.path.join(home, f"{_FORMAT}-{key}-{copy.size}.tfrecord")
                     # Whoever found the copy of a damaged file would not hear of the damage.
@@ -227,6 +229,83 @@ class LocalCopies:
             raise
         return copies
 
+    @contextmanager
+    def _copying(
+        self, files: list[File], work: WorkFolder, room: float
+    ) -> Iterator[Iterator[tuple[_Copy, list[CorruptRecordError]]]]:
+        """Each file's staged copy and its damage, made many at once in at most `room` bytes."""
+        advice, lock = f"Making plain local copies in {printable(work.parent)}", threading.Lock()
+        progress = Progress(True, "copied", 0 if self._is_shown else SILENT_SECONDS, advice)
+
+        def write(output: BinaryIO, block: Block) -> None:
+            nonlocal room
+            start, data = int(block.offsets[0]), block.frames()
+            with lock:
+                room -= start + len(data) - output.tell()
+                if room < 0:
+                    raise TooLargeError
+                progress.add(len(block))
+            output.seek(start)
+            output.write(data)
+
+        def copy(file: File) -> tuple[_Copy, list[CorruptRecordError]]:
+            damage: list[CorruptRecordError] = []
+            with _create(path := os.path.join(staged, _random_key()), file) as output:
+                frames = map_by_reading(file, self._framing, damage.append, partial(write, output))
+                return _Copy(path, output.tell(), frames), damage
+
+        threads, in_parts = _threads_for(files), read_ahead(files, 1, _READ_AHEAD_BYTES, index_ends)
+        with (
+            staging_path(work.path, "copies") as staged,
+            progress,
+            in_parts if threads == 1 else nullcontext(files) as upcoming,
+            closing(ordered_map(copy, upcoming, threads, ahead=2 * threads)) as results,
+        ):
+            os.mkdir(staged)
+            try:
+                yield results
+            finally:
+                room = -1  # Stops the threads, which closing the map waits for.
+
+
+def _surely_too_large(files: Sequence[File], framing: Framing, max_bytes: float) -> bool:
+    """Whether the files' sizes, or their gzip trailers, show it without copying anything."""
+    # Compression adds a little to data that it cannot shrink.
+    stored = sum(max(0, (file.size or 0) * 63 // 64 - 1024) for file in files)
+    if stored > max_bytes or stored * _MAX_GZIP_RATIO <= max_bytes:
+        return stored > max_bytes
+    if compression_of(first := files[0], framing.compression) != "gzip":
+        return False
+    usual_ratio = cache(lambda: compression_ratio(first, "gzip"))
+
+    def stated_size(file: File) -> int:
+        if file.access == "serial" or not file.serves_ranges():
+            return 0
+        # The shards of one set are compressed alike, which saves half of the requests.
+        is_sibling = re.sub(r"\d", "", file.name) == re.sub(r"\d", "", first.name)
+        is_gzip = is_sibling or compression_of(file, framing.compression) == "gzip"
+        return gzip_trailer_size(file) or 0 if is_gzip else 0
+
+    # In an order drawn by their sizes, the first files are a fair sample of the bytes.
+    sizes = np.array([file.size or 1 for file in files])
+    order = np.argsort(np.random.RandomState(0).exponential(1 / sizes))
+    files, sizes, unseen = [files[n] for n in order], sizes[order], sizes.sum()
+    total, least, most = 0, np.inf, 0.0
+    threads = REQUESTS if first.access == "remote" else 1
+    with closing(ordered_map(stated_size, files, threads)) as inflated_sizes:
+        for seen, (size, inflated) in enumerate(zip(sizes, inflated_sizes, strict=True), 1):
+            # A file that is cut short ends in four random bytes, so a large size must be likely.
+            if inflated * len(files) > max_bytes and inflated > 2 * usual_ratio() * size:
+                inflated = 0
+            total, unseen = total + inflated, unseen - size
+            least, most = min(least, inflated / size), max(most, inflated / size)
+            is_sampled = seen >= _SAMPLED_FILES
+            if total + is_sampled * unseen * least * _SAMPLE_MARGIN > max_bytes:
+                return True
+            if is_sampled and total + unseen * most <= max_bytes:
+                break
+    return False
+
 
 def _copies_in(folder: str | None, keys: Container[str], room: float) -> dict[str, tuple[str, int]]:
     """The path and the size of each copy that the folder has, by its key."""
@@ -238,45 +317,6 @@ def _copies_in(folder: str | None, keys: Container[str], room: float) -> dict[st
     if sum(size for _, size in found.values()) > room:
         raise TooLargeError
     return found
-
-
-@contextmanager
-def _copying(
-    files: list[File], framing: Framing, work: WorkFolder, room: float, is_shown: bool
-) -> Iterator[Iterator[tuple[_Copy, list[CorruptRecordError]]]]:
-    """Each file's staged copy and its damage. Many are made at once, in at most `room` bytes."""
-    advice, lock = f"Making plain local copies in {printable(work.parent)}", threading.Lock()
-    progress = Progress(True, "copied", 0 if is_shown else SILENT_SECONDS, advice)
-
-    def write(output: BinaryIO, block: Block) -> None:
-        nonlocal room
-        start, data = int(block.offsets[0]), block.frames()
-        with lock:
-            room -= start + len(data) - output.tell()
-            if room < 0:
-                raise TooLargeError
-            progress.add(len(block))
-        output.seek(start)
-        output.write(data)
-
-    def copy(file: File) -> tuple[_Copy, list[CorruptRecordError]]:
-        damage: list[CorruptRecordError] = []
-        with _create(path := os.path.join(staged, _random_key()), file) as output:
-            frames = map_by_reading(file, framing, damage.append, partial(write, output))
-            return _Copy(path, output.tell(), frames), damage
-
-    threads, in_parts = _threads_for(files), read_ahead(files, 1, _READ_AHEAD_BYTES, index_ends)
-    with (
-        staging_path(work.path, "copies") as staged,
-        progress,
-        in_parts if threads == 1 else nullcontext(files) as upcoming,
-        closing(ordered_map(copy, upcoming, threads, ahead=2 * threads)) as results,
-    ):
-        os.mkdir(staged)
-        try:
-            yield results
-        finally:
-            room = -1  # Stops the threads, which closing the map waits for.
 
 
 def _threads_for(files: list[File]) -> int:

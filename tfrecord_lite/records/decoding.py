@@ -21,13 +21,12 @@ from ..codec.decode.protobuf_fallback import (
     UnparsableError,
     decode_with_fallback,
 )
+from ..codec.encode.serialize import Fragment, concatenated, field, list_entry, spans_of
 from ..codec.wire.fields import CONTEXT_TAG, find_maps, scan
 from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
-from ..codec.wire.spans import Bytes, Spans, copy_spans, new_buffer, pack
-from ..codec.wire.varints import encode_runs
+from ..codec.wire.spans import Bytes, Spans, pack
 from ..errors import CorruptRecordError, SchemaError, TFRecordError
-from ..schema.dtypes import Array, object_array
-from ..schema.ragged import splits_of
+from ..schema.dtypes import Array, Kind, object_array
 from ..storage.parallel import ordered_map
 from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, merge
 from .frame_reader import Framing
@@ -46,7 +45,7 @@ def sizer_for(
     records = decoder.block_records * _block_scale(threads)
     records = min(records, max_records or records)
     target_bytes = decoder.block_bytes or BLOCK_BYTES * _block_scale(threads)
-    return BlockSizer(batch_size, records, target_bytes, large_decoder(decoder), decoder.wants)
+    return BlockSizer(batch_size, records, target_bytes, large_decoder(decoder))
 
 
 def _block_scale(threads: int) -> int:
@@ -227,8 +226,7 @@ def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: Tru
     They are written into the payloads, so that every decoder, and inference, treats them as stored
     keys. They go first: of two entries with one key the last counts, so a record's own key wins.
     """
-    is_one_file = len(block.sources) == 1
-    files = [0] if is_one_file else np.bincount(block.files).nonzero()[0].tolist()
+    files = [0] if len(block.sources) == 1 else np.bincount(block.files).nonzero()[0].tolist()
     entries = [
         b"".join(_entry(*item) for item in block.sources[file].partitions.items() if wants(item[0]))
         for file in files
@@ -236,8 +234,7 @@ def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: Tru
     if not any(entries):
         return block
     added, spans = pack(entries)
-    spans = spans[np.searchsorted(files, block.files)]
-    prepend = partial(_prepend_entries, added, spans)
+    prepend = partial(_prepend_entries, spans_of(added, spans[np.searchsorted(files, block.files)]))
     buffer, payloads = decode_with_fallback(
         prepend, block.buffer, block.payloads, wants_lists=True, reject_other_messages=True
     )
@@ -246,33 +243,16 @@ def with_partitions(block: Block, wants: Callable[[str], bool] = lambda key: Tru
 
 @lru_cache(maxsize=4096)
 def _entry(key: str, value: bytes) -> bytes:
-    from ..proto import BytesList, Feature, Features
-
-    feature = Feature(bytes_list=BytesList(value=[value]))
-    return Features(feature={key: feature}).SerializeToString()
+    return list_entry(key, Kind.BYTES, [value])
 
 
-def _prepend_entries(
-    added: Bytes, entries: Spans, buffer: Bytes, payloads: Spans
-) -> tuple[Bytes, Spans]:
+def _prepend_entries(entries: Fragment, buffer: Bytes, payloads: Spans) -> tuple[Bytes, Spans]:
     """Make `0A length features rest` into `0A length entries features rest`."""
     # Once it has our entries, another kind of message would pass for an Example. So check first.
     scan(buffer, payloads)
     features, _ = find_maps(buffer, payloads)
     has_features = (payloads.lengths > 0) & (buffer[payloads.starts] == CONTEXT_TAG)
-    starts = np.where(has_features, features.starts, payloads.starts)
-    tags = np.full(len(starts), CONTEXT_TAG)
-    numbers = np.column_stack([tags, entries.lengths + features.lengths])
-    headers, header_sizes = encode_runs(numbers.ravel(), np.full(len(starts), 2))
-    pieces = [
-        (headers, Spans(splits_of(header_sizes)[:-1], header_sizes)),
-        (added, entries),
-        (buffer, Spans(starts, payloads.ends - starts)),
-    ]
-    lengths = np.sum([spans.lengths for _, spans in pieces], axis=0)
-    splits = splits_of(lengths)
-    joined, positions = new_buffer(int(splits[-1])), splits[:-1]
-    for source, spans in pieces:
-        copy_spans(source, spans, joined, positions)
-        positions = positions + spans.lengths
-    return joined, Spans(splits[:-1], lengths)
+    rest = np.where(has_features, features.ends, payloads.starts)
+    head = field(CONTEXT_TAG, concatenated([entries, spans_of(buffer, features)]))
+    tail = spans_of(buffer, Spans(rest, payloads.ends - rest))
+    return concatenated([head, tail]).pack(len(payloads))

@@ -89,12 +89,6 @@ _READERS_BY_TAG = {
 }
 
 
-def can_read_large(file: File, sizer: BlockSizer) -> TypeGuard[LocalFile]:
-    """Windows has no `preadv`, and partition keys are added to whole payloads."""
-    needs_partitions = any(map(sizer.wants, file.partitions))
-    return isinstance(file, LocalFile) and hasattr(os, "preadv") and not needs_partitions
-
-
 class _FramePieces:
     """An open file's frames, each read from front to back through a *window* on its next bytes.
 
@@ -228,6 +222,11 @@ class LargeRecordDecoder:
     def __init__(self, decoder: Any) -> None:
         self._decoder = decoder
         self._credit, self.records_added = _FIRST_CREDIT, 0
+
+    def can_read(self, file: File) -> TypeGuard[LocalFile]:
+        """Windows has no `preadv`, and partition keys are added to whole payloads."""
+        needs_partitions = any(map(self._decoder.wants, file.partitions))
+        return isinstance(file, LocalFile) and hasattr(os, "preadv") and not needs_partitions
 
     def start(self, capacity: int) -> None:
         """Begin a block of at most this many records."""
@@ -438,7 +437,7 @@ def read_large_at(
     try:
         decoder.start(len(rows))
         for number, own_rows in groupby(rows, file_numbers.__getitem__):
-            if not can_read_large(file := files[number], sizer):
+            if not decoder.can_read(file := files[number]):
                 raise UnusualRecordError
             with file.open() as opened:
                 stream = _FramePieces(opened, checksums)

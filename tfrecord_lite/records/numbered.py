@@ -1,14 +1,16 @@
-"""`Records`: records that are fetched by their numbers, and the ways to choose or join them.
+"""`Records`: records that are fetched by their numbers, and how the files' records get those.
 
-`FileRecords` are the frames of plain files. `Subset` and `Concatenation` only translate numbers, so
-whatever is promised of records by number holds for subsets and mixtures too.
+`open_records` gives `FileRecords`, which are the frames of plain files and of local copies.
+`Subset` and `Concatenation` only translate numbers, so whatever is promised of records by number
+holds for subsets and mixtures too. Files that are streamed are merely counted, by `count_files`.
 """
 
 from __future__ import annotations
 
 import hashlib
+import math
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -20,15 +22,25 @@ from ..codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from ..codec.wire.spans import Spans, windows
 from ..errors import CorruptRecordError, printable
 from ..order.shuffling import number_dtype
+from ..progress import SILENT_SECONDS, Progress
 from ..schema.dtypes import Array
 from ..schema.ragged import row_holding, splits_of
-from ..storage.fetching import read_spans
+from ..storage.fetching import look_then_read, read_spans
 from ..storage.files import File, RecordSlice
 from ..storage.parallel import ordered_map
 from .blocks import BLOCK_RECORDS, Block, BlockSizer, Event, Origins, in_order, merge
-from .cache import LocalCopy
-from .frame_reader import BAD_PAYLOAD, GrowingArray
-from .index import FileMap
+from .cache import Cache, LocalCopies, LocalCopy
+from .compression import compression_of
+from .frame_reader import (
+    BAD_PAYLOAD,
+    Framing,
+    GrowingArray,
+    OnDamage,
+    for_mapping,
+    map_by_reading,
+    walk_frames,
+)
+from .index import FileMap, index_ends, indexes_beside, map_without_reading, valid_bounds
 from .large import MIN_RECORD_BYTES, read_large_at
 
 # Each record of a remote file may take a request, so a larger block would delay the first batch.
@@ -36,6 +48,14 @@ _REMOTE_BLOCK_RECORDS = 256
 _REMOTE_BLOCKS_AHEAD = 3
 # Of each end of a file. Saved states depend on it.
 _FINGERPRINT_BYTES = 1024
+_MAPPING_ADVICE = (
+    "The remote files are downloaded once to find their records. To avoid that, write indexes "
+    "with `tfrecord-lite index`, or give a cache_dir and a max_cache_bytes that holds them."
+)
+_COUNTING_ADVICE = (
+    "The files are read once to count their records. To avoid that, write indexes with "
+    "`tfrecord-lite index`"
+)
 
 
 class Records:
@@ -217,17 +237,11 @@ class Subset(Records):
 
 
 class Concatenation(Records):
-    """The records of several parts, numbered one part after another.
-
-    Attributes:
-        part_of_file: For each of `files`, the part that it came from.
-    """
+    """The records of several parts, numbered one part after another."""
 
     def __init__(self, parts: Sequence[Records]) -> None:
         self._parts, self._splits = parts, splits_of(np.array(list(map(len, parts))))
-        file_counts = np.array([len(part.files) for part in parts])
-        self._first_files = splits_of(file_counts)
-        self.part_of_file = np.arange(len(parts)).repeat(file_counts)
+        self._first_files = splits_of(np.array([len(part.files) for part in parts]))
         self.files = [file for part in parts for file in part.files]
         self.checksums = all(part.checksums for part in parts)
         self.mean_size = min(part.mean_size for part in parts)
@@ -340,3 +354,110 @@ def _error_at(block: Block, row: int) -> CorruptRecordError:
     error = block.locate(CorruptRecordError(problem), row)
     error.kind, error.size = kind, length + FRAMING_BYTES
     return error
+
+
+def open_records(
+    files: Sequence[File],
+    framing: Framing,
+    cache: Cache,
+    on_damage: OnDamage,
+    indexes: Sequence[File | None] | None = None,
+    copies_remote: bool = False,
+    may_stream: bool = False,
+    is_shown: bool = False,
+) -> Records:
+    """The records of any files. What cannot be read by range is read from a local copy.
+
+    Args:
+        indexes: The index to use for each file, in place of one beside it.
+        copies_remote: Copy plain remote files too, if they fit in the cache's `max_bytes`. A cache
+            with a folder does that anyway.
+        may_stream: Copy all remote files, and raise `TooLargeError` if the copies would not fit.
+            That depends on the files alone, so all ranks agree. As in a stream, the payloads of
+            plain files are checked only when they are read.
+        is_shown: Show the progress of copying from its start.
+    """
+    checks_ahead = for_mapping(framing).checks_payloads and not may_stream
+    in_place = replace(framing, compression="", checks_payloads=checks_ahead)
+    fits = sum(file.size or 0 for file in files if file.access != "local") <= cache.max_bytes
+    copies_remote = may_stream or (fits and (copies_remote or bool(cache.folder)))
+    remote_maps: dict[int, FileMap | None] = {}
+
+    def look(number: int) -> FileMap | None:
+        if number in remote_maps or checks_ahead:
+            return remote_maps.pop(number, None)
+        index = indexes[number] if indexes else None
+        return map_without_reading(files[number], framing.max_record_bytes, index)
+
+    def needs_copy(number: int) -> bool:
+        file = files[number]
+        if not (file.is_picklable or may_stream) or (copies_remote and file.access != "local"):
+            return True
+        # An index that fits shows a file to be plain, which saves a request to sniff it.
+        if file.access != "local" and framing.compression in ("auto", ""):
+            remote_maps[number] = look(number)
+        is_plain = remote_maps.get(number) or not compression_of(file, framing.compression)
+        return not (is_plain and file.serves_ranges())
+
+    def count_if_remote(block: Block) -> None:
+        if block.sources[0].access == "remote":
+            progress.add(len(block))
+
+    def mapped() -> Iterator[tuple[File, FileMap]]:
+        for file, has_copy in zip(files, is_copied, strict=True):
+            if has_copy:
+                yield made.pop()  # Each map is dropped as soon as it is joined to the others.
+            else:
+                reading, found = next(looks)
+                yield file, found or map_by_reading(reading, in_place, on_damage, count_if_remote)
+
+    is_copied = [answer for _, answer in look_then_read(files, needs_copy, lambda _: False)]
+    originals = [file for file, has_copy in zip(files, is_copied, strict=True) if has_copy]
+    copies = LocalCopies(originals, framing, cache, is_shown)
+    made = copies.make(originals, on_damage, cache.max_bytes if may_stream else math.inf)[::-1]
+    plain = [number for number, has_copy in enumerate(is_copied) if not has_copy]
+    looks = look_then_read(
+        [files[n] for n in plain], lambda n: look(plain[n]), lambda found: not found, index_ends
+    )
+    with closing(looks), Progress(True, "found", SILENT_SECONDS, _MAPPING_ADVICE) as progress:
+        return FileRecords(mapped(), framing.checks_payloads)
+
+
+def count_files(
+    files: Sequence[File], cache: Cache, framing: Framing, is_shown: bool, remedy: str = ""
+) -> Generator[int]:
+    """The number of records of each file, with each damaged place as one.
+
+    `remedy` is the caller's own way to avoid reading the files.
+    """
+    counts = look_then_read(
+        files, lambda n: stored_count(files[n], cache, framing), lambda n: n is None, index_ends
+    )
+    advice = f"{_COUNTING_ADVICE}{remedy}."
+    progress = Progress(True, "counted", 0 if is_shown else SILENT_SECONDS, advice)
+    with closing(counts), progress:
+        for file, count in counts:
+            if count is None:
+                count, damage = 0, list[CorruptRecordError]()
+                for block in walk_frames(file, for_mapping(framing), damage.append):
+                    count += len(block)
+                    progress.add(len(block))
+                if not damage:
+                    cache.store(file, "count", b"%d\n" % count)
+                elif not framing.recovers:
+                    raise damage[0]
+                count += len(damage)
+            yield count
+
+
+def stored_count(file: File, cache: Cache, framing: Framing) -> int | None:
+    """The number of records, if it can be had without reading them."""
+    if file.known_count is not None:
+        return file.known_count
+    stored = cache.load(file, "count")
+    if stored.endswith(b"\n") and stored[:-1].isdigit():
+        return int(stored)
+    for index in indexes_beside(file):
+        if (bounds := valid_bounds(file, index, framing.compression)) is not None:
+            return len(bounds) - 1
+    return None

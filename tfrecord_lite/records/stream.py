@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -21,7 +21,7 @@ from ..storage.files import File
 from .blocks import Block, BlockCursor, BlockJoiner, BlockSizer, Event
 from .frame_reader import WHOLE_FILE, ByteRange, Framing, read_frames
 from .index import index_ends
-from .large import can_read_large, read_large_in_order
+from .large import read_large_in_order
 
 # With no shuffle_buffer, a window is full at either of these. Saved states depend on all four.
 WINDOW_BYTES = 64 << 20
@@ -46,13 +46,11 @@ def stream(
     Damage before a range is passed on only if it ends reading. `byte_range` is for one plain file.
     """
     ranges = list(map(RecordRange, range(len(files))) if ranges is None else ranges)
-    wanted = [files[each.file] for each in ranges]
-    if byte_range != WHOLE_FILE:  # The read-ahead would download all of the file.
-        yield from _read_range(files, wanted[0], ranges[0], framing, sizer, byte_range)
-        return
-    with read_ahead(wanted, prepare=index_ends) as upcoming:
-        for record_range, file in zip(ranges, upcoming, strict=True):
-            yield from _read_range(files, file, record_range, framing, sizer)
+    # The read-ahead would download all of a file of which only a byte range is wanted.
+    order = [each.file for each in ranges] if byte_range == WHOLE_FILE else []
+    with downloading(files, order) as sources:
+        for record_range in ranges:
+            yield from _read_range(sources, record_range, framing, sizer, byte_range)
 
 
 def stream_shuffled(
@@ -67,11 +65,14 @@ def stream_shuffled(
 
     The order depends on the records alone, not on how reading cuts them into blocks.
     """
-    records = window_records or WINDOW_RECORDS
+    records, ranges = window_records or WINDOW_RECORDS, list(ranges)
     max_bytes = None if window_records else WINDOW_BYTES
     small_reads = BlockSizer(max_records=sizer.max_records, target_bytes=1 << 19)
-    with closing(_in_turns(files, ranges, framing, small_reads, records, max_bytes)) as events:
-        cursor = BlockCursor(events)
+    with ExitStack() as stack:
+        order = [each.file for each in ranges]
+        files = stack.enter_context(downloading(files, order, True, window_records))
+        readers = (_read_range(files, each, framing, replace(small_reads)) for each in ranges)
+        cursor = BlockCursor(stack.enter_context(closing(_in_turns(readers, records))))
         while not cursor.is_spent:
             # Copying each block at once lets the files' buffers be freed and used again.
             window, first, failure = BlockJoiner(2 * (max_bytes or 0)), cursor.position, None
@@ -92,55 +93,47 @@ def stream_shuffled(
 
 @contextmanager
 def downloading(
-    files: Sequence[File], order: list[int], shuffles: bool, window_records: int | None
-) -> Iterator[list[File]]:
-    """The files to give to several streams in a row, so that each is fetched during the last."""
+    files: Sequence[File],
+    order: list[int],
+    shuffles: bool = False,
+    window_records: int | None = None,
+) -> Iterator[Sequence[File]]:
+    """The files again, of which those in `order` are read ahead if they are remote.
+
+    They may be given to several streams in a row, so that each is fetched during the one before.
+    """
     width = min(len(order), _OPEN_FILES) if shuffles else 1
     window = WINDOW_BYTES if shuffles and not window_records else 0
     with read_ahead([files[number] for number in order], width, window, index_ends) as upcoming:
-        readers = dict(zip(order, upcoming, strict=True))
-        yield [readers.get(number, file) for number, file in enumerate(files)]
+        ahead = {n: file for n, file in zip(order, upcoming, strict=True) if file is not files[n]}
+        yield [ahead.get(number, file) for number, file in enumerate(files)] if ahead else files
 
 
-def _in_turns(
-    files: Sequence[File],
-    ranges: Iterable[RecordRange],
-    framing: Framing,
-    sizer: BlockSizer,
-    window_records: int,
-    window_bytes: int | None,
-) -> Generator[Event]:
-    waiting, readers = deque(ranges), deque[tuple[Generator[Event], BlockCursor]]()
-    width = max(1, min(len(waiting), _OPEN_FILES))
-    turns, wanted = width * _TURNS_PER_FILE, [files[each.file] for each in waiting]
-    with read_ahead(wanted, width, window_bytes or 0, index_ends) as upcoming:
-        try:
-            while waiting or readers:
-                while waiting and len(readers) < width:
-                    file, record_range = next(upcoming), waiting.popleft()
-                    events = _read_range(files, file, record_range, framing, replace(sizer))
-                    readers.append((events, BlockCursor(events)))
-                cursor = readers[0][1]
-                yield from cursor.take(max(1, window_records // turns), WINDOW_BYTES // turns)
-                if cursor.is_spent:
-                    readers.popleft()
-                else:
-                    readers.rotate(-1)
-        finally:
-            for events, _ in readers:
-                events.close()
+def _in_turns(readers: Iterator[Generator[Event]], window_records: int) -> Generator[Event]:
+    """A few records of each open file in turn. When one ends, the next is opened."""
+    cursors = deque(map(BlockCursor, islice(readers, _OPEN_FILES)))
+    turns = len(cursors) * _TURNS_PER_FILE
+    try:
+        while cursors:
+            yield from cursors[0].take(max(1, window_records // turns), WINDOW_BYTES // turns)
+            if cursors[0].is_spent:
+                cursors.popleft()
+                cursors.extend(map(BlockCursor, islice(readers, 1)))
+            else:
+                cursors.rotate(-1)
+    finally:
+        cursors.clear()  # Closes the files, which a traceback would otherwise keep open.
 
 
 def _read_range(
     files: Sequence[File],
-    file: File,
     record_range: RecordRange,
     framing: Framing,
     sizer: BlockSizer,
     byte_range: ByteRange = WHOLE_FILE,
 ) -> Generator[Event]:
-    """`file` is the range's file, or what the read-ahead gives in its place."""
     file_number, first, end = record_range
+    file = files[file_number]
     if part := file.part:
         first, end = part.first + first, part.end if end is None else part.first + end
     with closing(_read_file(file, framing, sizer, byte_range, may_decode=not first)) as events:
@@ -173,7 +166,7 @@ def _read_file(
             while first:
                 yield first.popleft()
             yield from events
-    elif may_decode and sizer.large_records and can_read_large(file, sizer):
+    elif may_decode and sizer.large_records and sizer.large_records.can_read(file):
         # Both readers use one open file, since its name may be gone by the second's turn.
         with file.open() as opened:
             rest = yield from read_large_in_order(opened, framing, sizer)
