@@ -15,10 +15,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -75,7 +75,8 @@ class Record(dict[str, Any]):
         return dict, (dict(self),)
 
 
-class ColumnLayout(NamedTuple):
+@dataclass
+class ColumnLayout:
     """The layout of a column of the schema. Its values for no records show their type."""
 
     column: Column[Any]
@@ -113,9 +114,7 @@ class Collator:
         require_callable("transform", transform)
         require_callable("batch_transform", batch_transform)
         if any(part.origin and isinstance(part.decoder, PayloadDecoder) for part in parts):
-            raise ValueError(
-                "origin=True adds keys, so it needs a schema of features, keys or None"
-            )
+            raise ValueError("origin=True adds keys: it needs a schema of features, keys or None")
         self._is_mixture = not all(map(parts[0].is_like, parts[1:]))
         self.decoder = _DecoderByPart(parts) if self._is_mixture else parts[0].decoder
         self._parts = parts if self._is_mixture else parts[:_SAMPLED_PARTS]
@@ -124,23 +123,24 @@ class Collator:
         # A further transform may rename what a Dataset's own has made.
         inherited = [key for part in parts for key in part.ragged if transform is None]
         self._ragged = to_keys(ragged) + inherited
-        self._transforms = self._is_mixture or (parts[0].transform, transform) != (None, None)
+        # Whether each record goes through `transformed`.
+        self._by_record = self._is_mixture or (parts[0].transform, transform) != (None, None)
         # Whether a batch is just the decoded columns, which no code of the user's has seen.
-        self.keeps_columns = stack and not self._transforms and batch_transform is None
+        self.keeps_columns = stack and not self._by_record and batch_transform is None
         if self._is_mixture:
             self._require_same_columns()
 
     def records(self, decoded: Decoded) -> Iterator[Any]:
         records = _to_records(self.decoder, decoded)
         if self._is_mixture:
-            return map(self.transformed, records, decoded.columns[1].tolist())
-        return map(self.transformed, records) if self._transforms else records
+            return map(self.transformed, records, np.asarray(decoded.columns[1]).tolist())
+        return map(self.transformed, records) if self._by_record else records
 
     def batch(self, decoded: Decoded) -> Any:
         batch: Any
         if not self._stacks:
             batch = list(map(_scalars_as_arrays, self.records(decoded)))
-        elif self._transforms:
+        elif self._by_record:
             batch = self(self.records(decoded))
         else:
             batch = self.decoder.to_batch(decoded)
@@ -178,7 +178,7 @@ class Collator:
     @cached_property
     def samples(self) -> list[Decoded | None]:
         """One for each part. They are tried only in the processes that make batches."""
-        is_tried = self._is_mixture or (self._transforms and self._stacks)
+        is_tried = self._is_mixture or (self._by_record and self._stacks)
         return [_sample_of(part, self._framing) for part in self._parts if is_tried]
 
     def _trials(self, part: int) -> list[Trial]:
@@ -198,7 +198,7 @@ class Collator:
         for part in self._parts:  # A key that varies in length in any part does so in a mixture.
             uneven = {k: each for k, each in columns.items() if isinstance(each.empty, Ragged)}
             columns |= _column_layouts(part.decoder) | uneven
-        if not self._transforms:
+        if not self._by_record:
             return dict(columns)
         tried: dict[str, list[Trial]] = {}
         for before, after in chain.from_iterable(map(self._trials, range(len(self.samples)))):
@@ -383,9 +383,9 @@ def _sample_of(part: Part, framing: Framing) -> Decoded | None:
         source = source.select(np.append(spread[[sizes.argmin(), sizes.argmax()]], first))
     names = [
         name
-        for name, (column, values) in _column_layouts(decoder).items()
-        if isinstance(values, Ragged)
-        and not isinstance(getattr(column.feature, "element", column.feature), BlobFeature)
+        for name, own in _column_layouts(decoder).items()
+        if isinstance(own.empty, Ragged)
+        and not isinstance(getattr(own.column.feature, "element", own.column.feature), BlobFeature)
     ]
     lists = decoder.only(names[:_MOST_LISTS]) if names else PayloadDecoder()
     valid, sample = list[Any](), list[Decoded]()
