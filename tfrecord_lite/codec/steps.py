@@ -154,13 +154,15 @@ class StepDecoder(Decoder):
         columns, stored = [], []
         for column in episodes.columns:
             window = self.windows.get(column.name)
+            keys: list[StoredKey] = []
             if column.name in stepped:
                 steps, keys = _divide(column)
                 column = StepColumn(column.name, steps.feature, steps.has_steps, steps, window)
-            else:
-                keys = list(_repeated(column.requests()))
             columns.append(column)
             stored += [(key, window or _THIS_STEP) for key in keys]
+            for request in column.requests()[len(keys) :]:
+                once = StoredKey(KeyRequest(request.key, Kind.NONE), "repeated")
+                stored.append((once, _THIS_STEP))
             if window:
                 flags = features.FixedLenFeature([len(window)], bool)
                 columns.append(FixedLenColumn(column.name + PAD_SUFFIX, flags, False))
@@ -227,11 +229,13 @@ def _to_windows(offsets: Any, stepped: list[str]) -> dict[str, Window]:
 
 
 def _divide(column: Column[Any]) -> tuple[Column[Any], list[StoredKey]]:
-    """A column that gives a row with any number of steps, and the keys that it reads."""
+    """A column that gives a row with any number of steps, and its keys that have steps.
+
+    Those come first among the column's requests. Any others hold the shape of a blob.
+    """
     feature, (request, *others) = column.feature, column.requests()
     if column.has_steps:
-        lists = [StoredKey(each, "feature_list") for each in column.requests() if each.has_steps]
-        return column, [*lists, *_repeated(each for each in others if not each.has_steps)]
+        return column, [StoredKey(r, "feature_list") for r in column.requests() if r.has_steps]
     if isinstance(feature, features.FixedLenFeature):
         count, *shape = feature.shape or (1,)
         any_count = features.FixedLenSequenceFeature(shape, feature.dtype)
@@ -240,9 +244,9 @@ def _divide(column: Column[Any]) -> tuple[Column[Any], list[StoredKey]]:
     if isinstance(feature, features.FixedLenSequenceFeature):
         return column, [StoredKey(request, "list", _rows_of(feature.shape))]
     if isinstance(feature, features.RaggedFeature):
-        return column, list(_ragged_keys(column, feature.partitions))
+        return column, list(_ragged_keys(column))
     if isinstance(column, VarLenColumn) or getattr(feature, "sequence", False):
-        return column, [StoredKey(request, "list"), *_repeated(others)]
+        return column, [StoredKey(request, "list")]
     if isinstance(feature, features.RawFeature) and _has_even_steps(feature):
         sizes: Any = feature.shape
         each = features.RawFeature(sizes[1:], feature.dtype, sequence=True)
@@ -260,23 +264,18 @@ def _rows_of(shape: Iterable[int]) -> tuple[features.Partition, ...]:
     return (features.UniformRowLength(math.prod(shape)),)
 
 
-def _repeated(requests: Iterable[KeyRequest]) -> Iterator[StoredKey]:
-    return (StoredKey(KeyRequest(request.key, Kind.NONE), "repeated") for request in requests)
-
-
-def _ragged_keys(
-    column: Column[Any], partitions: tuple[features.Partition, ...]
-) -> Iterator[StoredKey]:
+def _ragged_keys(column: Column[Any]) -> Iterator[StoredKey]:
     """The values, and each list of row lengths, which the partitions before it divide in turn."""
+    partitions = column.feature.partitions
     yield StoredKey(column.requests()[0], "list", partitions)
     for depth, partition in enumerate(partitions):
         if isinstance(partition, features.RowLengths):
             yield StoredKey(KeyRequest(partition.key, Kind.INT), "list", partitions[:depth])
         elif isinstance(partition, features.KeyedPartition):
-            raise SchemaError(
-                f"{quoted(column.name)} is divided by {type(partition).__name__}, which counts "
-                "from the start of the episode. Steps can be read under RowLengths.",
-                key=column.name,
+            raise error_about(
+                column.name,
+                f"is divided by {type(partition).__name__}, which counts from the start of the "
+                "episode. Steps can be read under RowLengths.",
             )
 
 
@@ -290,14 +289,11 @@ def _has_even_steps(feature: features.RawFeature) -> bool:
 def _distinct(stored: list[tuple[StoredKey, Window]]) -> list[tuple[StoredKey, Window]]:
     """Each key once, since a short episode can hold it only once."""
     by_key: dict[tuple[str, bool], tuple[StoredKey, Window]] = {}
-    for key, window in sorted(stored, key=lambda pair: pair[0].storage != "repeated"):
-        pair = key, _THIS_STEP if key.storage == "repeated" else window
-        if by_key.setdefault((key.request.key, key.request.has_steps), pair) != pair:
-            raise SchemaError(
-                f"the schema reads {quoted(key.request.key)} twice, with other steps or offsets "
-                "each time. Keep one of the two.",
-                key=key.request.key,
-            )
+    for pair in sorted(stored, key=lambda pair: pair[0].storage != "repeated"):
+        request = pair[0].request
+        if by_key.setdefault((request.key, request.has_steps), pair) != pair:
+            problem = "is read twice, with other steps or offsets each time. Keep one of the two."
+            raise error_about(request.key, problem)
     return list(by_key.values())
 
 

@@ -16,11 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.decode.decoder import BlockDecoder, Decoded
-from ..codec.decode.protobuf_fallback import (
-    OTHER_PAYLOAD_ADVICE,
-    UnparsableError,
-    decode_with_fallback,
-)
+from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, decode_with_fallback
 from ..codec.encode.serialize import Fragment, concatenated, field, list_entry, spans_of
 from ..codec.wire.fields import CONTEXT_TAG, find_maps, scan
 from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
@@ -197,7 +193,7 @@ def _ends_reading(result: object, framing: Framing) -> bool:
 def _locate(error: TFRecordError, block: Block, row: int, framing: Framing) -> TFRecordError:
     """The decoder's error with its file, record and offset."""
     cause, ((start, end),) = error.__cause__, block.payloads[row : row + 1].bounds()
-    if isinstance(error, UnparsableError):
+    if isinstance(error, CorruptRecordError) and error.key is None:
         # A first record that does not parse, but whose checksum is right, is probably not
         # damaged. The file holds some other type of message.
         is_other_message = block.numbers[row] == 0 and (

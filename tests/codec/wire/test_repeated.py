@@ -87,7 +87,7 @@ def test_a_stride_that_only_adds_up_is_not_trusted():
     [
         ("_by_hopping", [4] * 400),
         ("_hop_short_items", [30] * 400),
-        ("_append_tails", [4] * 400 + [300]),
+        ("_by_walking", [4] * 400 + [300]),  # For the straggler.
         ("_by_walking", [5, 3]),
     ],
 )

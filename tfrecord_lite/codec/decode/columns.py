@@ -17,7 +17,7 @@ import numpy as np
 from ...errors import SchemaError, error_about, plural, quoted
 from ...limits import check_expansion
 from ...schema import features
-from ...schema.dtypes import Array, DType, Kind, array_dtype, dtype_name, kind_of, zero_of
+from ...schema.dtypes import Array, Kind, array_dtype, dtype_name, kind_of, zero_of
 from ...schema.ragged import (
     Ragged,
     Sparse,
@@ -51,7 +51,7 @@ class Column(Generic[_Feature]):
 
     def requests(self) -> list[KeyRequest]:
         """The keys that `decode` reads. The first is the key of the values."""
-        raise NotImplementedError
+        return [self._request(self.name)]
 
     def decode(self, table: FeatureTable) -> Values:
         """The column of one block, with a row for each record."""
@@ -75,18 +75,18 @@ class Column(Generic[_Feature]):
             return map(copy_values, values)
         return iter(values) if values.ndim == 1 else map(np.ndarray.copy, values)
 
-    def _request(self, key: str, dtype: DType, size: int | None = None) -> KeyRequest:
+    def _request(self, key: str, size: int | None = None) -> KeyRequest:
         """The request for the values of a list."""
-        kind = kind_of(dtype)
+        feature: Any = self.feature
+        kind, ignores_empty = kind_of(feature.dtype), getattr(feature, "ignore_empty_kind", False)
         # Single numbers stay int64 until they are cast, so that all of them are decoded together.
-        int_dtype = dtype_name(dtype) if kind == Kind.INT and size != 1 else "int64"
-        ignore_empty_kind = getattr(self.feature, "ignore_empty_kind", False)
-        return KeyRequest(key, kind, size, self.has_steps, ignore_empty_kind, int_dtype)
+        int_dtype = dtype_name(feature.dtype) if kind == Kind.INT and size != 1 else "int64"
+        return KeyRequest(key, kind, size, self.has_steps, ignores_empty, int_dtype)
 
 
 class FixedLenColumn(Column[features.FixedLenFeature]):
     def requests(self) -> list[KeyRequest]:
-        return [self._request(self.name, self.feature.dtype, math.prod(self.feature.shape))]
+        return [self._request(self.name, math.prod(self.feature.shape))]
 
     def declared_bytes(self) -> int:
         return 8 * math.prod(self.feature.shape)
@@ -110,9 +110,6 @@ class FixedLenColumn(Column[features.FixedLenFeature]):
 
 
 class PaddedColumn(Column[features.FixedLenSequenceFeature]):
-    def requests(self) -> list[KeyRequest]:
-        return [self._request(self.name, self.feature.dtype)]
-
     def decode(self, table: FeatureTable) -> Values:
         (request,) = self.requests()
         shape = self.feature.shape
@@ -145,9 +142,6 @@ class PaddedColumn(Column[features.FixedLenSequenceFeature]):
 
 
 class VarLenColumn(Column[features.VarLenFeature]):
-    def requests(self) -> list[KeyRequest]:
-        return [self._request(self.name, self.feature.dtype)]
-
     def decode(self, table: FeatureTable) -> Values:
         lists, counts, _ = table.steps(self.requests()[0])
         with rows_holding(counts):
@@ -164,7 +158,7 @@ class VarLenColumn(Column[features.VarLenFeature]):
 class RaggedColumn(Column[features.RaggedFeature]):
     def requests(self) -> list[KeyRequest]:
         key = self.name if self.feature.value_key is None else self.feature.value_key
-        return [self._request(key, self.feature.dtype)] + [
+        return [self._request(key)] + [
             KeyRequest(partition.key, Kind.INT, None, self.has_steps)
             for partition in self.feature.partitions
             if isinstance(partition, features.KeyedPartition)
@@ -380,7 +374,7 @@ def divide(
         lengths = np.where(is_first, 0, numbers - previous)
     else:
         lengths, is_wrong = np.ones_like(numbers), numbers < previous
-    is_wrong_list = lengths_of(splits_of(lengths)[stored.splits]) != counts
+    is_wrong_list = lengths_of(splits_of(lengths)[splits_of(stored.counts)]) != counts
     is_wrong_list[list_ids[is_wrong | (lengths < 0)]] = True
     if (row := first_true(is_wrong_list)) is not None:
         shown = np.array2string(numbers[list_ids == row], threshold=12, separator=", ")

@@ -46,10 +46,6 @@ class Lists:
     counts: Offsets
     values: Any
 
-    @property
-    def splits(self) -> Offsets:
-        return splits_of(self.counts)
-
 
 def read_kinds(buffer: Bytes, features: Spans) -> tuple[Bytes, Spans]:
     """The kind of each Feature, and the body of its list."""

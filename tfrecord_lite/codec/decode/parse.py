@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import CorruptRecordError, SchemaError, quoted
+from ...errors import SchemaError, quoted
 from ...schema.features import Feature
 from ...schema.schema import Schema
 from ..wire.spans import pack
 from .columns import LENGTH_SUFFIX, Column
 from .decoder import Decoder, columns_of
-from .protobuf_fallback import UnparsableError, parse
+from .protobuf_fallback import parse
 
 Features = Mapping[str, Feature]
 Columns = dict[str, Any]
 
 _BYTES_TYPES = (bytes, bytearray, memoryview)
 _CACHED_DECODERS = 16
-_recent_decoders: list[tuple[list[Any], tuple[Decoder, list[str]]]] = []
+_recent_decoders: list[tuple[list[Any], Decoder]] = []
 
 
 def parse_example(serialized: Iterable[bytes], features: Features) -> Columns:
@@ -105,7 +105,7 @@ def parse_sequence_example(
         >>> sequences["x"].tolist(), lengths["x"].tolist()
         ([[1, 2], [3, 0]], [2, 1])
     """
-    return _to_groups(_decoder(context_features, sequence_features)[0], serialized)
+    return _to_groups(_decoder(context_features, sequence_features), serialized)
 
 
 def parse_single_sequence_example(
@@ -133,8 +133,7 @@ def parse_single_sequence_example(
         >>> tfr.parse_single_sequence_example(payload, None, features)
         ({}, {'x': array([1, 2])})
     """
-    decoder, shared_names = _decoder(context_features, sequence_features)
-    return _to_record(decoder, serialized, has_flat_form=not shared_names)
+    return _to_record(_decoder(context_features, sequence_features), serialized)
 
 
 def decode_example(buffer: bytes, names: Iterable[str] | None = ()) -> Columns:
@@ -159,11 +158,8 @@ def decode_example(buffer: bytes, names: Iterable[str] | None = ()) -> Columns:
     """
     payload = buffer if isinstance(buffer, bytes) else memoryview(buffer).tobytes()
     wanted = name_filter(names)
-    try:
-        # For one record, protobuf takes less time than the vectorized decoder's fixed overhead.
-        features = parse(payload, wants_lists=False, reject_other_messages=True).context.feature
-    except UnparsableError as error:
-        raise CorruptRecordError(*error.args) from error.__cause__
+    # For one record, protobuf takes less time than the vectorized decoder's fixed overhead.
+    features = parse(payload, wants_lists=False, reject_other_messages=True).context.feature
     example: Columns = {}
     for key in features if wanted is None else [key for key in features if key in wanted]:
         field = features[key].WhichOneof("kind")
@@ -192,13 +188,13 @@ def _to_groups(decoder: Decoder, serialized: Iterable[bytes]) -> tuple[Columns, 
     return groups
 
 
-def _to_record(
-    decoder: Decoder, payload: bytes, has_flat_form: bool = True
-) -> tuple[Columns, Columns]:
-    """The features and the feature lists of one record. The short path gives them in one dict."""
-    if has_flat_form and isinstance(payload, _BYTES_TYPES):
+def _to_record(decoder: Decoder, payload: bytes) -> tuple[Columns, Columns]:
+    """The features and the feature lists of one record."""
+    if isinstance(payload, _BYTES_TYPES):
         payload = bytes(payload)
-        if record := decoder.decode_record(payload, 0, len(payload)):
+        record = decoder.decode_record(payload, 0, len(payload))
+        # The short path gives a single dict, which is too small if a name is in both groups.
+        if record and len(record) == len(decoder.columns):
             return record, {c.name: record.pop(c.name) for c in decoder.columns if c.has_steps}
     groups: tuple[Columns, Columns] = ({}, {})
     for column, values in _decode(decoder, [payload]):
@@ -214,30 +210,25 @@ def _decode(decoder: Decoder, serialized: Iterable[bytes]) -> Iterable[tuple[Col
         packed = pack(payloads)
     except TypeError as error:
         raise TypeError(f"a serialized record is bytes: {error}") from None
-    try:
-        return zip(decoder.columns, decoder.decode(*packed).columns, strict=True)
-    except UnparsableError as error:
-        raise CorruptRecordError(*error.args, record=error.record) from error.__cause__
+    return zip(decoder.columns, decoder.decode(*packed).columns, strict=True)
 
 
 def _flat_decoder(features: Features) -> Decoder:
     """The decoder, checked to have no name in both groups, since the result is a single dict."""
     # `isinstance` is slow for `Schema`, which has an abstract base class.
-    if type(features) is Schema or (type(features) is not dict and isinstance(features, Schema)):
-        decoder, shared = _decoder(features.features, features.sequences)
-    else:
-        decoder, shared = _decoder(features, {})
-    if shared:
+    if type(features) is dict or not (type(features) is Schema or isinstance(features, Schema)):
+        return _decoder(features, {})
+    if features.sequences and (shared := features.features.keys() & features.sequences.keys()):
         raise SchemaError(
-            f"two columns would be named {quoted(shared[0])}. Use parse_sequence_example, which "
+            f"two columns would be named {quoted(min(shared))}. Use parse_sequence_example, which "
             "keeps the features and the feature lists apart.",
-            key=shared[0],
+            key=min(shared),
         )
-    return decoder
+    return _decoder(features.features, features.sequences)
 
 
-def _decoder(features: Features | None, sequences: Features | None) -> tuple[Decoder, list[str]]:
-    """The decoder, and the names that are in both groups.
+def _decoder(features: Features | None, sequences: Features | None) -> Decoder:
+    """The decoder of these features and feature lists.
 
     Users parse in loops, and preparing a schema takes far longer than a record, so it is cached.
     The cache compares contents, since a dict may be changed between calls. It does not hash them:
@@ -248,13 +239,12 @@ def _decoder(features: Features | None, sequences: Features | None) -> tuple[Dec
         schema = Schema(features, sequences)
         features, sequences = schema.features, schema.sequences
     contents = [*features, *sequences, len(features), *features.values(), *sequences.values()]
-    for known, found in _recent_decoders:
+    for known, decoder in _recent_decoders:
         if known == contents:
             # Remember these very objects. Comparing equal copies takes longer than the record.
             known[:] = contents
-            return found
+            return decoder
     decoder = Decoder(columns_of(Schema(features, sequences)), is_strict=False)
-    found = decoder, sorted(features.keys() & sequences.keys())
     # A new list, because another thread may be going through the old one.
-    _recent_decoders = [(contents, found), *_recent_decoders[: _CACHED_DECODERS - 1]]
-    return found
+    _recent_decoders = [(contents, decoder), *_recent_decoders[: _CACHED_DECODERS - 1]]
+    return decoder

@@ -1,7 +1,8 @@
 """The fallback for records that are not in the canonical encoding (see `wire/fields.py`).
 
 Protobuf parses each such record. It either rejects it or serializes it again, canonically, and
-the vectorized decoder then starts over. Only this module decides that a payload does not parse.
+the vectorized decoder then starts over. Only this module decides that a payload does not parse,
+which is a `CorruptRecordError` that names no key.
 
 With `wants_lists` a payload must parse as a SequenceExample, and without it only as an Example.
 With `reject_other_messages`, a protobuf message of another type is an error. Without it, such a
@@ -21,7 +22,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...errors import CorruptRecordError, Hint, Message, SchemaError
+from ...errors import CorruptRecordError, Hint, Message, SchemaError, TFRecordError
 from ..wire.fields import (
     CONTEXT_TAG,
     FEATURE_LISTS_TAG,
@@ -48,10 +49,6 @@ _MAX_ROUNDS = 4
 _GROUP_START, _GROUP_END = b"\xfb\xff\xff\xff\x07", b"\xfc\xff\xff\xff\x07"
 
 
-class UnparsableError(CorruptRecordError):
-    """Protobuf rejects the payload. The reader decides what that says about the file."""
-
-
 def decode_with_fallback(
     decode: Callable[[Bytes, Spans], _Result],
     buffer: Bytes,
@@ -73,7 +70,7 @@ def decode_with_fallback(
         for record in chosen.nonzero()[0].tolist():
             try:
                 message = parse(bytes(records[record]), wants_lists, reject_other_messages)
-            except (CorruptRecordError, SchemaError) as error:
+            except TFRecordError as error:
                 error.record = record
                 raise
             records[record] = message.SerializeToString(deterministic=True)
@@ -108,7 +105,7 @@ def parse(payload: bytes, wants_lists: bool, reject_other_messages: bool) -> Any
         if is_empty or not proto.is_upb or any(map(len, map(proto.unknown_fields, maps))):
             _check_maps(payload, map_tags, wants_lists, reject_other_messages)
     except proto.failures as error:
-        raise UnparsableError("the payload does not parse as an Example.") from error
+        raise CorruptRecordError("the payload does not parse as an Example.") from error
     if _is_list_of_examples(message):
         raise SchemaError(
             "the payload is not an Example but holds Examples, as a ranking list "
@@ -132,7 +129,7 @@ def parse_as(message_class: Any, payloads: Collection[bytes]) -> list[Any]:
         messages.extend(map(parse_one, payloads))
     except proto.failures as error:
         problem = f"the payload does not parse as {name}."
-        raise UnparsableError(problem, record=len(messages)) from error
+        raise CorruptRecordError(problem, record=len(messages)) from error
     first = next((record for record, payload in enumerate(payloads) if payload), None)
     if first is not None and _has_no_value(messages[first]) and _discards_fields(messages[first]):
         raise SchemaError(
@@ -203,7 +200,9 @@ def _check_maps(payload: bytes, tags: list[int], wants_lists: bool, rejects_othe
             "the payload has no features, only fields that no Example has. " + OTHER_PAYLOAD_ADVICE
         )
     if not all(is_valid for tag, is_valid in entries if wants_lists or tag == CONTEXT_TAG):
-        raise UnparsableError("a map entry of the payload holds a field beside its key and value.")
+        raise CorruptRecordError(
+            "a map entry of the payload holds a field beside its key and value."
+        )
 
 
 def _with_text_keys(message: Any) -> Any:

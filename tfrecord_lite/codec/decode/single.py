@@ -215,14 +215,12 @@ def _fixed_reader(feature: features.FixedLenFeature) -> _Reader:
         return read(data, start, end) if number is None else number
 
     def read_one_string(data: bytes, start: int, end: int) -> Any:
-        bounds = _find_strings(data, _skip_header(data, start, end, BYTES_LIST_TAG), end)
-        return data[bounds[0][0] : end] if len(bounds) == 1 else read(data, start, end)
+        values = _read_strings(data, start, end)
+        return values[0] if len(values) == 1 else read(data, start, end)
 
-    scalar_readers: dict[_Reader, _Reader] = {
-        _read_ints: read_one_int,
-        _read_bytes: read_one_string,
-    }
-    return read if shape else scalar_readers.get(read_list, read)
+    if not shape and read_list is _read_ints:
+        return read_one_int
+    return read_one_string if not shape and feature.dtype is bytes else read
 
 
 @lru_cache(maxsize=4096)
@@ -290,8 +288,10 @@ def _steps_reader(feature: features.FixedLenSequenceFeature | features.RaggedFea
 
 def list_reader(dtype: DType) -> _Reader:
     """A reader of all of a Feature's values, as a new 1-D array of this dtype."""
+    if dtype is bytes:
+        return lambda data, start, end: object_array(_read_strings(data, start, end))
     if not isinstance(dtype, np.dtype):
-        return _read_bytes if dtype is bytes else _read_text
+        return lambda *feature: object_array(list(map(bytes.decode, _read_strings(*feature))))
     read = _read_floats if kind_of(dtype) == Kind.FLOAT else _read_ints
     if dtype in (_INT64, _FLOAT32):
         return read
@@ -309,14 +309,6 @@ def _read_strings(data: bytes, start: int, end: int) -> list[bytes]:
     if position != end:
         values += [data[low:high] for low, high in _find_strings(data, position, end)]
     return values
-
-
-def _read_bytes(data: bytes, start: int, end: int) -> Array:
-    return object_array(_read_strings(data, start, end))
-
-
-def _read_text(data: bytes, start: int, end: int) -> Array:
-    return object_array(list(map(bytes.decode, _read_strings(data, start, end))))
 
 
 def _read_floats(data: bytes, start: int, end: int) -> Array:

@@ -24,7 +24,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ...schema.dtypes import Array, Kind
-from ...schema.ragged import lengths_of, ranges, splits_of
+from ...schema.ragged import lengths_of, splits_of
 from .spans import Bytes, Offsets, Spans, all_below_128, all_start_with
 
 # The start and the end of a field's body.
@@ -297,17 +297,15 @@ def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, max_hops: int) -
     counts = inside.sum(axis=0, dtype=np.int32).astype(np.int64)
     cursors = history[counts, np.arange(len(bodies))]
     raise_if_noncanonical(cursors > ends, bodies)
-    if np.count_nonzero(inside) == inside.size:
-        found = ItemPositions(history[:-1].T.ravel(), counts)
-    else:
-        found = ItemPositions(history[:-1].T[inside.T], counts)
-    if not unfinished:
-        return found
-    stragglers = is_unfinished.nonzero()[0]
-    tails = Spans(cursors, ends - cursors)[stragglers]
-    # If many bodies are unfinished, the estimate of the item size was wrong, and could be again.
-    find_rest = find_items if unfinished * 8 <= len(bodies) else _by_walking
-    return _append_tails(found, stragglers, find_rest(buffer, tails))
+    positions = history[:-1].T.ravel() if inside.all() else history[:-1].T[inside.T]
+    if unfinished:
+        # If many are unfinished, the estimate of the item size was wrong, and could be again.
+        find_rest = find_items if unfinished * 8 <= len(bodies) else _by_walking
+        rest = find_rest(buffer, Spans(cursors, ends - cursors)[is_unfinished])
+        places = counts.cumsum()[is_unfinished].repeat(rest.counts)
+        positions = np.insert(positions, places, rest.positions)
+        counts[is_unfinished] += rest.counts
+    return ItemPositions(positions, counts)
 
 
 def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
@@ -329,17 +327,6 @@ def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) 
     if np.count_nonzero(is_long):
         hops = int(is_long.argmax()) // len(cursors)
     return history[1 : hops + 1]
-
-
-def _append_tails(heads: ItemPositions, stragglers: Offsets, tails: ItemPositions) -> ItemPositions:
-    """Add the items in the rest of each straggler after those that hopping found in it."""
-    counts = heads.counts.copy()
-    counts[stragglers] += tails.counts
-    splits = splits_of(counts)
-    positions = np.empty(splits[-1], np.int64)
-    positions[ranges(splits[:-1], heads.counts)] = heads.positions
-    positions[ranges(splits[1:][stragglers] - tails.counts, tails.counts)] = tails.positions
-    return ItemPositions(positions, counts)
 
 
 def _by_walking(buffer: Bytes, bodies: Spans) -> ItemPositions:
