@@ -38,7 +38,6 @@ from .decode.lists import first_true, read_kinds
 from .decode.protobuf_fallback import records_holding
 from .decode.table import FeatureTable, KeyRequest, present
 from .encode.serialize import (
-    LIST_TAGS,
     Fragment,
     concatenated,
     entry,
@@ -52,6 +51,7 @@ from .wire.fields import (
     CONTEXT_TAG,
     FEATURE_LISTS_TAG,
     ITEM_TAG,
+    LIST_TAGS,
     NonCanonicalError,
     read_sole_field,
     split_items,

@@ -89,10 +89,6 @@ def array_dtype(dtype: DType) -> np.dtype[Any]:
     return dtype if isinstance(dtype, np.dtype) else np.dtype(object)
 
 
-def zero_of(dtype: DType) -> Any:
-    return dtype.type(0) if isinstance(dtype, np.dtype) else dtype()
-
-
 def int_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 

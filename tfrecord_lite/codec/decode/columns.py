@@ -17,7 +17,7 @@ import numpy as np
 from ...errors import SchemaError, error_about, plural, quoted
 from ...limits import check_expansion
 from ...schema import features
-from ...schema.dtypes import Array, Kind, array_dtype, dtype_name, kind_of, zero_of
+from ...schema.dtypes import Array, Kind, array_dtype, dtype_name, kind_of
 from ...schema.ragged import (
     Ragged,
     Sparse,
@@ -137,7 +137,7 @@ class PaddedColumn(Column[features.FixedLenSequenceFeature]):
         if default is not None:
             fill = default.item()
         else:
-            fill = zero_of(self.feature.dtype) if values.dtype == object else None
+            fill = None if isinstance(self.feature.dtype, np.dtype) else self.feature.dtype()
         return {self.name: values.to_dense(fill), self.name + LENGTH_SUFFIX: lengths}
 
 

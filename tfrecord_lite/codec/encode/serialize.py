@@ -26,10 +26,10 @@ from ...proto import Int64List
 from ...schema.dtypes import Array, DType, Kind, int_range, kind_of
 from ...schema.ragged import lengths_of, splits_of
 from ..wire import fields
-from ..wire.fields import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG
+from ..wire.fields import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG, LIST_TAGS
 from ..wire.frames import FRAMING_BYTES, frame_all
 from ..wire.spans import Bytes, Offsets, Spans, copy_spans, new_buffer, pack, windows
-from ..wire.varints import encode_runs, encode_varint
+from ..wire.varints import encode_runs, encode_varint, field_headers
 from .values import FLOAT_TYPES, KIND_BY_DTYPE, FlatColumn
 
 # The shortcut for each exact type of value.
@@ -46,7 +46,6 @@ _ONE_BYTE_VARINTS = [bytes([number]) for number in range(128)]
 _pack_float = struct.Struct("<f").pack
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
-LIST_TAGS = {_BYTES: BYTES_LIST_TAG, _FLOAT: FLOAT_LIST_TAG, _INT: INT64_LIST_TAG}
 # A batch is encoded in pieces of about this much input, so that temporary arrays stay small.
 _PIECE_BYTES = 6 << 20
 # Each column of a piece has a fixed cost, so a batch with many columns gets larger pieces.
@@ -57,19 +56,10 @@ _LONG_STRING = 1024
 
 # Most entries of a file repeat their key and their size, so their headers are cached.
 @lru_cache(maxsize=1 << 13)
-def _headers(size: int, *tags: int) -> bytes:
-    """What comes before a body of this size: `tag, length` of each field, from the outside in."""
-    headers = b""
-    for tag in reversed(tags):
-        headers = bytes((tag,)) + encode_varint(len(headers) + size) + headers
-    return headers
-
-
-@lru_cache(maxsize=1 << 13)
 def _entry_header(key: str, size: int, *tags: int) -> bytes:
-    """All of an entry before such a body. The tags are those inside its Feature or FeatureList."""
-    header = key_field(key) + _headers(size, fields.VALUE_TAG, *tags)
-    return _headers(len(header) + size, ITEM_TAG) + header
+    """All of an entry before a body of this size, which lies in fields with these tags."""
+    header = key_field(key) + field_headers(size, fields.VALUE_TAG, *tags)
+    return field_headers(len(header) + size, ITEM_TAG) + header
 
 
 def key_field(key: str) -> bytes:
@@ -78,7 +68,7 @@ def key_field(key: str) -> bytes:
         encoded = str.encode(key)
     except (TypeError, UnicodeEncodeError):
         raise SchemaError(f"a key is a str of valid Unicode, not {key!r}.", key=str(key)) from None
-    return _headers(len(encoded), fields.KEY_TAG) + encoded
+    return field_headers(len(encoded), fields.KEY_TAG) + encoded
 
 
 def _require_record_size(size: int) -> None:
@@ -107,7 +97,7 @@ def _append_map(parts: list[bytes], tag: int, entries: Mapping[str, bytes]) -> i
     for key in sorted(entries):
         parts.append(part := entries[key])
         size += len(part)
-    parts[start] = header = _headers(size, tag)
+    parts[start] = header = field_headers(size, tag)
     return len(header) + size
 
 
@@ -120,17 +110,17 @@ def _feature(kind: Kind, values: Any) -> bytes:
     if kind == _NONE:
         return b""
     if kind == _BYTES or not len(values):
-        body = b"".join(_headers(len(item), ITEM_TAG) + bytes(item) for item in values)
+        body = b"".join(field_headers(len(item), ITEM_TAG) + bytes(item) for item in values)
     elif kind == _FLOAT:
         floats = values.astype("<f4", copy=False).tobytes()
-        return _headers(len(floats), FLOAT_LIST_TAG, ITEM_TAG) + floats
+        return field_headers(len(floats), FLOAT_LIST_TAG, ITEM_TAG) + floats
     elif len(values) > _FEW_INTS and (run := _small_varints(values)) is not None:
-        return _headers(len(run), INT64_LIST_TAG, ITEM_TAG) + run
+        return field_headers(len(run), INT64_LIST_TAG, ITEM_TAG) + run
     else:
         message = Int64List()
         message.value.extend(values.tolist())
         body = message.SerializeToString()
-    return _headers(len(body), LIST_TAGS[kind]) + body
+    return field_headers(len(body), LIST_TAGS[kind]) + body
 
 
 def _small_varints(values: Array) -> bytes | None:
@@ -164,7 +154,7 @@ def steps_entry(key: str, column: FlatColumn) -> bytes:
     is_even = len(values) and not np.count_nonzero(counts != counts[0])
     if is_even and kind == _FLOAT:  # Each step is the same header and a row of floats.
         rows = np.ascontiguousarray(values, "<f4").view(np.uint8).reshape(len(counts), -1)
-        header = _headers(rows.shape[1], ITEM_TAG, FLOAT_LIST_TAG, ITEM_TAG)
+        header = field_headers(rows.shape[1], ITEM_TAG, FLOAT_LIST_TAG, ITEM_TAG)
         table = np.empty((len(rows), len(header) + rows.shape[1]), np.uint8)
         table[:, : len(header)] = np.frombuffer(header, np.uint8)
         table[:, len(header) :] = rows
@@ -176,7 +166,7 @@ def steps_entry(key: str, column: FlatColumn) -> bytes:
         for step, (start, end) in enumerate(pairwise(splits_of(counts).tolist())):
             has_kind = column.has_kind is None or column.has_kind[step]
             feature = _feature(kind, values[start:end]) if has_kind else b""
-            parts += [_headers(len(feature), ITEM_TAG), feature]
+            parts += [field_headers(len(feature), ITEM_TAG), feature]
         steps = b"".join(parts)
     else:
         buffer, spans = _features(column).pack(1)
@@ -188,7 +178,7 @@ def steps_entry(key: str, column: FlatColumn) -> bytes:
 def _int_step(number: int) -> bytes:
     """A step of one int. These are cached because they are mostly labels or tokens."""
     run = encode_varint(number % 2**64)
-    return _headers(len(run), ITEM_TAG, INT64_LIST_TAG, ITEM_TAG) + run
+    return field_headers(len(run), ITEM_TAG, INT64_LIST_TAG, ITEM_TAG) + run
 
 
 def scalar_shortcuts(key: str, dtype: DType | None) -> Shortcuts:
@@ -321,7 +311,7 @@ def strings(items: list[bytes] | Bytes) -> Fragment:
 def field(tag: int, body: Fragment) -> Fragment:
     """`tag, varint length, body`."""
     if isinstance(body.lengths, int):
-        header = _headers(body.lengths, tag)
+        header = field_headers(body.lengths, tag)
         return Fragment(len(header) + body.lengths, header + body.prefix, body.write_rest)
     widest = len(encode_varint(int(body.lengths.max(initial=0))))
     widths: Any = widest
