@@ -214,6 +214,17 @@ ODD_RECORDS = {
     "new key": framed(example({"image": strings(bytes(SIZE)), "id": ints(50), "new": NAN})),
     "overruled": framed(photo(50) + example({"image": strings(b"x" * SIZE)})),
     "repeated": framed(field(1, entry("id", ints(1)), *[entry("image", strings(b"y" * SIZE))] * 2)),
+    "small, then large": framed(
+        field(
+            1,
+            entry("image", strings(b"")),
+            entry("id", ints(1)),
+            entry("image", strings(b"y" * SIZE)),
+            # These put another int where the first window had that of "id".
+            entry("other", strings(b"")),
+            entry("di", ints(2)),
+        )
+    ),
     "feature lists": framed(photo(50) + field(2, entry("steps", b""))),
 }
 

@@ -145,12 +145,14 @@ class _FramePieces:
         if end != self.remaining:  # The rest is feature lists, whose values are not one piece.
             raise UnusualRecordError
         while position < (remaining := self.remaining):
-            size = len(self.window)
+            window, size = self.window, len(self.window)
             stop = remaining if remaining <= size else size - _MARGIN_BYTES
-            cells, position = read_entries(self.window, position, stop)
+            cells, position = read_entries(window, position, stop)
             if position > remaining:
                 raise UnusualRecordError
             for key, (start, end) in cells.items():
+                if self.window is not window:  # A large Feature repeats an earlier entry's key.
+                    raise UnusualRecordError
                 yield key, start, end
             if position > size:  # The caller has moved the window past a large Feature.
                 position = 0
@@ -352,9 +354,8 @@ class _Target:
             value = payload.large_string(start, end) if self._is_string else None
             self.cells[row] = payload.whole_feature(start, end) if value is None else value
             return
-        if start + len(self._header) + size != end or not payload.window.startswith(
-            self._header, start
-        ):
+        header = self._header
+        if start + len(header) + size != end or not payload.window.startswith(header, start):
             raise UnusualRecordError
         if not len(self._rows):  # Not before a record has shown that the schema's size is true.
             self._rows = new_values(len(self.cells) * size, np.uint8).reshape(-1, size)
@@ -380,11 +381,10 @@ def large_decoder(decoder: BlockDecoder[Any]) -> LargeRecordDecoder | None:
     """What stands in for the decoder on the large records of one pass, if anything can."""
     if isinstance(decoder, SchemalessDecoder):
         return _LargeSchemalessDecoder(decoder)
-    if isinstance(decoder, PayloadDecoder) and not decoder.message_class:
-        return LargeRecordDecoder(decoder)
-    return (
-        _LargeSchemaDecoder(decoder) if isinstance(decoder, Decoder) and decoder.columns else None
-    )
+    if isinstance(decoder, Decoder) and decoder.columns:
+        return _LargeSchemaDecoder(decoder)
+    gives_bytes = isinstance(decoder, PayloadDecoder) and not decoder.message_class
+    return LargeRecordDecoder(decoder) if gives_bytes else None
 
 
 def read_large_in_order(

@@ -43,7 +43,7 @@ OTHER_PAYLOAD_ADVICE = Message(
     ),
     " gives the bytes of each record.",
 )
-# Each attempt to decode may find more records to rewrite. The last round rewrites all the rest.
+# Each attempt to decode may find more records to rewrite. The last round rewrites them all.
 _MAX_ROUNDS = 4
 # The tags that start and end a group, with a field number that no message is likely to use.
 _GROUP_START, _GROUP_END = b"\xfb\xff\xff\xff\x07", b"\xfc\xff\xff\xff\x07"
@@ -58,13 +58,11 @@ def decode_with_fallback(
     reject_other_messages: bool,
 ) -> _Result:
     """Run `decode`, rewriting the records that it finds not canonical until there are none."""
-    is_rewritten = np.zeros(len(payloads), bool)
     for attempt in range(_MAX_ROUNDS + 1):
         try:
             return decode(buffer, payloads)
-        except NonCanonicalError as noncanonical:
-            is_last = attempt == _MAX_ROUNDS - 1
-            chosen = ~is_rewritten if is_last else records_holding(payloads, noncanonical.positions)
+        except NonCanonicalError as error:
+            chosen = records_holding(payloads, error.positions) | (attempt == _MAX_ROUNDS - 1)
         view = buffer.data
         records: list[Any] = [view[start:end] for start, end in payloads.bounds()]
         for record in chosen.nonzero()[0].tolist():
@@ -74,7 +72,6 @@ def decode_with_fallback(
                 error.record = record
                 raise
             records[record] = message.SerializeToString(deterministic=True)
-        is_rewritten |= chosen
         buffer, payloads = pack(records)
     raise AssertionError("protobuf wrote a record in a form that the scanner does not read")
 
