@@ -221,7 +221,7 @@ ODD_RECORDS = {
             entry("id", ints(1)),
             entry("image", strings(b"y" * SIZE)),
             # These put another int where the first window had that of "id".
-            entry("other", strings(b"")),
+            entry("nine long", strings(b"")),
             entry("di", ints(2)),
         )
     ),
