@@ -228,9 +228,10 @@ class BlockJoiner:
         self._columns.append((starts, lengths, block.files, block.numbers, block.offsets))
 
     def finish(self, sources: Sequence[File]) -> Block:
-        starts, lengths, *origins = map(np.concatenate, zip(*self._columns, strict=True))
+        columns = map(np.concatenate, zip(*self._columns, strict=True))
+        starts, lengths, files, numbers, offsets = columns
         buffer = self._buffer[: self._size + PADDING]
-        return Block(buffer, Spans(starts, lengths), sources, *origins)
+        return Block(buffer, Spans(starts, lengths), sources, files, numbers, offsets)
 
 
 def _extent(block: Block) -> tuple[int | None, int]:

@@ -13,7 +13,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -596,20 +596,23 @@ def open_buffer(
     opened: Readable | None = None,
 ) -> Iterator[tuple[ReadBuffer, str]]:
     """The file's decompressed bytes, and its compression. It may be `opened` at `start` already."""
-    with ExitStack() as stack:
-
-        def reopen() -> ReadBuffer:
-            return ReadBuffer(stack.enter_context(file.open()))
-
-        buffer = ReadBuffer(opened or stack.enter_context(file.open(start)), start, file.size)
+    with nullcontext(opened) if opened else file.open(start) as stream:
+        stored = ReadBuffer(stream, start, file.size)
         if _is_sniffed(file, compression):
             size = file.size or 0
-            buffer.fill(max(SNIFF_BYTES, size + 1 if size <= _SMALL_FILE_BYTES else 0))
-            compression = sniff(buffer.view[:SNIFF_BYTES].tobytes())
-        if compression:
-            inflate, again = COMPRESSIONS[compression].pieces, file.access != "once"
-            buffer = _inflated(inflate(buffer, reopen if again else None, max_inflated_bytes))
-        yield buffer, compression
+            stored.fill(max(SNIFF_BYTES, size + 1 if size <= _SMALL_FILE_BYTES else 0))
+            compression = sniff(stored.view[:SNIFF_BYTES].tobytes())
+        if not compression:
+            yield stored, compression
+            return
+        with ExitStack() as stack:
+
+            def reopen() -> ReadBuffer:
+                return ReadBuffer(stack.enter_context(file.open()))
+
+            inflate, is_pipe = COMPRESSIONS[compression].pieces, file.access == "once"
+            pieces = inflate(stored, None if is_pipe else reopen, max_inflated_bytes)
+            yield _inflated(pieces), compression
 
 
 def holds_records(file: File) -> bool:

@@ -128,8 +128,11 @@ def _join_small(events: Iterable[Event], max_records: int, starts_small: bool) -
             yield block
 
     for event in events:
-        is_undecoded = isinstance(event, Block) and event.decoded is None
-        if not is_undecoded or (size := event.payload_bytes) >= BLOCK_BYTES // 8:
+        if (
+            not isinstance(event, Block)
+            or event.decoded is not None
+            or (size := event.payload_bytes) >= BLOCK_BYTES // 8
+        ):
             yield from flush()
             yield event
         elif len(event):
@@ -154,8 +157,9 @@ def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer)
         start = 0
         while start < len(event):
             rest = event.payloads[start:]
-            counts: Iterable[int] = [size := sizer.first_block(rest.lengths, sizer.max_records)]
+            size = sizer.first_block(rest.lengths, sizer.max_records)
             sizer.position += size
+            counts: Iterable[int] = [size]
             if event.decoded is None:
                 own = decoder.for_files(event.files[start : start + size])
                 counts = own.block_sizes(event.buffer, rest[:size])

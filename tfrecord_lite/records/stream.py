@@ -21,7 +21,7 @@ from ..storage.files import File
 from .blocks import Block, BlockCursor, BlockJoiner, BlockSizer, Event
 from .frame_reader import WHOLE_FILE, ByteRange, Framing, read_frames
 from .index import index_ends
-from .large import read_large_in_order
+from .large import LargeRecordDecoder, read_large_in_order
 
 # With no shuffle_buffer, a window is full at either of these. Saved states depend on all four.
 WINDOW_BYTES = 64 << 20
@@ -158,6 +158,7 @@ def _read_file(
     file: File, framing: Framing, sizer: BlockSizer, byte_range: ByteRange, may_decode: bool
 ) -> Generator[Event]:
     may_decode &= byte_range == WHOLE_FILE and framing.compression in ("auto", "")
+    large: LargeRecordDecoder | None = sizer.large_records
     if 0 < (file.size or 0) <= _SMALL_FILE_BYTES:
         # Reading it to its end closes it, so that a program can keep a paused reader for each of
         # thousands of files. Its blocks will be joined, which only undecoded ones can be.
@@ -166,7 +167,7 @@ def _read_file(
             while first:
                 yield first.popleft()
             yield from events
-    elif may_decode and sizer.large_records and sizer.large_records.can_read(file):
+    elif may_decode and large and large.can_read(file):
         # Both readers use one open file, since its name may be gone by the second's turn.
         with file.open() as opened:
             rest = yield from read_large_in_order(opened, framing, sizer)

@@ -26,7 +26,7 @@ Location: TypeAlias = str | os.PathLike[str]
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _PIECE_BYTES = 1 << 18
 # Past this, reading straight into place saves more than slicing the target costs.
-_LONG_RANGE_BYTES = 1 << 12
+_LONG_RANGE_BYTES = 1 << 14
 # One system call may give fewer bytes than this.
 _LONGEST_READ = 1 << 30
 _END_BYTES, _SMALL_FILE_BYTES, _COMPARED_BYTES = 1 << 10, 1 << 15, 1 << 20
@@ -410,8 +410,13 @@ class LocalFile(File):
     def read_into(self, target: memoryview, starts: Sequence[int], sizes: Sequence[int]) -> None:
         with io.FileIO(descriptor := self.open_descriptor()) as file:
             if len(target) < min(_LONG_RANGE_BYTES * len(starts), _LONGEST_READ):
-                parts = list(map(read_at, [descriptor] * len(starts), sizes, starts))
-                target[:] = joined(parts, sizes, len(target))
+                # A few at a time, so that they are still in the CPU's cache when they are joined.
+                step = _PIECE_BYTES * len(starts) // max(1, len(target))
+                for first in range(0, len(starts), step):
+                    some, places = sizes[first : first + step], starts[first : first + step]
+                    parts = list(map(read_at, [descriptor] * len(some), some, places))
+                    data = joined(parts, some, sum(some))
+                    target[: len(data)], target = data, target[len(data) :]
             else:
                 for start, size in zip(starts, sizes, strict=True):
                     file.seek(start)
