@@ -284,13 +284,8 @@ class _DecoderByPart(Decoder):
             records[places] = object_array(list(decoder.to_records(decoded)))
         return Decoded(len(payloads), [records, self._parts])
 
-    def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
-        """Cut wherever the decoder of any part would."""
-        cuts = {0, len(payloads)}
-        for decoder, places in self._by_part():
-            ends = np.cumsum(list(decoder.block_sizes(buffer, payloads[places])))
-            cuts.update(places[ends[:-1]].tolist())
-        return iter(np.diff(sorted(cuts)).tolist())
+    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
+        return sum(each.expanded_bytes(buffer, payloads[rows]) for each, rows in self._by_part())
 
     def to_records(self, decoded: Decoded) -> Iterator[Any]:
         # Copied, since a batch that is filled up after damage holds a record twice.

@@ -6,6 +6,7 @@ of those whatever the caller needs: statistics, Arrow arrays, pictures.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..codec.decode.decoder import BlockDecoder, Decoded
+from ..codec.decode.decoder import BLOCK_OUTPUT_BYTES, BlockDecoder, Decoded
 from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, decode_with_fallback
 from ..codec.encode.serialize import Fragment, concatenated, field, list_entry, spans_of
 from ..codec.wire.fields import CONTEXT_TAG, find_maps, scan
@@ -156,16 +157,28 @@ def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer)
             continue
         start = 0
         while start < len(event):
-            rest = event.payloads[start:]
-            size = sizer.first_block(rest.lengths, sizer.max_records)
+            size = sizer.first_block(event.payloads.lengths[start:], sizer.max_records)
             sizer.position += size
-            counts: Iterable[int] = [size]
-            if event.decoded is None:
-                own = decoder.for_files(event.files[start : start + size])
-                counts = own.block_sizes(event.buffer, rest[:size])
-            for count in counts:
-                yield event if count == len(event) else event[start : start + count]
-                start += count
+            block = event if size == len(event) else event[start : start + size]
+            yield from _bounded(block, decoder)
+            start += size
+
+
+def _bounded(block: Block, decoder: BlockDecoder[Any]) -> Iterator[Block]:
+    """The block in parts that each decode to `BLOCK_OUTPUT_BYTES` at most, or have one record."""
+    parts = 1
+    if len(block) > 1 and block.decoded is None:
+        try:
+            size = decoder.for_files(block.files).expanded_bytes(block.buffer, block.payloads)
+            parts = math.ceil(size / BLOCK_OUTPUT_BYTES)
+        except TFRecordError:
+            parts = 2  # Decoding will report the bad record. The others must still be measured.
+    if parts <= 1:
+        yield block
+        return
+    step = -(-len(block) // parts)
+    for start in range(0, len(block), step):
+        yield from _bounded(block[start : start + step], decoder)
 
 
 def _around_errors(decode: Callable[[Block], Any], framing: Framing, event: Event) -> list[Any]:

@@ -283,7 +283,7 @@ class _PresenceColumn(Column[features.Feature]):
     def decode(self, table: FeatureTable) -> Values:
         null, absent = np.uint8(Presence.NULL), np.uint8(Presence.ABSENT)
         if self.has_steps:
-            return table.steps(self.request).is_absent * absent
+            return table.is_absent(self.request) * absent
         kinds = table.lists(self.request).kinds
         return (kinds == Kind.ABSENT) * absent + (kinds == Kind.NONE) * null
 

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from ...errors import SchemaError, error_about, plural, quoted
+from ...errors import SchemaError, error_about, plural, quoted, renumbering
 from ...limits import check_expansion
 from ...schema import features
 from ...schema.dtypes import Array, Kind, array_dtype, dtype_name, kind_of
@@ -113,9 +113,10 @@ class PaddedColumn(Column[features.FixedLenSequenceFeature]):
     def decode(self, table: FeatureTable) -> Values:
         (request,) = self.requests()
         shape = self.feature.shape
-        lists, counts, is_absent = table.steps(request)
-        if not self.feature.allow_missing and (row := first_true(is_absent)) is not None:
-            raise table.missing(request, row, "If it may be absent, pass allow_missing=True.")
+        lists, counts = table.steps(request)
+        absent = None if self.feature.allow_missing else first_true(table.is_absent(request))
+        if absent is not None:
+            raise table.missing(request, absent, "If it may be absent, pass allow_missing=True.")
         with rows_holding(counts):
             if self.has_steps:
                 require_size(self.name, lists, shape, holder="a step of ")
@@ -143,7 +144,7 @@ class PaddedColumn(Column[features.FixedLenSequenceFeature]):
 
 class VarLenColumn(Column[features.VarLenFeature]):
     def decode(self, table: FeatureTable) -> Values:
-        lists, counts, _ = table.steps(self.requests()[0])
+        lists, counts = table.steps(self.requests()[0])
         with rows_holding(counts):
             rows = ragged(cast(table.buffer, lists, self.feature.dtype, self.name), lists.counts)
         return ragged(rows, counts) if self.has_steps else rows
@@ -179,10 +180,10 @@ class RaggedColumn(Column[features.RaggedFeature]):
 
     def decode(self, table: FeatureTable) -> Values:
         request, *others = self.requests()
-        lists, counts, _ = table.steps(request)
+        lists, counts = table.steps(request)
         stored_partitions = []
         for other in others:
-            stored, other_counts, _ = table.steps(other)
+            stored, other_counts = table.steps(other)
             _require_same_counts(request.key, counts, other.key, other_counts, "step")
             stored_partitions.append(stored)
         with rows_holding(counts):
@@ -258,17 +259,16 @@ class BlobColumn(Column[features.BlobFeature]):
 
     def decode(self, table: FeatureTable) -> Values:
         request = self.requests()[0]
-        lists, counts, _ = table.steps(request)
+        lists, counts = table.steps(request)
         shapes = self._stored_shapes(table, lists, counts)
-        with rows_holding(counts):
-            if not self.feature.sequence and (row := first_true(lists.counts != 1)) is not None:
-                advice = "With sequence=True it may hold any number of values."
-                if not self.has_steps and not lists.kinds[row] & _LIST_BITS:
-                    raise table.missing(request, row, advice)
-                found = plural(int(lists.counts[row]), "value")
-                raise error_about(self.name, f"has {found}, not one. {advice}", row)
-            with rows_holding(lists.counts):
-                values: Values = self.codec.decode(table.buffer, lists.values, shapes)
+        if not self.feature.sequence and (row := first_true(lists.counts != 1)) is not None:
+            advice = "With sequence=True it may hold any number of values."
+            if not self.has_steps and not lists.kinds[row] & _LIST_BITS:
+                raise table.missing(request, row, advice)
+            problem = f"has {plural(int(lists.counts[row]), 'value')}, not one. {advice}"
+            raise error_about(self.name, problem, row_ids(counts)[row])
+        with renumbering(lambda value: row_ids(counts).repeat(lists.counts)[value]):
+            values: Values = self.codec.decode(table.buffer, lists.values, shapes)
         if self.feature.sequence:
             values = ragged(values, lists.counts)
         return ragged(values, counts) if self.has_steps else values
@@ -282,7 +282,7 @@ class BlobColumn(Column[features.BlobFeature]):
 
     def decoded_bytes(self, table: FeatureTable) -> float:
         """The size of the block's column, without decoding it."""
-        lists, counts, _ = table.steps(self.requests()[0])
+        lists, counts = table.steps(self.requests()[0])
         if (fixed := self.codec.fixed_bytes()) is not None:
             return fixed * len(lists.values)
         shapes = self._stored_shapes(table, lists, counts)

@@ -6,7 +6,6 @@ A *block* is a buffer and the spans of some records' payloads in it. `Decoder.de
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ COLUMN_TYPES: dict[type, type[Column[Any]]] = {
     features.BlobFeature: columns.BlobColumn,
 }
 # A block's columns stay near this size, and its table of keys by records near this many cells.
-_BLOCK_OUTPUT_BYTES = 16 << 20
+BLOCK_OUTPUT_BYTES = 16 << 20
 _BLOCK_CELLS = 1 << 18
 # What a string counts for. Making `bytes` slows down once those of a block outgrow the CPU cache.
 _OBJECT_BYTES = 32
@@ -59,12 +58,12 @@ class BlockDecoder(Generic[_Output]):
         """Decode the payloads. An error's `record` counts from the first of them."""
         raise NotImplementedError
 
-    def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
-        """Divide the payloads into smaller blocks, and yield the number of records in each.
+    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
+        """The decoded size of the values that only the data can size, such as images.
 
-        The default is one block. Override it if the output can be far larger than the input.
+        It reads headers and decodes nothing. `block_records` covers what a schema declares.
         """
-        yield len(payloads)
+        return 0
 
     def wants(self, key: str) -> bool:
         """Whether a partition folder's key should be added to the records that this decodes."""
@@ -89,7 +88,7 @@ class Decoded:
     def records_per_block(self) -> int:
         """How many records like these decode to the target size of a block."""
         size = sum(map(_bytes_of_values, self.columns))
-        return max(1, _BLOCK_OUTPUT_BYTES * self.size // max(1, size))
+        return max(1, BLOCK_OUTPUT_BYTES * self.size // max(1, size))
 
     def __getitem__(self, rows: Any) -> Decoded:
         size = len(range(self.size)[rows] if isinstance(rows, slice) else rows)
@@ -162,7 +161,7 @@ class Decoder(BlockDecoder[Decoded]):
         self._with_fallback = partial(
             decode_with_fallback, wants_lists=wants_lists, reject_other_messages=is_strict
         )
-        by_bytes = _BLOCK_OUTPUT_BYTES // (sum(column.declared_bytes() for column in columns) + 1)
+        by_bytes = BLOCK_OUTPUT_BYTES // (sum(column.declared_bytes() for column in columns) + 1)
         self.block_records = max(1, min(by_bytes, max(256, _BLOCK_CELLS // (len(requests) + 1))))
         self._expanding = [blobs for column in columns if (blobs := column.expanding_blobs())]
         # A column that reads the same key as an earlier one would share its memory.
@@ -187,34 +186,16 @@ class Decoder(BlockDecoder[Decoded]):
         """
         return self._record_decoder.decode(data, start, end) if self.columns else None
 
-    def block_sizes(self, buffer: Bytes, payloads: Spans) -> Iterator[int]:
-        """Divide the payloads into blocks that each decode to `_BLOCK_OUTPUT_BYTES` at most.
+    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
+        def measure(buffer: Bytes, payloads: Spans) -> float:
+            table = self.table(buffer, payloads)
+            return sum(column.decoded_bytes(table) for column in self._expanding)
 
-        Yields the number of records in each block. A larger record is a block of its own.
-        `block_records` accounts for the sizes that the schema declares. This method accounts for
-        sizes that only the data has, such as an image's. It reads headers and decodes nothing.
-        """
-        parts = 1
-        if self._expanding and len(payloads) > 1:
-            try:
-                size = self._with_fallback(self._decoded_bytes, buffer, payloads)
-                parts = math.ceil(size / _BLOCK_OUTPUT_BYTES)
-            except TFRecordError:
-                parts = 2  # `decode` will report the bad record. The others must still be measured.
-        if parts <= 1:
-            yield len(payloads)
-            return
-        step = -(-len(payloads) // parts)
-        for start in range(0, len(payloads), step):
-            yield from self.block_sizes(buffer, payloads[start : start + step])
+        return self._with_fallback(measure, buffer, payloads) if self._expanding else 0
 
     def table(self, buffer: Bytes, payloads: Spans) -> FeatureTable:
         """Scan canonical payloads for the keys that the columns read."""
         return FeatureTable(self._requested, buffer, payloads)
-
-    def _decoded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
-        table = self.table(buffer, payloads)
-        return sum(column.decoded_bytes(table) for column in self._expanding)
 
     @property
     def schema(self) -> Schema | None:

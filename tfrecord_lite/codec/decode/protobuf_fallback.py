@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
+from itertools import compress, count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -119,19 +120,25 @@ def parse_as(message_class: Any, payloads: Collection[bytes]) -> list[Any]:
     an error if the first payload that is not empty gives no value, only unknown fields. Checking
     them all would take a fifth longer.
     """
-    proto, name = load_protobuf(), message_class.DESCRIPTOR.full_name
+    proto, descriptor = load_protobuf(), message_class.DESCRIPTOR
     parse_one = message_class.FromString if proto.is_upb else partial(proto.parse, message_class)
     messages: list[Any] = []
     try:
         messages.extend(map(parse_one, payloads))
     except proto.failures as error:
-        problem = f"the payload does not parse as {name}."
+        problem = f"the payload does not parse as {descriptor.full_name}."
         raise CorruptRecordError(problem, record=len(messages)) from error
-    first = next((record for record, payload in enumerate(payloads) if payload), None)
-    if first is not None and _has_no_value(messages[first]) and _discards_fields(messages[first]):
+    if (first := next(compress(count(), payloads), None)) is None:
+        return messages
+    message = messages[first]
+    # An Example is all nested in field 1. If the class nests too, the unknown fields lie deeper.
+    nests = getattr(descriptor.fields_by_number.get(1), "message_type", None) is not None
+    looks_deeper = nests and descriptor.name not in ("Example", "SequenceExample")
+    is_suspect = looks_deeper or len(proto.unknown_fields(message))
+    if is_suspect and _has_no_value(message) and _discards_fields(message):
         raise SchemaError(
-            f"the payload has no value of {name}, only fields that it lacks. For Examples, give a "
-            "schema or none. " + OTHER_PAYLOAD_ADVICE,
+            f"the payload has no value of {descriptor.full_name}, only fields that it lacks. "
+            "For Examples, give a schema or none. " + OTHER_PAYLOAD_ADVICE,
             record=first,
         )
     return messages

@@ -46,6 +46,7 @@ from .lists import (
 )
 
 ABSENT_LENGTH = -1
+_ONE = np.ones(1, np.int64)
 # Lists that a schema declares to be longer than this are worth a decoding call of their own.
 _SHORT_LIST = 32
 # Above this many entries per wanted entry, filter them with `KeyIndex.candidates` first.
@@ -71,14 +72,6 @@ class KeyRequest(NamedTuple):
     has_steps: bool = False
     ignore_empty_kind: bool = False
     int_dtype: str = "int64"
-
-
-class Steps(NamedTuple):
-    """A decoded key. `lists` has a row per step, and the others a value per record."""
-
-    lists: Lists
-    counts: Offsets
-    is_absent: np.ndarray
 
 
 def present(cells: Spans) -> Spans:
@@ -161,18 +154,19 @@ class FeatureTable:
             self._decode_group(self._requested.groups[request])
         return self._decoded[request]
 
-    def steps(self, request: KeyRequest) -> Steps:
-        """One list per step. A feature counts as one step, even where it is absent."""
+    def steps(self, request: KeyRequest) -> tuple[Lists, Offsets]:
+        """One list per step, and the number of steps in each record. A feature counts as one."""
         if not request.has_steps:
-            lists = self.lists(request)
-            return Steps(lists, np.ones(self.size, np.int64), lists.kinds == np.uint8(Kind.ABSENT))
-        cells = self.cells(request)
-        bodies, is_absent = present(cells), cells.lengths == ABSENT_LENGTH
+            return self.lists(request), _ONE.repeat(self.size)
+        bodies = present(self.cells(request))
         if uniform := decode_if_uniform(self.buffer, request.kind, bodies, request.int_dtype):
-            return Steps(*uniform, is_absent)
+            return uniform
         features, counts = split_items(self.buffer, bodies)
         with rows_holding(counts):
-            return Steps(self._decode([request], features), counts, is_absent)
+            return self._decode([request], features), counts
+
+    def is_absent(self, request: KeyRequest) -> Array:
+        return self.cells(request).lengths == ABSENT_LENGTH
 
     def cells(self, request: KeyRequest) -> Spans:
         """The Feature or FeatureList of each record, undecoded."""

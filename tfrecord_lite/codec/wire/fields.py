@@ -49,10 +49,9 @@ _IMPOSSIBLE_LENGTH = 1 << 40
 # Rough costs in nanoseconds. They only choose the method, so only their ratios matter. Choosing by
 # the number of bodies alone makes batches of 32 records with long lists 1.3 to 2 times slower.
 _HOPPING_SETUP_COST = 20_000
-_HOP_COST = 10_000  # For each hop, however many cursors it moves.
-_SHORT_HOP_COST = 2_500  # The same in `_hop_short_items`.
 _HOPPED_ITEM_COST = 12
-_WALKED_ITEM_COST = 350
+# Of one hop, however many cursors it moves, and of walking over one item.
+_LONG_ITEM_COSTS, _SHORT_ITEM_COSTS = (10_000, 350), (2_500, 120)
 # Once only stragglers are left, hop this many more times and then choose a new method for them.
 # Without this limit, lists of log-normal lengths take up to 1.45 times as long to read.
 _STRAGGLER_HOPS = 6
@@ -258,11 +257,11 @@ def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
     stop = _walk(buffer.data, start, start + length, probed, 16 + size // _BYTES_PER_PROBE)
     item_size = (stop - start) / len(probed)
     items, hops = size / item_size, length / item_size
-    hop_cost = _SHORT_HOP_COST if item_size < _SHORT_ITEM_BYTES else _HOP_COST
+    hop_cost, walk_cost = _SHORT_ITEM_COSTS if item_size < _SHORT_ITEM_BYTES else _LONG_ITEM_COSTS
     # Cap the hops at four times the mean, since stragglers are finished by another method.
     hopping = _HOPPING_SETUP_COST + hop_cost * min(hops, 4 * items / len(bodies))
     hopping += _HOPPED_ITEM_COST * items
-    walking = _WALKED_ITEM_COST * max(items, 2 * len(bodies))
+    walking = walk_cost * max(items, 3 * len(bodies))
     if walking <= hopping:
         return _by_walking(buffer, bodies)
     # Stop at twice the cost of walking. Each hop stores a cursor for every body, so this also keeps
