@@ -43,7 +43,7 @@ def at_any_size():
         for module, name, value in [
             (large_records, "_FIRST_CREDIT", 1 << 60),
             (large_records, "_MAX_CREDIT", 1 << 60),
-            (stream, "_SMALL_FILE_BYTES", 0),
+            (stream, "SMALL_FILE_BYTES", 0),
             (large_records, "_MIN_FIRST_RECORD_BYTES", 0),
             (large_records, "MIN_RECORD_BYTES", 1),
             (numbered, "MIN_RECORD_BYTES", 0),

@@ -13,7 +13,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,8 +25,9 @@ from ..storage.files import File, PieceStream, Readable
 
 SNIFF_BYTES = 64
 _CHUNK_BYTES, _MAX_OUTPUT_BYTES = 1 << 17, 1 << 20
-# A file up to this size is read whole to be sniffed, which saves a system call.
-_SMALL_FILE_BYTES = 1 << 20
+# A file up to this size is read whole and closed at once. A program can then keep a paused reader
+# for each of thousands of files.
+SMALL_FILE_BYTES = 1 << 20
 # To estimate a ratio, the second sample is tried if the first gives too much output.
 _SAMPLE_BYTES = (1 << 18, 1 << 14)
 _MAX_SAMPLE_OUTPUT_BYTES = 1 << 24
@@ -85,6 +86,9 @@ class ReadBuffer:
 
     Bytes that have been read are never overwritten, so blocks may keep using an earlier buffer.
     """
+
+    # What the bytes were inflated from.
+    compression = ""
 
     def __init__(self, stream: Readable, offset: int = 0, size: int | None = None) -> None:
         self._stream, self._size = stream, size
@@ -594,25 +598,24 @@ def open_buffer(
     start: int = 0,
     max_inflated_bytes: int = MAX_INFLATED_BYTES,
     opened: Readable | None = None,
-) -> Iterator[tuple[ReadBuffer, str]]:
-    """The file's decompressed bytes, and its compression. It may be `opened` at `start` already."""
-    with nullcontext(opened) if opened else file.open(start) as stream:
-        stored = ReadBuffer(stream, start, file.size)
+) -> Iterator[ReadBuffer]:
+    """The file's decompressed bytes. It may have been `opened` at `start` already."""
+    with ExitStack() as stack:
+
+        def reopen() -> ReadBuffer:
+            return ReadBuffer(stack.enter_context(file.open()))
+
+        buffer = ReadBuffer(opened or stack.enter_context(file.open(start)), start, file.size)
+        if file.size and file.size <= SMALL_FILE_BYTES and not buffer.fill(file.size + 1):
+            stack.close()
         if _is_sniffed(file, compression):
-            size = file.size or 0
-            stored.fill(max(SNIFF_BYTES, size + 1 if size <= _SMALL_FILE_BYTES else 0))
-            compression = sniff(stored.view[:SNIFF_BYTES].tobytes())
-        if not compression:
-            yield stored, compression
-            return
-        with ExitStack() as stack:
-
-            def reopen() -> ReadBuffer:
-                return ReadBuffer(stack.enter_context(file.open()))
-
+            buffer.fill(SNIFF_BYTES)
+            compression = sniff(buffer.view[:SNIFF_BYTES].tobytes())
+        if compression:
             inflate, is_pipe = COMPRESSIONS[compression].pieces, file.access == "once"
-            pieces = inflate(stored, None if is_pipe else reopen, max_inflated_bytes)
-            yield _inflated(pieces), compression
+            buffer = _inflated(inflate(buffer, None if is_pipe else reopen, max_inflated_bytes))
+            buffer.compression = compression
+        yield buffer
 
 
 def holds_records(file: File) -> bool:
@@ -620,7 +623,7 @@ def holds_records(file: File) -> bool:
     try:
         if not (compression := sniff(head := file.read(0, SNIFF_BYTES))):
             return is_valid_header(head)
-        with open_buffer(file, compression) as (buffer, _):
+        with open_buffer(file, compression) as buffer:
             return is_valid_header(buffer.take(HEADER_BYTES))
     except (OSError, ImportError):  # If the file is then read, that says which extra is missing.
         return False

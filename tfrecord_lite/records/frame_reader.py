@@ -200,26 +200,21 @@ def read_frames(
     `stream` is the file at the start of the range, if the caller has it open already.
     """
     compression = "" if byte_range.start else framing.compression
-    opened = open_buffer(file, compression, byte_range.start, framing.max_inflated_bytes, stream)
-    with opened as (buffer, compression):
-        yield from _FrameReader(file, framing, compression, buffer, byte_range).events(sizer)
+    limit = framing.max_inflated_bytes
+    with open_buffer(file, compression, byte_range.start, limit, stream) as buffer:
+        yield from _FrameReader(file, framing, buffer, byte_range).events(sizer)
 
 
 class _FrameReader:
     """One pass over an open file. It numbers the frames, and says what is wrong with any."""
 
     def __init__(
-        self,
-        file: File,
-        framing: Framing,
-        compression: str,
-        buffer: ReadBuffer,
-        byte_range: ByteRange,
+        self, file: File, framing: Framing, buffer: ReadBuffer, byte_range: ByteRange
     ) -> None:
-        self._file, self._framing, self._compression = file, framing, compression
-        self._buffer, self._end, self._number = buffer, byte_range.end, byte_range.first_number
+        self._file, self._framing, self._buffer = file, framing, buffer
+        self._end, self._number = byte_range.end, byte_range.first_number
         self._limit = framing.max_record_bytes
-        if compression:
+        if buffer.compression:
             self._limit = min(self._limit, framing.max_inflated_bytes)
         self._last_offset, self._rechecked_bytes = byte_range.previous_start, 0
 
@@ -295,7 +290,7 @@ class _FrameReader:
         if length > self._limit:
             return self._too_long(length)
         size, left = length + FRAMING_BYTES, sys.maxsize
-        if not self._compression and self._file.size is not None:
+        if not buffer.compression and self._file.size is not None:
             left = max(self._file.size - offset, len(buffer))
         try:
             # Include the next header, which `_has_lost_bytes` needs, to avoid a second buffer.
@@ -316,7 +311,13 @@ class _FrameReader:
         has_length = len(head) >= HEADER_BYTES and frames.claimed_length(head) < 2**32
         if has_length and not self._framing.checks_headers:
             return None
-        return _describe_other_format(head, self._compression)
+        if found := _identify(head, compression := self._buffer.compression):
+            name, advice = found
+            subject = f"what this {compression} file holds" if compression else "this"
+            return f"{subject} looks like {name}, not a TFRecord file." + (advice and " " + advice)
+        if re.match(_BARE_EXAMPLE, head):
+            return "this looks like a serialized Example with no framing. Use parse_single_example."
+        return None
 
     def _too_long(self, length: int) -> CorruptRecordError:
         limit, option = self._framing.max_record_bytes, "max_record_bytes"
@@ -383,18 +384,8 @@ class _FrameReader:
         return error
 
 
-def _describe_other_format(head: bytes, compression: str) -> str | None:
-    """A message for a file that starts with these bytes, if they are of a known kind."""
-    if found := _identify(head, compression):
-        name, advice = found
-        subject = f"what this {compression} file holds" if compression else "this"
-        return f"{subject} looks like {name}, not a TFRecord file." + (advice and " " + advice)
-    if re.match(_BARE_EXAMPLE, head):
-        return "this looks like a serialized Example with no framing. Use parse_single_example."
-    return None
-
-
 def _identify(head: bytes, compression: str) -> tuple[str, str] | None:
+    """The name of the kind of file that starts with these bytes, and advice."""
     is_text = len(head) > 3 and not re.search(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]", head)
     for pattern, name, advice in _SIGNATURES + _TEXT_SIGNATURES * is_text:
         if re.match(pattern, head, re.S):

@@ -43,8 +43,7 @@ def map_without_reading(
     file: File, max_record_bytes: int, index: File | None = None
 ) -> FileMap | None:
     """A plain file's map from an index or its headers. If anything is wrong, reading tells what."""
-    indexes = [index] if index else indexes_beside(file)
-    bounds = next((b for each in indexes if (b := valid_bounds(file, each, "")) is not None), None)
+    bounds = indexed_bounds(file, "", index)
     if bounds is None and isinstance(file, LocalFile):
         bounds = _hop_large_frames(file)
     if bounds is None or len(bounds) - 1 < (file.records or 0):
@@ -84,7 +83,7 @@ def index_names(base_name: str) -> list[str]:
     return [base_name + INDEX_SUFFIX, stem + INDEX_SUFFIX, stem + ".tfindex", stem + ".index"]
 
 
-def indexes_beside(file: File) -> Iterator[File]:
+def _indexes_beside(file: File) -> Iterator[File]:
     # Each look at a remote folder is a request.
     names = index_names(file.base_name)[: None if file.access == "local" else 1]
     return filter(None, map(file.beside, dict.fromkeys(names)))
@@ -122,20 +121,23 @@ def _lie_end_to_end(starts: Offsets, sizes: Offsets) -> bool:
     return bool(are_frames) and np.array_equal(starts[1:], starts[:-1] + sizes[:-1])
 
 
-def valid_bounds(file: File, index: File, compression: str) -> Offsets | None:
-    """The index's bounds, if it describes the file as it is now. `compression` may be "auto".
+def indexed_bounds(file: File, compression: str, named: File | None = None) -> Offsets | None:
+    """The bounds of an index that describes the file as it is now: the named one, or one beside it.
 
     Only the content counts. Times say nothing, since downloads and copies finish in any order.
+    `compression` may be "auto".
     """
-    bounds = read_bounds(index)
-    if bounds is None or file.size is None:
-        return None
-    # Valid headers where the index says also show that the file is plain, without sniffing it.
-    if compression in ("", "auto") and bounds[-1] == file.size and _headers_agree(file, bounds):
-        return bounds
-    # Other compressions have nothing to compare.
-    is_gzip = compression_of(file, compression) == "gzip"
-    return bounds if is_gzip and gzip_trailer_size(file) == bounds[-1] % 2**32 else None
+    for index in [named] if named else _indexes_beside(file):
+        if (bounds := read_bounds(index)) is None or file.size is None:
+            continue
+        # Valid headers where the index says also show that the file is plain, without sniffing it.
+        if compression in ("", "auto") and bounds[-1] == file.size and _headers_agree(file, bounds):
+            return bounds
+        # Other compressions have nothing to compare.
+        is_gzip = compression_of(file, compression) == "gzip"
+        if is_gzip and gzip_trailer_size(file) == bounds[-1] % 2**32:
+            return bounds
+    return None
 
 
 def _spot_checks(count: int) -> Offsets:
@@ -173,7 +175,7 @@ def index_ends(file: File) -> list[tuple[File, int]]:
     A reader asks this at the end of each file. The answers for a remote file are remembered, so
     that the read-ahead can ask first.
     """
-    return [(index, _last_offset(index)) for index in indexes_beside(file)]
+    return [(index, _last_offset(index)) for index in _indexes_beside(file)]
 
 
 def records_promised_past(

@@ -40,7 +40,7 @@ from .frame_reader import (
     map_by_reading,
     walk_frames,
 )
-from .index import FileMap, index_ends, indexes_beside, map_without_reading, valid_bounds
+from .index import FileMap, index_ends, indexed_bounds, map_without_reading
 from .large import MIN_RECORD_BYTES, read_large_at
 
 # Each record of a remote file may take a request, so a larger block would delay the first batch.
@@ -124,16 +124,13 @@ class Records:
                 for events in lists:
                     yield from events
         else:
+            are_large = self.are_frames and self.mean_size >= MIN_RECORD_BYTES
             for some in self._blocks(numbers, sizer, len(numbers)):
-                yield from self._read_large(some, sizer) or self.read_block(some)
-
-    def _read_large(self, numbers: Array, sizer: BlockSizer) -> list[Event]:
-        """The records as one decoded block, or nothing if that is not possible or not faster."""
-        if not (sizer.large_records and self.are_frames and self.mean_size >= MIN_RECORD_BYTES):
-            return []
-        origins, sizes = self.origins(numbers), self.size_of(numbers)
-        block = read_large_at(self.files, origins, sizes, self.checksums, sizer)
-        return [block] if block else []
+                block = None
+                if are_large and sizer.large_records:
+                    origins, sizes = self.origins(some), self.size_of(some)
+                    block = read_large_at(self.files, origins, sizes, self.checksums, sizer)
+                yield from [block] if block else self.read_block(some)
 
     @cached_property
     def _is_remote(self) -> bool:
@@ -457,7 +454,5 @@ def stored_count(file: File, cache: Cache, framing: Framing) -> int | None:
     stored = cache.load(file, "count")
     if stored.endswith(b"\n") and stored[:-1].isdigit():
         return int(stored)
-    for index in indexes_beside(file):
-        if (bounds := valid_bounds(file, index, framing.compression)) is not None:
-            return len(bounds) - 1
-    return None
+    bounds = indexed_bounds(file, framing.compression)
+    return None if bounds is None else len(bounds) - 1

@@ -19,6 +19,7 @@ from ..order.shuffling import permutation
 from ..storage.fetching import read_ahead
 from ..storage.files import File
 from .blocks import Block, BlockCursor, BlockJoiner, BlockSizer, Event
+from .compression import SMALL_FILE_BYTES
 from .frame_reader import WHOLE_FILE, ByteRange, Framing, read_frames
 from .index import index_ends
 from .large import LargeRecordDecoder, read_large_in_order
@@ -28,10 +29,6 @@ WINDOW_BYTES = 64 << 20
 WINDOW_RECORDS = 100_000
 _OPEN_FILES = 16
 _TURNS_PER_FILE = 4
-
-# A file up to this size takes at most so many reads, unless it is damaged or inflates a lot.
-_SMALL_FILE_BYTES = 1 << 20
-_SMALL_FILE_READS = 4
 
 
 def stream(
@@ -159,15 +156,8 @@ def _read_file(
 ) -> Generator[Event]:
     may_decode &= byte_range == WHOLE_FILE and framing.compression in ("auto", "")
     large: LargeRecordDecoder | None = sizer.large_records
-    if 0 < (file.size or 0) <= _SMALL_FILE_BYTES:
-        # Reading it to its end closes it, so that a program can keep a paused reader for each of
-        # thousands of files. Its blocks will be joined, which only undecoded ones can be.
-        with closing(read_frames(file, framing, sizer, byte_range)) as events:
-            first = deque(islice(events, _SMALL_FILE_READS))
-            while first:
-                yield first.popleft()
-            yield from events
-    elif may_decode and large and large.can_read(file):
+    # A small file's blocks will be joined, which only undecoded ones can be.
+    if may_decode and (file.size or 0) > SMALL_FILE_BYTES and large and large.can_read(file):
         # Both readers use one open file, since its name may be gone by the second's turn.
         with file.open() as opened:
             rest = yield from read_large_in_order(opened, framing, sizer)

@@ -16,8 +16,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 from ..errors import Message, option_hint, quoted
-from ..records.compression import compression_of, holds_records
-from ..records.index import INDEX_SUFFIX, valid_bounds
+from ..records.compression import holds_records
+from ..records.index import INDEX_SUFFIX, indexed_bounds
 from ..records.names import SHARD, SHARD_PLACE, around_numbers, is_template, shard_name
 from ..storage import staging
 from ..storage.files import File, Location, is_url, public_name
@@ -248,4 +248,4 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _describes(index: File, file: File | None) -> bool:
-    return file is not None and valid_bounds(file, index, compression_of(file, "auto")) is not None
+    return file is not None and indexed_bounds(file, "auto", index) is not None
