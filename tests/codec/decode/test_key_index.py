@@ -38,3 +38,9 @@ def test_key_lookup(random, sizes):
 def test_keys_that_share_a_slot(prefix):
     keys = [prefix + b"%x" % Random(number).getrandbits(40) for number in range(6000)]
     assert assert_looks_up(keys[:3000], keys[::-1])._is_shared.any()
+
+
+def test_the_few_keys_of_an_ordinary_schema_get_a_slot_each():
+    for seed in range(100):
+        keys = [b"%x" % Random(20 * seed + number).getrandbits(60) for number in range(20)]
+        assert not KeyIndex(keys)._is_shared.any()

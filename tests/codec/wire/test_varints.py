@@ -28,7 +28,7 @@ def assert_decodes(runs, width=1):
     assert counts.tolist() == list(map(len, runs))
 
 
-BITS = [7, 8, 14, 15, 21, 28, 29, 35, 49, 56, 57, 63, 64]
+BITS = [7, 8, 14, 15, 16, 17, 21, 28, 29, 35, 49, 56, 57, 63, 64]
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -53,6 +53,13 @@ def test_a_few_wide_numbers_among_many_narrow_ones(width):
     random.shuffle(many)
     assert_decodes([many, [-1]], width)
     assert_decodes([[number] for number in many], width)
+
+
+@pytest.mark.parametrize("largest", [2**16 - 1, 2**16, 2**21, -1])
+def test_mostly_small_numbers_take_the_narrow_path_up_to_16_bits(largest):
+    with spy_on(varints, "_decode_at") as general:
+        assert_decodes([[1] * 20 + [127, 128, 2**14 - 1, 2**14], [], [largest, 0, largest]])
+    assert general.called == (largest != 2**16 - 1)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint64"])

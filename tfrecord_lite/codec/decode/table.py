@@ -24,17 +24,7 @@ from ..wire.fields import (
     split_entries,
     split_items,
 )
-from ..wire.spans import (
-    LOW_BYTES,
-    PADDING,
-    Bytes,
-    Offsets,
-    Spans,
-    all_start_with,
-    pack,
-    read_rows,
-    to_bytes,
-)
+from ..wire.spans import LOW_BYTES, Bytes, Offsets, Spans, all_start_with, pack, to_bytes, windows
 from .lists import (
     Lists,
     decode_if_simple,
@@ -121,8 +111,9 @@ class FeatureTable:
             self._arrange(_scan_in_slices(buffer, maps), self.size, has_steps)
             for has_steps, maps in enumerate(find_maps(buffer, payloads))
         ]
-        for has_steps in (False, True) if requested.in_one_map else ():
-            self._require_right_map(has_steps)
+        if requested.in_one_map:
+            self._require_right_map(has_steps=False)
+            self._require_right_map(has_steps=True)
 
     def _from_shared_layout(self) -> list[Spans] | None:
         """The cells from a scan of one record, if the others are laid out alike. Gains a fifth."""
@@ -281,7 +272,6 @@ def _have_same_layout(buffer: Bytes, payloads: Spans, first: list[Entries]) -> b
     value_starts = np.concatenate([*(each.values.starts for each in first), payloads.ends[:1]])
     gap_starts = np.concatenate([[origin], *(each.values.ends for each in first)])
     gaps = Spans(gap_starts, value_starts - gap_starts)
-
     # Try a few records first, which cheaply rejects most blocks whose key order varies.
     return all(
         all_start_with(buffer, starts + (start - origin), buffer[start:end].tobytes())
@@ -300,7 +290,7 @@ class KeyIndex:
     def __init__(self, keys: list[bytes]) -> None:
         self._numbers = {key: number for number, key in enumerate(keys)}
         buffer, spans = pack(keys)
-        self._word_count = -(-int(spans.lengths.max(initial=0)) // 8)
+        self._longest = int(spans.lengths.max(initial=0))
         self._slot_bits = min(max(10, len(keys).bit_length() + 6), _MAX_SLOT_BITS)
         # Empty slots point at one extra key. Its length is -1, so it never matches.
         self._lengths = np.append(spans.lengths, -1)
@@ -340,13 +330,10 @@ class KeyIndex:
 
     def _words(self, buffer: Bytes, keys: Spans) -> list[Array]:
         """The keys' first words, with the bytes past each key's end cleared."""
-        words: list[Array] = []
-        for skip in range(0, 8 * self._word_count, PADDING):
-            width = min(PADDING, 8 * self._word_count - skip)
-            starts = np.minimum(keys.starts + skip, len(buffer) - width) if skip else keys.starts
-            for word in read_rows(buffer, starts, width).view("<u8").T:
-                lengths = keys.lengths - 8 * len(words) if words else keys.lengths
-                words.append(word & LOW_BYTES.take(lengths, mode="clip"))
+        every_word, words = windows(buffer, "<u8"), []
+        for skip in range(0, self._longest, 8):
+            starts = np.minimum(keys.starts + skip, len(every_word) - 1) if skip else keys.starts
+            words.append(every_word[starts] & LOW_BYTES.take(keys.lengths - skip, mode="clip"))
         return words
 
     def _slots(self, words: list[Array], lengths: Offsets) -> Offsets:
