@@ -369,5 +369,5 @@ class _RecordTable(FeatureTable):
 
 
 def _to_spans(bounds: list[Bounds]) -> Spans:
-    starts, ends = np.array(bounds, np.int64).reshape(-1, 2).T
-    return Spans(starts.copy(), ends - starts)
+    starts = np.array([start for start, _ in bounds], np.int64)
+    return Spans(starts, np.array([end - start for start, end in bounds], np.int64))
