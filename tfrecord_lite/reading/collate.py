@@ -229,8 +229,7 @@ class Collator:
                 raise SchemaError(f"{problem} {_MIXTURE_REMEDY}", key=odd[0])
             for key, (kind, shape) in columns.items():
                 expected_kind, expected_shape = expected[key]
-                sizes = zip(shape, expected_shape, strict=False)
-                is_other_size = any(None not in pair and pair[0] != pair[1] for pair in sizes)
+                is_other_size = None not in shape + expected_shape and shape != expected_shape
                 if (kind, len(shape)) != (expected_kind, len(expected_shape)) or is_other_size:
                     raise error_about(
                         key,

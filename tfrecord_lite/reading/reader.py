@@ -290,8 +290,13 @@ class Reader:
                 for place, bundle in ahead:
                     counters = (number, plan.number, place) if place else (number, plan.number)
                     events = self._stream(sources, map(RecordRange, bundle), sizer, *counters)
-                    size = yield from self._counted(events, bundle, skip)
-                    total, skip = total + size, max(0, skip - size)
+                    with closing(events):
+                        cursor = BlockCursor(self._counted(events, bundle))
+                        for event in cursor.take(skip):
+                            if not (isinstance(event, Block) or self.settings.skips):
+                                yield event
+                        yield from cursor.take(UNCOUNTED)
+                    total, skip = total + cursor.position, max(0, skip - cursor.position)
             if total:
                 whole_passes, skip = divmod(skip, total)
                 number += 1 + whole_passes
@@ -312,26 +317,17 @@ class Reader:
             counts[file] = stored
         return sum(counts[file] for file in files)
 
-    def _counted(
-        self, events: Generator[Event], files: list[int], skip: int
-    ) -> Generator[Event, None, int]:
-        """Pass on the events after the first `skip` records. Returns the number of all records."""
-        counts, total = np.zeros(len(self.files), np.int64), 0
-        with closing(events):
-            for event in events:
-                if isinstance(event, Block):
-                    counts += np.bincount(event.files, minlength=len(counts))
-                    first, total = max(0, skip - total), total + len(event)
-                    if first < len(event):
-                        yield event[first:]
-                elif not self.settings.skips:
-                    yield event
-                    raise event  # Threads may read on past an error, and must not count on it.
-                elif total >= skip:
-                    yield event
+    def _counted(self, events: Iterable[Event], files: list[int]) -> Iterator[Event]:
+        """Pass on the events of these files, and at their end note how many records each had."""
+        counts = np.zeros(len(self.files), np.int64)
+        for event in events:
+            yield event
+            if isinstance(event, Block):
+                counts += np.bincount(event.files, minlength=len(counts))
+            elif not self.settings.skips:
+                raise event  # Threads may read on past an error, and must not count on it.
         for file in files:
             self.seen_counts[file] = int(counts[file])
-        return total
 
     def _first_valid(self, decoder: Decoder) -> Decoded:
         with open_cursor(self.source, self.settings.framing) as cursor:

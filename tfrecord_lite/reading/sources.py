@@ -112,9 +112,8 @@ def open_part(
     records = open_records(files, settings.framing, settings.cache, on_damage, **options)
     is_copied = all(file.access == "local" for file in records.files)
     decoder = decoder or infer(records if is_copied else files)
-    return Part(
-        records, decoder, None, schema if isinstance(schema, list) else None, settings.origin
-    )
+    keys = schema if isinstance(schema, list) else None
+    return Part(records, decoder, keys=keys, origin=settings.origin)
 
 
 class DatasetBase:
