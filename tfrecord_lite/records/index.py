@@ -44,7 +44,7 @@ def map_without_reading(
 ) -> FileMap | None:
     """A plain file's map from an index or its headers. If anything is wrong, reading tells what."""
     bounds = indexed_bounds(file, "", index)
-    if bounds is None and isinstance(file, LocalFile):
+    if bounds is None and isinstance(file, LocalFile) and (file.size or 0) > _LARGE_FRAME:
         bounds = _hop_large_frames(file)
     if bounds is None or len(bounds) - 1 < (file.records or 0):
         return None
