@@ -119,12 +119,13 @@ def test_the_records_before_damage_are_given(layout):
     assert len(found) > 730  # At most one block of 256 KiB is lost.
 
 
-def test_skipping_goes_on_at_the_next_snappy_block():
+@pytest.mark.parametrize("count", [1, 2])
+def test_skipping_goes_on_at_the_next_snappy_block(count):
     first, second, third = (snappy_blocks(wire.numbered(3, start)) for start in (0, 3, 6))
     damaged = second[:5] + b"\xff" * (len(second) - 5)
-    found, errors = salvaged(first + damaged + third)
+    found, errors = salvaged(first + damaged * count + third)
     assert found == wire.unframed(wire.numbered(3) + wire.numbered(3, 6))
-    assert [error.kind for error in errors] == ["compression"]
+    assert [error.kind for error in errors] == ["compression"] * count
 
 
 def test_the_limit_on_a_record(layout):
