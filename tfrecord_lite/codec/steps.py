@@ -348,15 +348,14 @@ class CellLocator(BlockDecoder[EpisodeCells]):
         stepped = {key.request: _find_steps(table, key) for key in self.keys[len(once) :]}
         steps = _agreed_steps([(key.key, counts) for key, (_, counts) in stepped.items()])
         found = [table.cells(key.request) for key in once] + [own for own, _ in stepped.values()]
-        episodes = np.concatenate(
-            [np.arange(table.size)] * len(once) + [row_ids(steps)] * len(stepped)
-        )
+        owners = [np.arange(table.size)] * len(once) + [row_ids(steps)] * len(stepped)
+        order = np.concatenate(owners).argsort(kind="stable")  # Episode after episode.
         starts = np.concatenate([own.starts for own in found])
-        spans = Spans(starts, np.concatenate([own.lengths for own in found]))
+        spans = Spans(starts, np.concatenate([own.lengths for own in found]))[order]
         cells = np.empty(len(spans), CELL)
-        cells["start"] = spans.starts - payloads.starts[episodes]
+        cells["start"] = spans.starts - payloads.starts.repeat(cells_per_episode(self.keys, steps))
         cells["length"], cells["crc"] = spans.lengths, checksums(table.buffer, present(spans))
-        return EpisodeCells(steps, cells[episodes.argsort(kind="stable")])
+        return EpisodeCells(steps, cells)
 
 
 def _agreed_steps(counts_by_key: list[tuple[str, Offsets]]) -> Offsets:

@@ -237,11 +237,15 @@ def split_evenly(buffer: Bytes, bodies: Spans, *inner_tags: int) -> tuple[Spans,
         start, inner_end = read_field(view, start, tag)
         if inner_end != end:
             return None
-    splits = splits_of(counts) * (end - first)
-    positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], end - first)
-    if not all_start_with(buffer, positions, view[first:start].tobytes()):
+    header, stride = view[first:start].tobytes(), end - first
+    # Checking only each body's last item is cheap, and rejects most bodies of another form.
+    if not all_start_with(buffer, (bodies.ends - stride)[counts > 0], header):
         return None
-    return Spans(positions + (start - first), np.full(len(positions), end - start)), counts
+    splits = splits_of(counts) * stride
+    positions = (bodies.starts - splits[:-1]).repeat(counts) + np.arange(0, splits[-1], stride)
+    if not all_start_with(buffer, positions, header):
+        return None
+    return Spans(positions + len(header), np.full(len(positions), end - start)), counts
 
 
 def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
