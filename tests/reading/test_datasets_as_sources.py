@@ -33,11 +33,24 @@ def test_a_list_is_read_in_turn_with_each_ones_transform(dataset, tmp_path):
     sources = [first, tfr.Dataset(dataset.select([5, 6]), transform=doubled)]
     assert ids(tfr.read(sources)) == tfr.load(sources)["id"].tolist() == [3, 4, 10, 12]
     assert flat(batch["id"] for batch in tfr.Loader(sources, batch_size=3)) == [3, 4, 10, 12]
+    assert {type(record) for record in tfr.read(sources)} == {dict}
     assert ids(tfr.read(sources, transform=doubled)) == [6, 8, 20, 24]
     assert plain(tfr.load(sources, ["id"])) == {"id": [3, 4, 10, 12]}
     assert ids(tfr.Dataset([first, first])) == [3, 4, 3, 4]
     with pytest.raises(ValueError, match="same schema and transform"):
         tfr.Dataset(sources)
+
+
+def test_each_of_unlike_datasets_gets_only_its_own_partition_keys(tmp_path):
+    for day in "mon", "tue":
+        (tmp_path / f"day={day}").mkdir()
+        with tfr.Writer(tmp_path / f"day={day}" / "data.tfrecord") as writer:
+            writer.write({"id": 1})
+    files = str(tmp_path / "day=*" / "data.tfrecord")
+    days = tfr.Dataset(files, ["day"])
+    payloads = tfr.Dataset(files, bytes, transform=lambda payload: {"day": payload})
+    stored = tfr.encode_example({"id": 1})
+    assert tfr.load([days, payloads])["day"].tolist() == [b"mon", b"tue", stored, stored]
 
 
 def test_the_options_of_order_apply(dataset, tmp_path):

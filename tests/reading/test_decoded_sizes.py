@@ -68,6 +68,15 @@ def test_a_few_records_are_decoded_without_the_rest_of_their_block(case, tmp_pat
         assert peak_while_taking(1, reader) < 8 * VALUE_BYTES
 
 
+def test_unlike_sources_are_bounded_too(tmp_path):
+    path = tmp_path / "large.tfrecord"
+    path.write_bytes(framed(*[example({"x": strings(picture("PNG"))})] * RECORDS))
+    dataset = tfr.Dataset(path, {"x": tfr.ImageFeature()})
+    sources = [dataset, tfr.Dataset(dataset, transform=dict)]
+    records = tfr.read(sources, shuffle=True, seed=0)
+    assert peak_while_taking(1, lambda: records) < 8 * VALUE_BYTES
+
+
 def test_the_steps_of_a_feature_list_are_counted():
     frames = steps(*[strings(picture("PNG", 8))] * 100)
     file = io.BytesIO(framed(*[example({}, {"x": frames})] * 4))

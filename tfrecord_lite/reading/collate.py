@@ -14,7 +14,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, repeat
@@ -24,19 +23,10 @@ import numpy as np
 
 from ..codec.decode.columns import LENGTH_SUFFIX, Column, PaddedColumn, ragged
 from ..codec.decode.decoder import Decoded, Decoder, PayloadDecoder, concatenate, concatenate_values
-from ..codec.wire.spans import Bytes, Spans
-from ..errors import (
-    SchemaError,
-    TFRecordError,
-    did_you_mean,
-    error_about,
-    listing,
-    quoted,
-    renumbering,
-)
+from ..errors import SchemaError, TFRecordError, did_you_mean, error_about, listing, quoted
 from ..inference.schemas import decoder_for, open_cursor
 from ..records.blocks import merge
-from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, decode_valid
+from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, MixedDecoder, decode_valid
 from ..records.frame_reader import Framing
 from ..records.numbered import Records
 from ..schema.dtypes import Array, object_array
@@ -116,8 +106,11 @@ class Collator:
         if any(part.origin and isinstance(part.decoder, PayloadDecoder) for part in parts):
             raise ValueError("origin=True adds keys: it needs a schema of features, keys or None")
         self._is_mixture = not all(map(parts[0].is_like, parts[1:]))
-        self.decoder = _DecoderByPart(parts) if self._is_mixture else parts[0].decoder
-        self._parts = parts if self._is_mixture else parts[:_SAMPLED_PARTS]
+        self.decoder, self._parts = parts[0].decoder, parts[:_SAMPLED_PARTS]
+        if self._is_mixture:
+            part_of_file = row_ids(np.array([len(part.records.files) for part in parts]))
+            self.decoder = MixedDecoder([part.decoder for part in parts], part_of_file)
+            self._parts = parts
         self._transform, self._batch_transform = transform, batch_transform
         self._stacks, self._framing = stack, framing
         # A further transform may rename what a Dataset's own has made.
@@ -169,11 +162,11 @@ class Collator:
         return record
 
     def transformed(self, record: Any, part: int = 0) -> Any:
-        """A record of this part, after all the transforms."""
+        """A record of this part, after all the transforms. It is `marked` if it may be stacked."""
         for transform in self._parts[part].transform, self._transform:
             if transform is not None:
                 record = apply_transform(transform, record)
-        return self.marked(record)
+        return self.marked(record) if self._stacks else record
 
     @cached_property
     def samples(self) -> list[Decoded | None]:
@@ -254,45 +247,6 @@ def collator_for(
     collator = Collator(parts, *args, **options, framing=settings.framing)
     _ = collator.samples  # Before a pipe is used up, and not once in each worker.
     return collator
-
-
-class _DecoderByPart(Decoder):
-    """Leaves each payload to its part's decoder. The columns are the records, and their parts."""
-
-    def __init__(self, parts: Sequence[Part]) -> None:
-        super().__init__([])
-        self._decoders = [part.decoder for part in parts]
-        self._part_of_file = row_ids(np.array([len(part.records.files) for part in parts]))
-        self.block_records = min(decoder.block_records for decoder in self._decoders)
-        # The part of each payload. `for_files` sets it on a copy, so that threads may share this.
-        self._parts = self._part_of_file[:0]
-
-    def wants(self, key: str) -> bool:
-        return any(decoder.wants(key) for decoder in self._decoders)
-
-    def for_files(self, files: Array) -> _DecoderByPart:
-        decoder = copy(self)
-        decoder._parts = self._part_of_file[files]
-        return decoder
-
-    def decode(self, buffer: Bytes, payloads: Spans) -> Decoded:
-        records = np.empty(len(payloads), object)
-        for decoder, places in self._by_part():
-            with renumbering(places.item):
-                decoded = decoder.decode(buffer, payloads[places])
-            records[places] = object_array(list(decoder.to_records(decoded)))
-        return Decoded(len(payloads), [records, self._parts])
-
-    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
-        return sum(each.expanded_bytes(buffer, payloads[rows]) for each, rows in self._by_part())
-
-    def to_records(self, decoded: Decoded) -> Iterator[Any]:
-        # Copied, since a batch that is filled up after damage holds a record twice.
-        return map(copy, decoded.columns[0])
-
-    def _by_part(self) -> Iterator[tuple[Decoder, Array]]:
-        for part in np.unique(self._parts).tolist():
-            yield self._decoders[part], (self._parts == part).nonzero()[0]
 
 
 def _describe(decoder: Decoder, before: Any, after: Any) -> dict[str, tuple[str, list[int | None]]]:

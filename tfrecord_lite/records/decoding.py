@@ -7,8 +7,9 @@ of those whatever the caller needs: statistics, Arrow arrays, pictures.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -16,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from ..codec.decode.decoder import BLOCK_OUTPUT_BYTES, BlockDecoder, Decoded
+from ..codec.decode.decoder import BLOCK_OUTPUT_BYTES, BlockDecoder, Decoded, Decoder
 from ..codec.decode.protobuf_fallback import OTHER_PAYLOAD_ADVICE, decode_with_fallback
 from ..codec.encode.serialize import Fragment, concatenated, field, list_entry, spans_of
 from ..codec.wire.fields import CONTEXT_TAG, find_maps, scan
 from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
 from ..codec.wire.spans import Bytes, Spans, pack
-from ..errors import CorruptRecordError, SchemaError, TFRecordError
+from ..errors import CorruptRecordError, SchemaError, TFRecordError, renumbering
 from ..schema.dtypes import Array, Kind, object_array
 from ..storage.parallel import ordered_map
 from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, merge
@@ -30,6 +31,31 @@ from .frame_reader import Framing
 from .large import large_decoder
 
 ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP = "origin:path", "origin:record", "origin:step"
+
+
+class MixedDecoder(Decoder):
+    """Stands for the `decoders` of unlike sources. File `i` belongs to `source_of_file[i]`.
+
+    Their columns cannot be joined, so a block's columns are whole records and the source of each.
+    """
+
+    def __init__(self, decoders: Sequence[Decoder], source_of_file: Array) -> None:
+        super().__init__([])
+        self.decoders, self.source_of_file = decoders, source_of_file
+        self.block_records = min(decoder.block_records for decoder in decoders)
+
+    def split(self, block: Block) -> Iterator[tuple[Decoder, Array]]:
+        """Each decoder that the block needs, with its rows."""
+        sources = self.source_of_file[block.files]
+        for source in np.unique(sources).tolist():
+            yield self.decoders[source], (sources == source).nonzero()[0]
+
+    def empty(self) -> Decoded:
+        return Decoded(0, [np.empty(0, object), self.source_of_file[:0]])
+
+    def to_records(self, decoded: Decoded) -> Iterator[Any]:
+        # Copied, since a batch that is filled up after damage holds a record twice.
+        return map(copy, decoded.columns[0])
 
 
 def sizer_for(
@@ -81,9 +107,7 @@ def decode_events(
     max_records = sizer.max_records
 
     def decode(block: Block) -> tuple[Block, Any, Any]:
-        if (decoded := block.decoded) is None:
-            whole = with_partitions(block, decoder.wants)
-            decoded = decoder.for_files(block.files).decode(whole.buffer, whole.payloads)
+        decoded = _decoded(block, decoder) if block.decoded is None else block.decoded
         if origin:
             decoded = replace(decoded, origin=origin_of(block))
         return block, decoded, finish(decoded) if finish else decoded
@@ -109,6 +133,23 @@ def decode_valid(
     """As `decode_events`, for a look that leaves it to the real pass to report damage."""
     results = decode_events(events, decoder, Framing(recovers=True), origin=origin)
     return (result for result in results if isinstance(result, tuple))
+
+
+def _decoded(block: Block, decoder: BlockDecoder[Any]) -> Any:
+    if not isinstance(decoder, MixedDecoder):
+        whole = with_partitions(block, decoder.wants)
+        return decoder.decode(whole.buffer, whole.payloads)
+    records = np.empty(len(block), object)
+    for own, rows in decoder.split(block):
+        with renumbering(rows.item):
+            records[rows] = object_array(list(own.to_records(_decoded(block[rows], own))))
+    return Decoded(len(block), [records, decoder.source_of_file[block.files]])
+
+
+def _expanded_bytes(block: Block, decoder: BlockDecoder[Any]) -> float:
+    if isinstance(decoder, MixedDecoder):
+        return sum(_expanded_bytes(block[rows], own) for own, rows in decoder.split(block))
+    return decoder.expanded_bytes(block.buffer, block.payloads)
 
 
 def _join_small(events: Iterable[Event], max_records: int, starts_small: bool) -> Iterator[Event]:
@@ -169,8 +210,7 @@ def _bounded(block: Block, decoder: BlockDecoder[Any]) -> Iterator[Block]:
     parts = 1
     if len(block) > 1 and block.decoded is None:
         try:
-            size = decoder.for_files(block.files).expanded_bytes(block.buffer, block.payloads)
-            parts = math.ceil(size / BLOCK_OUTPUT_BYTES)
+            parts = math.ceil(_expanded_bytes(block, decoder) / BLOCK_OUTPUT_BYTES)
         except TFRecordError:
             parts = 2  # Decoding will report the bad record. The others must still be measured.
     if parts <= 1:

@@ -69,10 +69,6 @@ class BlockDecoder(Generic[_Output]):
         """Whether a partition folder's key should be added to the records that this decodes."""
         return False
 
-    def for_files(self, files: Array) -> BlockDecoder[_Output]:
-        """The decoder for payloads that came from these files, if that makes a difference."""
-        return self
-
 
 @dataclass(slots=True)
 class Decoded:
