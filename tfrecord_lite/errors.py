@@ -135,9 +135,6 @@ class Message(str):
         message.parts = parts
         return message
 
-    def __reduce__(self) -> tuple[type[Message], tuple[str | Hint, ...]]:
-        return Message, self.parts
-
     def __add__(self, other: str) -> Message:
         return Message(self, other)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import SchemaError
+from .errors import Hint, Message, SchemaError
 
 # The size of the largest message that protobuf supports.
 MAX_RECORD_BYTES = 2**31 - 1
@@ -52,7 +52,8 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
+        option = Hint(name, "--" + name.replace("_", "-"))
+        raise ValueError(Message(option, f" must be at least {least}, not {number}"))
     return number
 
 

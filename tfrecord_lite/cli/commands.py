@@ -10,7 +10,7 @@ import re
 import sys
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -26,12 +26,14 @@ from ..errors import (
     printable,
 )
 from ..integrity import Report, build_index, repair, verify
+from ..limits import optional_number
 from ..previews import preview
 from ..reading.api import count_records
 from ..reading.options import CheckOptions, to_settings
 from ..records.compression import compression_names
-from ..records.finding import SplitNeededError
+from ..records.finding import SplitNeededError, read_json
 from ..schema.schema import Schema
+from ..storage.files import local_file
 from ..tfds.description import FEATURES_NAME, class_names, is_description
 from ..tfds.publishing import write_tfds_metadata
 from ..tfds.schemas import schema_from_tfds
@@ -115,29 +117,17 @@ def either(*flags: Flags) -> Flags:
     return lambda parser: together(*flags)(parser.add_mutually_exclusive_group())
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not re.fullmatch("[0-9]+", text) or int(text) < least:
-            raise ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
-        return int(text)
-
-    return number
-
-
 def _size(text: str) -> int:
     if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgt]?)(?:i?b)?", text.lower())):
         raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 100M or 2G")
     return int(float(match[1]) * 1024 ** ["", "k", "m", "g", "t"].index(match[2]))
 
 
-def _shape(max_dimensions: int) -> Callable[[str], tuple[int, ...]]:
-    def shape(text: str) -> tuple[int, ...]:
-        sizes = re.split("[xX,]", text)
-        if len(sizes) > max_dimensions or not all(re.fullmatch("[1-9][0-9]*", n) for n in sizes):
-            raise ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
-        return tuple(map(int, sizes * 2 if len(sizes) == 1 else sizes))
-
-    return shape
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split("[xX,]", text)
+    if not all(re.fullmatch("[1-9][0-9]*", size) for size in sizes):
+        raise ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
+    return tuple(map(int, sizes * 2 if len(sizes) == 1 else sizes))
 
 
 def _target(text: str) -> str:
@@ -203,17 +193,13 @@ def _read_options(options: Namespace, *, shows_progress: bool = False) -> Any:
 
 def _load_schema(path: str) -> Schema:
     """Load a TFDS `features.json`, or the output of `Schema.to_json` or of `inspect --json`."""
-    with open(os.path.expanduser(path), "rb") as file:
-        text = file.read()
-    document = None
-    with suppress(ValueError, RecursionError):
-        document = json.loads(text)
+    document = read_json(local_file(os.path.expanduser(path)))
     if is_description(document):
         return schema_from_tfds(path)
-    if isinstance(document, dict) and "schema" in document:
-        text = json.dumps(document["schema"]).encode()
+    if isinstance(document, dict):
+        document = document.get("schema", document)
     try:
-        return Schema.from_json(text)
+        return Schema.from_json(json.dumps(document))
     except SchemaError as error:
         raise placed(error, path=path) from None
 
@@ -222,8 +208,8 @@ def _load_schema(path: str) -> Schema:
     _INSPECT_EXAMPLES,
     SOURCES,
     either(
-        flag("--sample N", "look at this many records", type=at_least(1)),
-        flag("--all", "look at every record", dest="sample", action="store_const", const=0),
+        flag("--sample N", "look at this many records", type=int),
+        switch("--all", "look at every record"),
     ),
     switch("--json", "print JSON, with more statistics; in a file, it serves as convert --schema"),
     DAMAGE,
@@ -236,19 +222,20 @@ def _inspect(options: Namespace) -> None:
     In a TFDS folder it also shows the splits, the declared shapes and the class
     names, and looks at all splits unless --split names one.
     """
-    settings = to_settings(_read_options(options, shows_progress=options.sample == 0))
+    records = 0 if options.all else optional_number("sample", options.sample, least=1)
+    settings = to_settings(_read_options(options, shows_progress=options.all))
     try:
         files = settings.files(options.sources)
     except SplitNeededError:  # This command is how one finds out which splits there are.
         files = replace(settings, split="all").files(options.sources)
-    found = summarize(files, settings, options.sample)
+    found = summarize(files, settings, records)
     print(json.dumps(found, indent=2) if options.json else "\n".join(summary_lines(found)))
 
 
 @command(
     ["head train.tfrecord -n 2", "head train.tfrecord --keys label,text --json"],
     SOURCES,
-    flag("-n --limit N", "how many (5)", type=at_least(0), default=5),
+    flag("-n --limit N", "how many (5)", type=int, default=5),
     KEYS,
     switch("--json", 'one object per line, with values in full; binary data is {"base64": ...}'),
     DAMAGE,
@@ -259,15 +246,14 @@ def _head(options: Namespace) -> None:
     Long values are shortened, and images and tensors are described. Records that
     are not Examples are shown by field number, as by protoc --decode_raw.
     """
-    reading = _read_options(options)
-    records = read_head(options.sources, options.keys, options.limit, reading)
+    records = read_head(options.sources, options.keys, options.limit, _read_options(options))
     print_records(records, options.json)
 
 
 @command(
     ['count "train-*.tfrecord"'],
     SOURCES,
-    flag("--stop-at N", "stop at this count", type=at_least(0)),
+    flag("--stop-at N", "stop at this count", type=int),
     DAMAGE,
 )
 def _count(options: Namespace) -> None:
@@ -287,7 +273,7 @@ def _count(options: Namespace) -> None:
     flag("--format", "the target's format, if its suffix does not give it", choices=list(FORMATS)),
     either(KEYS, flag("--schema FILE", "from Schema.to_json, inspect --json or a features.json")),
     switch("--decode-images", "turn encoded images into pixels"),
-    flag("--image-size HxW", "decode and resize them to this", type=_shape(2)),
+    flag("--image-size HxW", "decode and resize them to this", type=_shape),
     flag("--resample", "how; masks need nearest", choices=["nearest", "bilinear", "bicubic"]),
     flag("--label KEY", "what names the subfolders of a folder of images"),
     flag(
@@ -301,18 +287,18 @@ def _count(options: Namespace) -> None:
         choices=["columns", "records"],
         default="columns",
     ),
-    flag("--limit N", "only this many records", type=at_least(0)),
+    flag("--limit N", "only this many records", type=int),
     switch("--shuffle", "put all the records in a random order"),
     flag("--seed", "for the same random order again", type=int),
     either(
-        flag("--shards N", "split the target into this many files", type=at_least(1)),
+        flag("--shards N", "split the target into this many files", type=int),
         flag("--max-shard-bytes SIZE", "or into files of this size", type=_size),
     ),
     compression(
         "--target-compression", "by default, as the suffix says", writable=True, default="auto"
     ),
     either(
-        flag("--workers N", "processes to use", type=at_least(1), default=1),
+        flag("--workers N", "processes to use", type=int, default=1),
         flag("--scheduler ADDRESS", "run on this Dask cluster"),
     ),
     DAMAGE,
@@ -348,19 +334,15 @@ def _convert(options: Namespace) -> None:
     ],
     SOURCES,
     target("the PNG to write"),
-    flag("-n --limit N", "how many images (24)", type=at_least(1), default=24),
+    flag("-n --limit N", "how many images (24)", type=int, default=24),
     flag("--key", "the key of the images; by default the first that has any"),
     flag("--label KEY", "what to write under each"),
-    flag(
-        "--raw HxW",
-        "the size of raw uint8 pixels; CxHxW if channels come first",
-        type=_shape(3),
-    ),
+    flag("--raw HxW", "the size of raw uint8 pixels; CxHxW if channels come first", type=_shape),
     switch("--shuffle", "draw random records"),
     flag(
         "--shuffle-buffer N",
         "or mix only this many, with no local copy of compressed or remote files",
-        type=at_least(1),
+        type=int,
     ),
     flag("--seed", "for the same records again", type=int),
     DAMAGE,
@@ -471,11 +453,12 @@ def _write_tfds_metadata(options: Namespace) -> None:
     train.tfrecord-00000-of-00008. Every record is checked before anything is written.
     """
     source = options.class_names or (options.schema.endswith(FEATURES_NAME) and options.schema)
+    storage_options = options.storage_options
     for path in write_tfds_metadata(
         options.folder,
         _load_schema(options.schema),
-        class_names=class_names(source) if source else None,
+        class_names=class_names(source, storage_options=storage_options) if source else None,
         overwrite=options.overwrite,
-        storage_options=options.storage_options,
+        storage_options=storage_options,
     ):
         print(printable(path))
