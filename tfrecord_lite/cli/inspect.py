@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from ..codec.decode.decoder import Decoded, PayloadDecoder
 from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.spans import Bytes, Spans, to_bytes
 from ..conversion.formats.jsonl import to_plain
@@ -31,12 +32,11 @@ from ..inference.statistics import (
     statistics_of,
     values_by_key,
 )
-from ..progress import Progress
 from ..proto import Example
-from ..reading.options import ErrorHandler, Settings
+from ..reading.options import Settings
+from ..reading.reader import decoded_blocks
 from ..records.blocks import Block, Event
 from ..records.compression import compression_of, compression_ratio
-from ..records.decoding import decode_events
 from ..schema.dtypes import KIND_NAMES, Array, Kind
 from ..schema.schema import Schema
 from ..storage.files import File
@@ -80,12 +80,10 @@ def summarize(files: Sequence[File], settings: Settings, records: int | None) ->
     """The summary of so many `records`: 0 for all, or None to choose by the dataset's size."""
     totals: dict[str, Any] = {}
     events = _sample(files, settings, records, totals)
-    with ErrorHandler(settings.on_error) as report:
-        if holds_examples(files, settings.framing):
-            results = decode_events(events, SchemalessDecoder(), settings.framing)
-            contents = _describe_examples(stored for _, stored in report.without_errors(results))
-        else:
-            contents = _describe_payloads(report.without_errors(events))
+    if holds_examples(files, settings.framing):
+        contents = _describe_examples(decoded_blocks(events, SchemalessDecoder(), settings))
+    else:
+        contents = _describe_payloads(decoded_blocks(events, PayloadDecoder(), settings))
     summary: dict[str, Any] = totals | dict.fromkeys(["payload", "payload_bytes", "message"])
     summary |= {"features": {}, "sequences": {}, "schema": None} | contents
     # A TFDS folder adds the splits, the declared shapes, the class names and its own schema.
@@ -114,23 +112,21 @@ def _sample(
     evenly_spaced = files[:: math.ceil(len(files) / min(_SAMPLE_FILES, records)) if records else 1]
     compressions, seen, whole_files = [], 0, 0
     stored_bytes = 0.0  # For compressed files, this is an estimate.
-    with Progress(settings.progress) as progress:
-        for position, file in enumerate(evenly_spaced):
-            shares = len(evenly_spaced) - position if records else 1
-            count = (records - seen) // shares if records else ALL_RECORDS
-            compressions.append(compression_of(file, settings.compression))
-            ratio = compression_ratio(file, compressions[-1])
-            with open_cursor([file], settings.framing, count, consumes=True) as cursor:
-                for event in cursor.take(count, bytes_left // shares):
-                    if isinstance(event, Block):
-                        seen += len(event)
-                        bytes_left -= int(event.frame_sizes.sum())
-                        stored_bytes += event.frame_sizes.sum() / ratio
-                        progress.add(len(event))
-                    yield event
-                whole_files += not list(cursor.take(1))
-            if bytes_left <= 0:
-                break
+    for position, file in enumerate(evenly_spaced):
+        shares = len(evenly_spaced) - position if records else 1
+        count = (records - seen) // shares if records else ALL_RECORDS
+        compressions.append(compression_of(file, settings.compression))
+        ratio = compression_ratio(file, compressions[-1])
+        with open_cursor([file], settings.framing, count, consumes=True) as cursor:
+            for event in cursor.take(count, bytes_left // shares):
+                if isinstance(event, Block):
+                    seen += len(event)
+                    bytes_left -= int(event.frame_sizes.sum())
+                    stored_bytes += event.frame_sizes.sum() / ratio
+                yield event
+            whole_files += not list(cursor.take(1))
+        if bytes_left <= 0:
+            break
     is_sampled, total = whole_files < len(files), None
     is_exact = not is_sampled or all(file.known_count is not None for file in files)
     if is_exact:
@@ -149,13 +145,14 @@ def _sample(
     }
 
 
-def _describe_payloads(blocks: Iterable[Block]) -> dict[str, Any]:
+def _describe_payloads(blocks: Iterable[Decoded]) -> dict[str, Any]:
     """Of records that are not Examples: the range of their sizes, and the type of the first."""
     sizes: list[int] = []
     message = None
-    for block in filter(len, blocks):
-        message = message if sizes else _recognize(block[:1].records()[0])
-        sizes = _extremes(sizes + block.payloads.lengths.tolist())
+    for block in blocks:
+        (payloads,) = block.columns
+        message = message if sizes else _recognize(payloads[0])
+        sizes = _extremes([*sizes, *map(len, payloads)])
     return {"payload": "other", "payload_bytes": sizes, "message": message}
 
 

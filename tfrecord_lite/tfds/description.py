@@ -1,8 +1,8 @@
 """Reading what a folder of any TFDS release says of its records: leaves, class names and splits.
 
 A *leaf* is a feature that is not a dict or a sequence. TFDS flattens nested dicts into `a/b` keys,
-and a sequence of dicts into a dict of sequences, so each leaf is stored by itself. A label map of
-the Object Detection API names classes too.
+which `nest` undoes, and a sequence of dicts into a dict of sequences, so each leaf is stored by
+itself. A label map of the Object Detection API names classes too.
 """
 
 from __future__ import annotations

@@ -161,9 +161,8 @@ def _image(leaf: Leaf, decode_images: bool | str) -> tuple[Feature, str]:
     height, width, channels = leaf.shape
     backend = "opencv" if leaf.dtype == "uint16" and channels > 1 else "pillow"
     if backend == "opencv" and not find_spec("cv2"):
-        return _undecoded(
-            leaf
-        ), "is 16-bit colour, which needs `pip install opencv-python-headless`"
+        problem = "is 16-bit colour, which needs `pip install opencv-python-headless`"
+        return _undecoded(leaf), problem
     mode = "F" if leaf.dtype == "float32" else _MODES.get(channels)
     size = (height, width) if mode and min(height, width) > 0 else None
     return _blobs(leaf, ImageFeature(mode, size, dtype=leaf.dtype, backend=backend)), ""
