@@ -194,13 +194,8 @@ class InferredDecoder(Decoder):
         """The error for a record that does not fit, with the features that it would need."""
         record.merge(self.statistics)
         old, new = self.statistics.schema(self.names), record.schema(self.names)
-        changed = [
-            f"{quoted(name)}: {feature!r}"
-            for before, after in ((old.features, new.features), (old.sequences, new.sequences))
-            for name, feature in after.items()
-            if before.get(name) != feature
-        ]
-        changes = ", ".join(changed[:5])
+        changed = [name for name in new if old.get(name) != new[name]]
+        changes = ", ".join(f"{quoted(name)}: {new[name]!r}" for name in changed[:5])
         was = f"was {old[key]!r}" if key in old else "never appeared"
         return SchemaError(
             "the record does not fit the schema inferred from the first "

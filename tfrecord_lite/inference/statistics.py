@@ -56,6 +56,11 @@ _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _IS_CONTROL = bytes(bool(_CONTROL_BYTES.match(bytes([byte]))) for byte in range(256))
 # A serialized TensorProto starts with its dtype, followed by its shape.
 _TENSOR_START = re.compile(rb"\x08[\x01-\x17]\x12")
+_FEWER_KEYS = Message(
+    "Name the keys that you need",
+    WITH_KEYS,
+    Hint(", or use read, which gives each record as it is stored.", "."),
+)
 
 
 class Detail(Flag):
@@ -142,14 +147,8 @@ class ValueStats:
         self.is_utf8 &= other.is_utf8
         self.text_margin += other.text_margin
 
-    def measure(self, buffer: Bytes, values: Spans, detail: Detail) -> None:
-        """Add some more values."""
-        if Detail.IMAGE_SHAPES in detail:
-            self._measure_images(each_bytes(buffer, values))
-        if Detail.TEXT in detail:
-            self._measure_text(buffer, values[values.lengths > 0])
-
-    def _measure_text(self, buffer: Bytes, values: Spans) -> None:
+    def add_text(self, buffer: Bytes, values: Spans) -> None:
+        """The values are not empty."""
         try:
             # Images fail at their first value, which saves copying the others.
             join(buffer, values[:1]).tobytes().decode()
@@ -163,7 +162,7 @@ class ValueStats:
         has_control = np.logical_or.reduceat(is_control, splits_of(values.lengths)[:-1])
         self.text_margin += len(values) - 2 * int(np.count_nonzero(has_control))
 
-    def _measure_images(self, values: Iterable[bytes]) -> None:
+    def add_images(self, values: Iterable[bytes]) -> None:
         """Read the header of every value, stopping at the first that is not an image."""
         for value in values:
             if (self.image_sizes or image_format(value)) and (image := _opened(value)):
@@ -230,19 +229,12 @@ class Statistics:
 
     def mixed_kinds_error(self, other: Statistics) -> SchemaError | None:
         """The error to raise if merging `other` would give a key values of two kinds."""
-        for (key, has_steps), stats in other.keys.items():
-            kinds = (
-                stats.kinds_with_values | self.keys.get((key, has_steps), stats).kinds_with_values
-            )
-            if kinds.bit_count() > 1:
-                names = [KIND_NAMES[kind] for kind in KeyStats(kinds=kinds).found_kinds()]
-                problem = Message(
-                    f"has held both {listing(names)} values by now, and a column has one dtype. "
-                    "Leave it out by naming the other keys",
-                    WITH_KEYS,
-                    Hint(", or use read, which gives each record as stored.", "."),
-                )
-                return error_about(key, problem)
+        for key, stats in other.keys.items():
+            both = stats.merged(self.keys.get(key, KeyStats()))
+            if both.is_mixed:
+                names = listing(KIND_NAMES[kind] for kind in both.found_kinds())
+                problem = f"has held both {names} values by now, and a column has one dtype. "
+                return error_about(key[0], problem + _FEWER_KEYS)
         return None
 
     def schema(self, requested: Collection[str] | None = None) -> Schema:
@@ -271,16 +263,9 @@ class Statistics:
 
         That happens when there are very many keys and each record has only a few of them.
         """
-        check_expansion(
-            8 * len(self.keys) * records,
-            self.payload_bytes * records // max(1, self.records),
-            f"{len(self.keys):,} columns of {records:,} records",
-            Message(
-                "Name the keys that you need",
-                WITH_KEYS,
-                Hint(", or use read, which gives each record its own keys.", "."),
-            ),
-        )
+        present = self.payload_bytes * records // max(1, self.records)
+        what = f"{len(self.keys):,} columns of {records:,} records"
+        check_expansion(8 * len(self.keys) * records, present, what, _FEWER_KEYS)
 
 
 def collect_statistics(
@@ -331,9 +316,12 @@ def statistics_of(stored: SchemalessBlock, detail: Detail = Detail.NONE) -> Stat
     for entries in stored.context, stored.feature_lists:
         if entries.keys:
             block.keys |= _key_stats(entries)
-    if detail:
-        for key, _, values in values_by_key(stored, [Kind.BYTES]):
-            block.values.setdefault(key, ValueStats()).measure(stored.buffer, values, detail)
+    for key, _, values in values_by_key(stored, [Kind.BYTES] if detail else []):
+        block.values[key] = stats = ValueStats()
+        if Detail.IMAGE_SHAPES in detail:
+            stats.add_images(each_bytes(stored.buffer, values))
+        if Detail.TEXT in detail:
+            stats.add_text(stored.buffer, values[values.lengths > 0])
     return block
 
 
