@@ -56,7 +56,11 @@ _MIN_SHARED_BYTES = 1 << 17
 # Smaller arrays are copied out, so that a loop which keeps its labels does not keep its images.
 _MIN_VIEWED_BYTES = 1 << 15
 
-_fork_count = 0
+# The buffers that this process has received, and will release. After a fork the child has views of
+# them too, and we cannot tell when it drops them, so those are never released.
+_received: set[torch.Tensor] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_received.clear)
 
 
 @dataclass
@@ -87,9 +91,8 @@ class Transport:
         self._responder = responder
         self._request = Request(-1, Start())
         requests = map(copy, repeat(self._request))  # Each as it stands when it is sent.
-        self._loader = DataLoader(
-            responder, None, sampler=requests, collate_fn=_unchanged, **arguments
-        )
+        # A reply is a tuple already. The default `collate_fn` would convert what is in it.
+        self._loader = DataLoader(responder, None, sampler=requests, collate_fn=tuple, **arguments)
 
     def steps(self, start: Start, on_damage: OnDamage) -> Steps:
         """The size and the batch of each step of one pass, taken from each worker in turn."""
@@ -126,10 +129,6 @@ class Transport:
             # Torch stops the workers when their iterator is freed, but a traceback can keep that.
             if not self._loader.persistent_workers and hasattr(replies, "_shutdown_workers"):
                 replies._shutdown_workers()
-
-
-def _unchanged(reply: Any) -> Any:
-    return reply
 
 
 @dataclass
@@ -350,20 +349,12 @@ def _receive_file(handle: Any, size: int) -> np.ndarray:
 
 def _receive(tensor: torch.Tensor) -> np.ndarray:
     array = tensor.numpy()
-    weakref.finalize(array, _release, tensor, _fork_count).atexit = False
+    _received.add(tensor)
+    weakref.finalize(array, _release, tensor).atexit = False
     return array
 
 
-def _release(tensor: torch.Tensor, fork_count_when_received: int) -> None:
-    # After a fork the child has views of the buffer too, and we cannot tell when it drops them.
-    if fork_count_when_received == _fork_count:
+def _release(tensor: torch.Tensor) -> None:
+    if tensor in _received:
+        _received.discard(tensor)
         tensor.numpy()[0] = False
-
-
-def _count_fork() -> None:
-    global _fork_count
-    _fork_count += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
