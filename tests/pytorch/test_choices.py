@@ -209,7 +209,9 @@ def test_bad_arguments_are_refused_before_any_step(folder):
         ([whole, whole], {"weights": [1]}, "weight"),
         ([whole, path], {}, "files or Datasets, not both"),
         (path, {"weights": [1]}, "the source is a list"),
-        (whole, {"schema": SCHEMA}, "give schema to Dataset"),
+        (tfr.Dataset(whole, transform=dict), {"schema": SCHEMA}, "give schema to Dataset"),
+        (whole, {"shuffle_buffer": 8}, "pass shuffle=True"),
+        ([path, path], {"weights": [1, 1], "shuffle_buffer": 8}, "pass shuffle=True"),
         (whole, {"group_by_length": "token"}, "Did you mean 'tokens'"),
         (whole, {"steps_per_epoch": 0}, "steps_per_epoch"),
     ]:

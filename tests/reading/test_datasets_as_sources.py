@@ -67,6 +67,7 @@ def only_id(record):
 def test_another_schema_decodes_the_same_records(dataset):
     wide = {"id": tfr.FixedLenFeature([1], "int64")}
     assert plain(tfr.load(dataset.select([4]), wide)) == {"id": [[4]]}
+    assert plain(list(tfr.Loader(dataset.select([4]), wide, batch_size=1))) == [{"id": [[4]]}]
     with pytest.raises(ValueError, match="give schema to Dataset"):
         tfr.load(tfr.Dataset(dataset, transform=doubled), wide)
     with pytest.raises(tfr.SchemaError, match="Did you mean 'name'"):

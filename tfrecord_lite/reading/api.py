@@ -234,9 +234,7 @@ def read_records(source: AnySource, **options: Unpack[ReadOptions]) -> Iterator[
         [b'n0']
     """
     settings, opened = _prepare(source, options)
-    if options.get("origin"):
-        raise ValueError("origin=True adds keys, and payloads have none: use read")
-    collator = Collator([opened.as_part(PayloadDecoder())])
+    collator = Collator([opened.as_part(PayloadDecoder(), options.get("origin", False))])
     return _records(opened, replace(settings, origin=False), collator)
 
 

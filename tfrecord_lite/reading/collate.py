@@ -104,7 +104,7 @@ class Collator:
         require_callable("transform", transform)
         require_callable("batch_transform", batch_transform)
         if any(part.origin and isinstance(part.decoder, PayloadDecoder) for part in parts):
-            raise ValueError("origin=True adds keys: it needs a schema of features, keys or None")
+            raise ValueError("origin=True adds keys, and payloads have none: read them as features")
         self._is_mixture = not all(map(parts[0].is_like, parts[1:]))
         self.decoder, self._parts = parts[0].decoder, parts[:_SAMPLED_PARTS]
         if self._is_mixture:

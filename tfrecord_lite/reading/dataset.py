@@ -101,9 +101,11 @@ class Dataset(DatasetBase):
 
     def _use(self, part: Part) -> None:
         self._part, self._size = part, len(part.records)
-        # Only blocks get origins and partition keys.
-        partitions = {key for file in part.records.files for key in file.partitions}
-        self._needs_blocks = part.origin or any(map(part.decoder.wants, partitions))
+        files = part.records.files
+        partitions = {key for file in files for key in file.partitions}
+        needs_blocks = part.origin or any(map(part.decoder.wants, partitions))  # They add the keys.
+        is_local = all(file.access == "local" for file in files)
+        self._has_short_path = part.records.are_frames and is_local and not needs_blocks
         self._collator = Collator([part])
 
     def _with(self, **changes: Any) -> Dataset:
@@ -147,7 +149,7 @@ class Dataset(DatasetBase):
     def _record(self, number: int) -> Any:
         """One record by the short path, which leaves anything unusual to the path for blocks."""
         part = self._part
-        if not self._needs_blocks and (frame := part.records.read_frame(number)) is not None:
+        if self._has_short_path and (frame := part.records.read_frame(number)) is not None:
             record = part.decoder.decode_record(frame, HEADER_BYTES, len(frame) - CHECKSUM_BYTES)
             if record is not None:
                 return record if part.transform is None else self._collator.transformed(record)
@@ -155,9 +157,8 @@ class Dataset(DatasetBase):
 
     def __getitems__(self, indices: Sequence[int] | Array) -> list[Any]:
         """A list of records, read and decoded together. A DataLoader calls this."""
-        numbers, part = self._checked(indices), self._part
-        has_short_path = part.records.are_frames and part.records.files[0].access == "local"
-        if len(numbers) <= _FEW_RECORDS and has_short_path and not self._needs_blocks:
+        numbers = self._checked(indices)
+        if self._has_short_path and len(numbers) <= _FEW_RECORDS:
             return list(map(self._record, numbers.tolist()))
         return list(self._collator.records(self._decode(numbers)))
 
@@ -221,8 +222,7 @@ class Dataset(DatasetBase):
             >>> len(dataset.filter(lambda batch: batch["label"] == 0, keys=["label"]))
             20
         """
-        if not callable(function):
-            raise TypeError(f"the filter must be callable, not {function!r}")
+        require_callable("the filter", function)
         part = self._part
         if keys is not None:
             keys = [keys] if isinstance(keys, str) else keys

@@ -21,7 +21,7 @@ from ..records.frame_reader import OnDamage, raise_damage
 from ..records.numbered import Records, concatenated, fingerprint
 from ..schema.dtypes import Array
 from ..schema.ragged import Ragged
-from ..schema.schema import Schema, SchemaLike
+from ..schema.schema import SchemaLike
 from ..storage.parallel import ordered_map
 from .collate import collator_for
 from .options import ErrorHandler, LoaderOptions, Settings, to_settings
@@ -330,14 +330,7 @@ def _by_number(
     length_key: str | None,
 ) -> tuple[OpenSource, list[CorruptRecordError]]:
     """Join sources that cannot stream, and tell the plan their sizes. Also gives any damage."""
-    if settings.shuffle_buffer is not None:
-        raise ValueError(
-            "shuffle_buffer is for streamed files. A mixture and length groups are shuffled over "
-            "all their records: pass shuffle=True."
-        )
     is_for_datasets = all(source.parts for source in sources.values())
-    if is_for_datasets and isinstance(schema, Schema):
-        raise ValueError("a Dataset is open already: give schema to Dataset(...)")
     damage: list[CorruptRecordError] = []
     note, by_source = damage.append if settings.skips else raise_damage, {}
     for number, source in sources.items():

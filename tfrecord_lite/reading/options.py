@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
@@ -157,20 +158,18 @@ def to_settings(options: Mapping[str, Any], allowed: type = ReadOptions) -> Sett
 
 
 def _checked_shard(shard: Any) -> tuple[int, int]:
-    try:
+    with suppress(TypeError, ValueError):
         index, count = map(operator.index, shard)
-    except (TypeError, ValueError):
-        raise ValueError(f"shard is (index, count), not {shard!r}") from None
-    if not 0 <= index < count:
-        raise ValueError(f"shard is (index, count) with 0 <= index < count, not {shard!r}")
-    return index, count
+        if 0 <= index < count:
+            return index, count
+    raise ValueError(f"shard is (index, count) with 0 <= index < count, not {shard!r}")
 
 
 class ErrorHandler:
     """Raises an error, hands it to the user's callable, or keeps it for one warning per file.
 
-    Warnings are given by `flush`, and on leaving a `with` block however that happens. A damaged
-    place is warned of once. A callable hears of it each time that it is read, unless `once` is set.
+    Warnings are given on leaving a `with` block, however that happens. A damaged place is warned
+    of once. A callable hears of it each time that it is read, unless `once` is set.
     """
 
     def __init__(self, on_error: OnError, once: bool = False) -> None:
@@ -182,7 +181,8 @@ class ErrorHandler:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.flush()
+        for path in list(self._unreported):
+            self._warn(path)
 
     def __call__(self, error: TFRecordError) -> None:
         if self._on_error == "raise" or not isinstance(error, CorruptRecordError):
@@ -208,11 +208,6 @@ class ErrorHandler:
                 self(event)
             else:
                 yield event
-
-    def flush(self, except_path: str | None = None) -> None:
-        for path in list(self._unreported):
-            if except_path is None or path != except_path:
-                self._warn(path)
 
     def _warn(self, path: str | None) -> None:
         if errors := self._unreported.pop(path, None):

@@ -79,6 +79,11 @@ class Reader:
         *,
         copies_any: bool = False,
     ) -> None:
+        if isinstance(source, Records) and settings.shuffle_buffer is not None:
+            raise ValueError(
+                "shuffle_buffer is for streamed files. A Dataset, a mixture and length groups are "
+                "shuffled over all their records: pass shuffle=True."
+            )
         self.settings = settings
         self.damage: list[CorruptRecordError] = []
         self.records = source if isinstance(source, Records) else None
@@ -352,8 +357,6 @@ def decoded_blocks(
     progress = Progress(settings.progress)
     with closing(results), ErrorHandler(settings.on_error) as report, progress:
         for block, decoded in report.without_errors(results):
-            if not settings.shuffle:  # Earlier files are finished, so their warnings are complete.
-                report.flush(except_path=block.sources[block.files[0]].name)
             progress.add(len(block))
             yield decoded
 

@@ -149,11 +149,6 @@ def open_source(source: Any, settings: Settings, is_alone: bool = True) -> OpenS
         return OpenSource(files)
     if len(datasets) < len(listed):
         raise TypeError("a list holds files or Datasets, not both: open the files as a Dataset too")
-    if settings.shuffle_buffer is not None:
-        raise ValueError(
-            "shuffle_buffer is for streamed files. A Dataset is shuffled over all its records: "
-            "pass shuffle=True."
-        )
     for name in _OPENING_OPTIONS if is_alone else ():
         if getattr(settings, name) != getattr(Settings, name):
             raise ValueError(f"a Dataset is open already: give {name} to Dataset(...)")
