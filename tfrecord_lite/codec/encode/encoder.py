@@ -7,8 +7,7 @@ more than one key. The rules for each single feature are in `features`.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from ...errors import (
     quoted,
     renumbering,
 )
-from ...schema.dtypes import Array, Kind
+from ...schema.dtypes import Kind
 from ...schema.features import Feature, FixedLenSequenceFeature
 from ...schema.ragged import Ragged, StepList
 from ...schema.schema import Schema, to_schema
@@ -100,18 +99,6 @@ def encode_sequence_example(
     """
     row, lists = {} if context is None else context, {} if sequences is None else sequences
     return b"".join(_lone_encoder(schema).encode_row(row, lists))
-
-
-class ExportedColumn(NamedTuple):
-    """A column that was decoded from records, and where those had Features with no kind.
-
-    `is_kindless` is a mask over the records, or one bool for all that `values` has no value for.
-    `has_kindless_steps` says that the empty steps of a feature list have no kind.
-    """
-
-    values: Any
-    is_kindless: Array | bool
-    has_kindless_steps: bool
 
 
 class Encoder:
@@ -256,28 +243,13 @@ class Encoder:
                 yield from self.encode_batch(piece, None)
                 first_row += len(piece)
 
-    def encode_exported(
-        self, columns: Mapping[str, ExportedColumn], count: int
-    ) -> Iterator[tuple[Bytes, Offsets]]:
-        """As `encode_batch`, for columns that are to be stored just as they are described.
+    def flatten_column(self, name: str, column: Any) -> FlatColumns:
+        """One column by itself, for a caller that passes it on to `encode_frames`.
 
-        Names such as "k:length" have no special meaning, and no feature is required. Where two
-        features share a key, the later one is stored.
+        Nothing that involves other keys is checked, so a name such as "k:length" means nothing.
         """
-        context: FlatColumns = {}
-        feature_lists: FlatColumns = {}
-        for name, (column, is_kindless, has_kindless_steps) in columns.items():
-            is_declared = name in self._schema
-            is_list = name in self._schema.sequences if is_declared else _holds_steps(column)
-            group = self._feature_lists if is_list else self._context
-            for key, flat in group.flatten_column(name, column).items():
-                if not is_list:
-                    context[key] = flat.with_kindless_rows(is_kindless, count)
-                elif has_kindless_steps:
-                    feature_lists[key] = replace(flat, has_kind=flat.counts > 0)
-                else:
-                    feature_lists[key] = flat
-        return encode_frames(context, feature_lists or None, count)
+        is_list = name in self._schema.sequences if name in self._schema else _holds_steps(column)
+        return (self._feature_lists if is_list else self._context).flatten_column(name, column)
 
     def _refuse_padding(self, name: str, values: Row, is_padded: Callable[[Any], bool]) -> None:
         """Raise if this "k:length" may mark the padding of a "k" that the schema does not name."""

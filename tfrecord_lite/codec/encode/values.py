@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
@@ -348,15 +348,6 @@ class FlatColumn:
     def rough_bytes(self) -> int:
         values = sum(map(len, self.values)) if isinstance(self.values, list) else self.values.nbytes
         return values + 8 * (len(self.values) + len(self.counts))
-
-    def with_kindless_rows(self, is_kindless: Array | bool, count: int) -> FlatColumn:
-        """Give the masked records that lack the key a Feature with no kind. True masks all."""
-        if self.rows is None or not np.any(is_kindless):
-            return self
-        counts, has_kind = np.zeros(count, np.int64), np.zeros(count, bool)
-        counts[self.rows], has_kind[self.rows] = self.counts, True
-        rows = (has_kind | is_kindless).nonzero()[0]
-        return replace(self, counts=counts[rows], has_kind=has_kind[rows], rows=rows)
 
 
 def to_flat_column(column: Any, dtype: DType | None) -> FlatColumn | None:

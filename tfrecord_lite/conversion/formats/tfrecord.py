@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...codec.encode.columns import WithNulls
-from ...codec.encode.encoder import Encoder, ExportedColumn
+from ...codec.encode.encoder import Encoder
+from ...codec.encode.serialize import encode_frames
+from ...codec.encode.values import FlatColumn
 from ...codec.wire.spans import Bytes, Offsets
 from ...schema import features
 from ...schema.ragged import Ragged
@@ -46,20 +49,33 @@ class TableEncoder:
             if schema != self._schema:
                 self._schema, self._encoder = schema, Encoder(schema)
         feature_of = Metadata(schema).feature
+        columns = {name: _for_encoding(batch, name, feature_of(name)) for name in batch.columns}
         # Only `encode_batch` adds the keys that hold a raw array's dimensions.
         has_raw = any(isinstance(feature_of(name), features.RawFeature) for name in schema)
-        if self._declared is None and not has_raw:
-            exported = {name: _exported(batch, name) for name in batch.columns}
-            return map(Frames._make, self._encoder.encode_exported(exported, len(batch)))
-        columns = {name: _for_encoding(batch, name, feature_of(name)) for name in batch.columns}
-        return map(Frames._make, self._encoder.encode_batch(columns or [{}] * len(batch), None))
+        if self._declared is not None or has_raw:
+            return map(Frames._make, self._encoder.encode_batch(columns or [{}] * len(batch), None))
+        context, feature_lists = {}, {}
+        for name, column in columns.items():
+            for key, flat in self._encoder.flatten_column(name, column).items():
+                if flat.step_counts is None:
+                    context[key] = _with_kindless_rows(flat, batch, name)
+                elif batch.metadata.column(name).has_null_steps:
+                    feature_lists[key] = replace(flat, has_kind=flat.counts > 0)
+                else:
+                    feature_lists[key] = flat
+        return map(Frames._make, encode_frames(context, feature_lists or None, len(batch)))
 
 
-def _exported(batch: ColumnBatch, name: str) -> ExportedColumn:
-    column, presence = batch.metadata.column(name), batch.presence.get(name)
-    is_null = Presence.NULL in column.blanks if presence is None else presence == Presence.NULL
-    values = _for_encoding(batch, name, batch.metadata.feature(name))
-    return ExportedColumn(values, is_null, column.has_null_steps)
+def _with_kindless_rows(flat: FlatColumn, batch: ColumnBatch, name: str) -> FlatColumn:
+    """Give the records that are null in this column a Feature with no kind."""
+    blanks, presence = batch.metadata.column(name).blanks, batch.presence.get(name)
+    is_null = Presence.NULL in blanks if presence is None else presence == Presence.NULL
+    if flat.rows is None or not np.any(is_null):
+        return flat
+    counts, has_kind = np.zeros(len(batch), np.int64), np.zeros(len(batch), bool)
+    counts[flat.rows], has_kind[flat.rows] = flat.counts, True
+    rows = (has_kind | is_null).nonzero()[0]
+    return replace(flat, counts=counts[rows], has_kind=has_kind[rows], rows=rows)
 
 
 def _for_encoding(batch: ColumnBatch, name: str, feature: features.Feature | None) -> Any:
