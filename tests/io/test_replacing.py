@@ -311,6 +311,23 @@ def test_a_failed_rename_leaves_the_old_output(tmp_path, source, monkeypatch, na
     assert sorted(map(str, tmp_path.iterdir())) == paths
 
 
+@pytest.mark.skipif(os.name == "nt", reason="It takes a hard link")
+@pytest.mark.parametrize("index", [False, True])
+def test_a_lone_file_is_never_missing_nor_beside_the_wrong_index(tmp_path, monkeypatch, index):
+    write(tmp_path / "a", [0, 1], index=True)
+    replace, seen = os.replace, set()
+
+    def replace_and_look(*paths):
+        replace(*paths)
+        files = tree(tmp_path)
+        seen.add((files.get("a"), files.get("a.idx")))
+
+    monkeypatch.setattr(os, "replace", replace_and_look)
+    write(tmp_path / "a", [0], index=index)
+    states = {(numbered(2), None), (numbered(1), None)}
+    assert seen == states | ({(numbered(1), f"0 {FRAME}\n".encode())} if index else set())
+
+
 @pytest.mark.parametrize("last", range(5))
 def test_an_interrupt_just_after_a_rename_leaves_both_sets(tmp_path, monkeypatch, last):
     write(tmp_path / "a", shards=3)

@@ -109,6 +109,18 @@ def test_a_url():
     assert files.cat("/written", recursive=True, on_error="omit") == {"/written/a": numbered(4)}
 
 
+def test_urls_of_one_base_name_have_private_partial_files_of_their_own(tmp_path, monkeypatch):
+    files = pytest.importorskip("fsspec").filesystem("memory")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with tfr.Writer("memory://first/a") as first, tfr.Writer("memory://second/a") as second:
+        first.write({"id": 0})
+        second.write({"id": 1})
+        modes = [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()]
+        assert modes == [0o666 if os.name == "nt" else 0o600] * 2
+    assert (files.cat("/first/a"), files.cat("/second/a")) == (numbered(1), numbered(1, 1))
+    assert contents(tmp_path) == {}
+
+
 def test_bad_arguments_make_no_file(tmp_path):
     for target, options, error in [
         (tmp_path / "a", {"shards": 0}, ValueError),

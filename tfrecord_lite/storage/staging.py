@@ -200,7 +200,8 @@ class LocalFolder:
 
     def _swap(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
         first = next(iter(staged))
-        if len(staged) == 1 and set(earlier) <= {first} and not os.path.isdir(staged[first]):
+        is_file = not os.path.isdir(staged[first])
+        if is_file and len(staged) == 1 and set(earlier) <= {first}:
             with _naming_lock(self.path + first):  # One file needs no more than one rename.
                 return os.replace(staged[first], self.path + first)
         os.mkdir(work := self.path + unique_partial_name(first))
@@ -209,12 +210,24 @@ class LocalFolder:
         with _all_or_none(work, partial(remove_local, work)) as undo:
             for name, source, destination in moves:
                 undo.append(partial(_move_back, source, destination))  # Ctrl-C may come just after.
+                # A link leaves the first file in place until a rename replaces it. So a lone file
+                # is never missing, even while its index is replaced too.
+                if is_file and source == self.path + first and _link(source, destination):
+                    continue
                 with _naming_lock(self.path + name):
                     os.replace(source, destination)
         try:
             remove_local(work)
         except OSError as error:
             warn(f"the output is complete, but what it replaced is in {printable(work)}: {error}")
+
+
+def _link(source: str, destination: str) -> bool:
+    try:
+        os.link(source, destination, follow_symlinks=False)
+    except (OSError, NotImplementedError):  # Not every system or file system can.
+        return False
+    return True
 
 
 def _move_back(source: str, destination: str) -> None:
