@@ -95,12 +95,8 @@ def read_ahead(
         prepare: Called in the background for each remote file, with the last of its parts. It is
             for look-ups that the file remembers, such as `beside`. Its errors are ignored.
     """
-    # Those that have a download come from an outer call.
-    if not any(file.access == "remote" and not getattr(file, "download", None) for file in files):
-        yield iter(files)
-        return
     with closing(_Pass(open_files, needed_bytes, prepare)) as downloads:
-        yield iter([downloads.add(file) if file.access == "remote" else file for file in files])
+        yield iter([downloads.add(file) for file in files])
 
 
 def look_then_read(
@@ -157,6 +153,9 @@ class _Pass:
         self._results = ordered_map(self._fetch, self._parts(), _MAX_PARTS, ahead=self._ahead)
 
     def add(self, file: File) -> File:
+        # One that has a download comes from an outer pass.
+        if file.access != "remote" or cast("RemoteFile", file).download:
+            return file
         reading = copy.copy(cast("RemoteFile", file))
         reading.download, self._next_starts[reading] = self._download(reading), 0
         return reading

@@ -1,7 +1,7 @@
-"""`File`: the bytes of one path, URL or file object, and each kind of it but that of a URL.
+"""`File`: the bytes of one path, URL or file object. The kind for a URL is in `remote.py`.
 
-A `File` holds no open handle and no position. So it pickles, and threads and forked processes may
-share one. A read gives bytes of the version that was found, or raises `changed_error`.
+The `File` of a path or a URL holds no open handle and no position. So it pickles, and threads and
+forked processes may share it. A read gives bytes of the version that was found, or `changed_error`.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import cached_property
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from crc32c import crc32c
@@ -52,12 +53,8 @@ def inner_path(name: str) -> str:
 def public_name(name: str) -> str:
     """A name as messages show it: without a URL's password, or the query that may sign it."""
     name = re.sub(r"(https?://[^?]*)\?.*", r"\1", name, flags=re.DOTALL)
-    return re.sub(r"(://[^/:]*):[^/]*@|(?<=http://)[^/:]*@|(?<=https://)[^/:]*@", _user, name)
-
-
-def _user(match: re.Match[str]) -> str:
-    """An HTTP user name with no password is an access token."""
-    return f"{match[1]}:***@" if match[1] else "***@"
+    name = re.sub(r"(://[^/:]*):[^/]*@", r"\1:***@", name)
+    return re.sub(r"(https?://)[^/:]*@", r"\1***@", name)  # A user with no password is a token.
 
 
 def changed_error(name: str, how: str) -> CorruptRecordError:
@@ -187,16 +184,6 @@ class File:
         """The name with any password or query, by which the file is found again. Never show it."""
         return self._url or self.name
 
-    def __getstate__(self) -> dict[str, Any]:
-        if not self.is_picklable:
-            raise TypeError(f"{self.name} is an open stream, which cannot be pickled: give a path")
-        return vars(self)
-
-    def __copy__(self) -> File:
-        """Another set of labels for the same file, even one that cannot be pickled."""
-        vars(file := object.__new__(type(self))).update(vars(self))
-        return file
-
 
 def joined(parts: list[bytes], sizes: Sequence[int], total: int) -> bytes:
     """The parts end to end, each padded with zeros to its size."""
@@ -225,8 +212,6 @@ def _read_object(file: Any, target: memoryview) -> int:
         count: int | None = file.readinto(target)
     except (AttributeError, NotImplementedError, io.UnsupportedOperation):
         data = file.read(min(len(target), 1 << 22))
-        if isinstance(data, str):
-            raise TypeError("open the file in binary mode: open(path, 'rb')") from None
         count = None if data is None else len(data)
         target[: count or 0] = data or b""
     if count is None:
@@ -251,46 +236,31 @@ class SeekableObject(File):
     def __init__(self, file: Any, name: str) -> None:
         self.name, self._file, self._origin, self._process = name, file, file.tell(), os.getpid()
         self.is_picklable = isinstance(file, io.BytesIO)
-        raw = getattr(file, "raw", file)
-        # Forked processes share a descriptor's position, so it is read without using that, unless
-        # the object is of a class that may change the bytes.
-        is_plain = {type(file), type(raw)} <= {io.FileIO, io.BufferedReader, io.BufferedRandom}
-        is_on_disk = isinstance(raw, io.FileIO)
-        self._is_positional = is_plain and is_on_disk and hasattr(os, "preadv")
         # Others, such as gzip.GzipFile, may seek by reading from the start.
-        if is_on_disk or self.is_picklable:
+        if self.is_picklable or isinstance(getattr(file, "raw", file), io.FileIO):
             with _lock_of(file):
                 self.access, self.size = "local", max(0, file.seek(0, os.SEEK_END) - self._origin)
-                if self._is_positional:  # What the caller has written must reach the descriptor.
-                    file.flush()
                 self.rewind()
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
-        return nullcontext(_ObjectStream(self._read_at, self._origin + start))
+        position = self._origin + start
 
-    def _read_at(self, position: int, target: memoryview) -> int:
-        if self._is_positional:
-            return os.preadv(self._file.fileno(), [target], position)
-        if not self.is_picklable:
-            _refuse_fork(self.name, self._process)
-        with _lock_of(self._file):
-            if self._file.tell() != position:
-                self._file.seek(position)
-            return _read_object(self._file, target)
+        def readinto(target: memoryview) -> int:
+            nonlocal position
+            if not self.is_picklable:
+                _refuse_fork(self.name, self._process)
+            with _lock_of(self._file):
+                if self._file.tell() != position:
+                    self._file.seek(position)
+                count = _read_object(self._file, target)
+            position += count
+            return count
+
+        return nullcontext(SimpleNamespace(readinto=readinto))
 
     def rewind(self) -> None:
         with _lock_of(self._file):
             self._file.seek(self._origin)
-
-
-class _ObjectStream:
-    def __init__(self, read_at: Callable[[int, memoryview], int], position: int) -> None:
-        self._read_at, self._position = read_at, position
-
-    def readinto(self, target: memoryview) -> int:
-        count = self._read_at(self._position, target)
-        self._position += count
-        return count
 
 
 class Pipe(File):
@@ -393,8 +363,8 @@ class LocalFile(File):
         # Not io.FileIO, which makes the same `fstat` call as our check but hides the result.
         return os.open(self.path, _READ_FLAGS)
 
-    def open(self, start: int = 0) -> LocalStream:
-        return LocalStream(self, start)
+    def open(self, start: int = 0) -> closing[LocalStream]:
+        return closing(LocalStream(self, start))
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         if size is None or size >= _LONGEST_READ:
@@ -495,10 +465,7 @@ class LocalStream:
         self.source, self.file = source, io.FileIO(source.open_descriptor())
         self._position = start
 
-    def __enter__(self) -> LocalStream:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.file.close()
 
     def seek(self, position: int) -> None:

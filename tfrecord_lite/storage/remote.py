@@ -29,6 +29,7 @@ from .stores import (
     Options,
     Store,
     filesystem,
+    honours_ranges,
     is_http,
     not_found,
     pause_or_raise,
@@ -66,8 +67,6 @@ class RemoteFile(File):
             self.version = f"{place} {self.size} {self._version}"
         # Otherwise each range also takes a look-up, or counts against a limit.
         self.is_cheap_to_cut = self._kind.reports_version and not self._kind.is_rationed
-        # All of its bytes, if they came with the look-up of `beside`.
-        self.content: bytes | None = None
         # What the next `open` reads, if `read_ahead` has set it.
         self.download: Generator[bytes] | None = None
         self._stores: dict[int, Store] = {}
@@ -75,6 +74,11 @@ class RemoteFile(File):
     def __getstate__(self) -> dict[str, Any]:
         remote = self._remote.around(self._url)
         return {**vars(self), "download": None, "_stores": {}, "_remote": remote}
+
+    def __copy__(self) -> RemoteFile:
+        """Unlike a pickle, a copy keeps all that the search has found."""
+        vars(file := object.__new__(type(self))).update(vars(self))
+        return file
 
     @contextmanager
     def open(self, start: int = 0) -> Iterator[Readable]:
@@ -112,8 +116,8 @@ class RemoteFile(File):
     def pieces(self, start: int, size: int | None = None) -> Generator[bytes]:
         """One range, or the rest, as it arrives. Each piece is known to be of this version."""
         end = None if size is None else start + size
-        if self.content:
-            yield self.content[start:end]
+        if (head := self._info.get("head")) and len(head) == self.size:  # It came with the look-up.
+            yield head[start:end]
             return
         while True:
             process = os.getpid()
@@ -176,11 +180,11 @@ class RemoteFile(File):
     def serves_ranges(self) -> bool:
         if self.size is None and self._kind.reports_version:
             return False
-        if self._kind.serves_ranges(self._url) is None:
+        if honours_ranges(self._url) is None:
             # The reader will meet any failure itself, and in its place.
             with suppress(Exception), closing(self._open_store().get(0, 1)) as response:
                 next(response)
-        return self._kind.serves_ranges(self._url) is not False
+        return honours_ranges(self._url) is not False
 
     def _require_version(self, info: Info) -> None:
         """Raise if these details, from a response or a look-up, describe another version."""
@@ -251,10 +255,6 @@ class _InflatedFile(File):
         return self._stored.beside(name)
 
 
-def _content_of(file: RemoteFile, info: Info) -> File:
-    return _InflatedFile(file) if info.get("encoding") == "gzip" else file
-
-
 class Remote:
     """One call's search for files on one file system. It asks nothing twice. Names are URLs."""
 
@@ -273,7 +273,7 @@ class Remote:
         self._listed: set[str] = set()
         self._sorted_urls: list[str] = []
         self._small_files: dict[str, File] = {}
-        self._with_content: deque[RemoteFile] = deque()
+        self._with_heads: deque[Info] = deque()
 
     def around(self, url: str) -> Remote:
         """A copy for a pickle, which knows only of the files whose URLs begin with this one."""
@@ -306,7 +306,8 @@ class Remote:
 
     def file(self, url: str) -> File:
         if not url.startswith("file://"):
-            return _content_of(RemoteFile(url, info := self._info(url), self), info)
+            stored = RemoteFile(url, info := self._info(url), self)
+            return _InflatedFile(stored) if info.get("encoding") == "gzip" else stored
         # Like a plain path, it may be touched or appended to while it is read.
         file = local_file(filesystem(url, self.options)[1])
         # The fingerprints in saved states depend on its not being "local".
@@ -317,16 +318,12 @@ class Remote:
         """A file such as an index, if it is there and may be read."""
         if url not in self._small_files:
             try:
-                info = self._info(url, _BESIDE_BYTES)
+                self._with_heads.append(self._info(url, _BESIDE_BYTES))
             except OSError:
                 return None
-            file = RemoteFile(url, info, self)
-            self._small_files[url] = _content_of(file, info)
-            if len(head := info.pop("head", b"")) == file.size:
-                file.content = head
-                self._with_content.append(file)
-            if len(self._with_content) > _BESIDE_FILES:
-                self._with_content.popleft().content = None
+            self._small_files[url] = self.file(url)
+            if len(self._with_heads) > _BESIDE_FILES:
+                self._with_heads.popleft().pop("head", None)
         return self._small_files[url]
 
     def list_folder(self, url: str) -> list[str]:

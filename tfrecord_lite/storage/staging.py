@@ -13,17 +13,15 @@ import io
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import printable, warn
 from .files import File, is_url, local_file
 
-PARTIAL_SUFFIX = ".partial"
 LOCAL_SCHEMES = ("file://", "local://")
 # Leaves room for the rest of a unique name within the usual limit of 255 bytes.
 _LONGEST_LABEL = 48
@@ -31,7 +29,7 @@ _LONGEST_LABEL = 48
 
 def partial_name(name: str) -> str:
     """The hidden name under which a writer keeps the file `name` until it is complete."""
-    return f".{name}{PARTIAL_SUFFIX}"
+    return f".{name}.partial"
 
 
 def unique_partial_name(label: str) -> str:
@@ -126,12 +124,6 @@ class LocalFolder:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.join(os.path.realpath(path), "")
-
-    @cached_property
-    def staging_folder(self) -> str:
-        """This folder itself, so that a rename publishes what is staged."""
-        os.makedirs(self.path, exist_ok=True)
-        return self.path
 
     def entries(self, stem: str) -> dict[str, bool]:
         """Whether each entry is a folder. Those that do not begin with `stem` may be left out."""
@@ -273,13 +265,10 @@ class RemoteFolder:
         self._url, self._path = _parent(url), _parent(path)
         # The clients of object stores (S3, GCS, Azure) split a path into a bucket and a key.
         self._has_buckets = hasattr(self._system, "split_path")
-        self._made: set[str] = set()
         if self._has_buckets and not self._path:
             raise IsADirectoryError(errno.EISDIR, "The target is a bucket; add a name to it", url)
 
-    @cached_property
-    def staging_folder(self) -> str:
-        """The temporary folder. A mistyped bucket is refused before any work is done for it."""
+    def require_bucket(self) -> None:
         bucket = self._path.partition("/")[0]
         if self._has_buckets and not self._system.exists(bucket):
             try:
@@ -288,7 +277,6 @@ class RemoteFolder:
                     self._system.ls(bucket)
             except FileNotFoundError:
                 raise FileNotFoundError(errno.ENOENT, "No such bucket", self._url) from None
-        return tempfile.gettempdir()
 
     def entries(self, stem: str = "") -> dict[str, bool]:
         self._system.invalidate_cache()
@@ -352,7 +340,6 @@ class RemoteFolder:
         for inner, is_folder in sorted(self._find(name).items(), reverse=True):
             with suppress(FileNotFoundError):
                 (self._system.rmdir if is_folder else self._system.rm_file)(self._path + inner)
-        self._made.clear()
 
     def publish(self, staged: Mapping[str, str], earlier: Sequence[str]) -> None:
         """Upload the staged paths to a hidden folder, and then move them to their names.
@@ -408,11 +395,9 @@ class RemoteFolder:
     def _with_parent(self, name: str) -> str:
         """The path of a name, once its folder exists."""
         # An object store has no folders to make, and its `makedirs` would create the bucket.
-        folder = _parent(self._path + name)
-        if not self._has_buckets and folder not in self._made:
+        if not self._has_buckets:
             with suppress(OSError):  # If the folder is really missing, the next step says so.
-                self._system.makedirs(folder, exist_ok=True)
-            self._made.add(folder)
+                self._system.makedirs(_parent(self._path + name), exist_ok=True)
         return self._path + name
 
     def _find(self, name: str) -> dict[str, bool]:

@@ -61,6 +61,11 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def honours_ranges(url: str) -> bool | None:
+    """Whether the server honours `Range`, or None if no response has shown that yet."""
+    return _range_support.get(urlsplit(url).netloc) if is_http(url) and "::" not in url else True
+
+
 def store_class(url: str) -> type[Store]:
     fsspec = import_extra("fsspec", "remote", "Using a URL")
     if "::" in url:
@@ -121,11 +126,6 @@ class Store:
     def configure(options: dict[str, Any]) -> str | None:
         """Add our defaults to the user's options. May give another protocol to use."""
         return None
-
-    @staticmethod
-    def serves_ranges(url: str) -> bool | None:
-        """Whether the server honours `Range`, or None if no response has shown that yet."""
-        return True
 
     def describe(self, details: Mapping[str, Any]) -> Info:
         """What we keep of fsspec's details of a file."""
@@ -283,10 +283,6 @@ class _HttpStore(_AsyncStore):
             options.update(get_client=_new_session, encoded=True)
         return None
 
-    @staticmethod
-    def serves_ranges(url: str) -> bool | None:
-        return _range_support.get(urlsplit(url).netloc)
-
     def look_up(self, head_bytes: int = 0) -> Info:
         try:
             info = self._look_up_by_reading(head_bytes) if head_bytes else self._look("HEAD")
@@ -364,10 +360,6 @@ class _GcsStore(_HttpStore):
     def configure(options: dict[str, Any]) -> str:
         _obey_proxies(options, "session_kwargs")
         return _gcs_without_grpc()
-
-    @staticmethod
-    def serves_ranges(url: str) -> bool:
-        return True
 
     def describe(self, details: Mapping[str, Any]) -> Info:
         info = super().describe(details)

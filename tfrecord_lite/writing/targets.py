@@ -11,8 +11,10 @@ import errno
 import os
 import re
 import stat
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ..errors import Message, option_hint, quoted
@@ -203,11 +205,11 @@ class Target:
     def partial_path(self, name: str) -> str:
         """Where a writer keeps the file of this name. Beside the target, a user can predict it."""
         hidden = partial_name(name) if self.is_local else staging.unique_partial_name(name)
-        return os.path.join(self._staging_folder(), hidden)
+        return os.path.join(self._staging_folder, hidden)
 
     def staging(self) -> AbstractContextManager[str]:
         """Yields a free local path for a file or a folder. What is not published is removed."""
-        return staging.staging_path(self._staging_folder(), self.name)
+        return staging.staging_path(self._staging_folder, self.name)
 
     @contextmanager
     def replacing(self) -> Iterator[str]:
@@ -230,11 +232,16 @@ class Target:
         self.require_room(taken)
         self._folder.publish(staged, [*taken, *earlier])
 
+    @cached_property
     def _staging_folder(self) -> str:
-        if self.is_local and is_device(self._local_path):
+        if isinstance(self._folder, RemoteFolder):
+            self._folder.require_bucket()  # Before any work is done for a mistyped one.
+            return tempfile.gettempdir()
+        if is_device(self._local_path):
             message = "The target is a pipe or a device; name a file"
             raise OSError(errno.EINVAL, message, self._given)
-        return self._folder.staging_folder
+        os.makedirs(self._folder.path, exist_ok=True)
+        return self._folder.path
 
 
 def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
