@@ -12,7 +12,8 @@ from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NoReturn, TypeAlias, cast
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeAlias
 
 from .. import __version__
 from ..conversion.formats import FORMATS
@@ -309,22 +310,21 @@ def _convert(options: Namespace) -> None:
     The source's format is found by itself. Between two formats other than
     TFRecord, values keep their types. The target appears whole or not at all.
     """
-    from ..conversion.api import Written, convert
+    from ..conversion.api import convert_and_count
 
-    # The flags have the names of its keyword arguments.
-    names = [*(convert.__kwdefaults__ or ()), "limit", "shuffle", "seed"]
-    arguments = {name: value for name, value in vars(options).items() if name in names}
-    arguments |= _read_options(options, shows_progress=True)
-    schema = _load_schema(options.schema) if options.schema else options.keys
+    # The other arguments have flags of their own names.
+    call = SimpleNamespace(**vars(options), source=options.sources, executor=None)
+    call.schema = _load_schema(options.schema) if options.schema else options.keys
+    call.options = _read_options(options, shows_progress=True)
+    call.options |= {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
     with ExitStack() as stack:
         if options.scheduler:
             dask: Any = import_extra("distributed", "dask", "--scheduler")
             client = stack.enter_context(dask.Client(options.scheduler, set_as_default=False))
-            arguments["executor"] = client.get_executor()
-        written = cast(Written, convert(options.sources, options.target, schema, **arguments))
-    first, *others = written
+            call.executor = client.get_executor()
+        (first, *others), records = convert_and_count(call)
     more = f" and {plural(len(others), 'more shard')}" if others else ""
-    print(f"wrote {plural(written.records, 'record')} to {printable(first)}{more}")
+    print(f"wrote {plural(records, 'record')} to {printable(first)}{more}")
 
 
 @command(

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 
 from ..errors import Message, listing, option_hint
@@ -34,12 +35,6 @@ if TYPE_CHECKING:
 
 # A TFRecord file may have any other name, but nobody expects records under one of these.
 _FOREIGN_SUFFIX = re.compile(r"\.(json|txt|xlsx?|h5|hdf5|arrow|feather|pth?|zip|tar)$", re.I)
-
-
-class Written(list[str]):
-    """The paths that `convert` wrote. Its command also prints their number of `records`."""
-
-    records = 0
 
 
 def convert(
@@ -126,45 +121,50 @@ def convert(
         >>> tfr.convert(zeros, "zeros.tfrecord", shards=2)
         ['zeros.tfrecord-00000-of-00002', 'zeros.tfrecord-00001-of-00002']
     """
-    settings = to_settings(options)
-    declared, names = split_schema(schema)
+    return convert_and_count(SimpleNamespace(**locals()))[0]
+
+
+def convert_and_count(call: SimpleNamespace) -> tuple[list[str], int]:
+    """`convert` with these arguments. Also returns the number of records, for its command."""
+    settings = to_settings(call.options)
+    declared, names = split_schema(call.schema)
     if settings.epochs is None:
         raise ValueError("convert cannot take epochs=None: the data would never end")
-    if not isinstance(target, str | os.PathLike):
-        raise TypeError(f"the target of convert is a path or a URL, not {target!r}")
-    if layout not in ("columns", "records"):
-        raise ValueError(f"layout is 'columns' or 'records', not {layout!r}")
-    if resample is not None and image_size is None:
+    if not isinstance(call.target, str | os.PathLike):
+        raise TypeError(f"the target of convert is a path or a URL, not {call.target!r}")
+    if call.layout not in ("columns", "records"):
+        raise ValueError(f"layout is 'columns' or 'records', not {call.layout!r}")
+    if call.resample is not None and call.image_size is None:
         problem = " says how to resize, so it needs "
         raise ValueError(Message(option_hint("resample"), problem, option_hint("image_size")))
-    decodes = decode_images or image_size is not None
-    compression = to_compression(target_compression)
-    output = Target(target, settings.storage_options)
-    with _staged(output, whole_number("workers", workers, least=1), executor, settings) as pool:
-        listed = source if isinstance(source, list | tuple) else [source]
+    decodes = call.decode_images or call.image_size is not None
+    compression = to_compression(call.target_compression)
+    target = Target(call.target, settings.storage_options)
+    with _staged(target, call.workers, call.executor, settings) as workers:
+        listed = call.source if isinstance(call.source, list | tuple) else [call.source]
         if any(isinstance(each, DatasetBase) for each in listed):
-            source_format, stored = TFRECORD, open_stored(source, declared, names, settings)
+            source_format, stored = TFRECORD, open_stored(call.source, declared, names, settings)
         else:
-            source_format, files = find_files(source, settings, pool.scratch.path)
+            source_format, files = find_files(call.source, settings, workers.scratch.path)
             stored = StoredSource(files, settings, declared, names)
         spec = OutputSpec(
-            _target_format(format, output.name, source_format),
-            compression_by_name(output.name) if compression == "auto" else compression,
-            *check_sharding(shards, max_shard_bytes),
-            as_records=layout == "records",
-            images=ImageFeature(size=image_size, resample=resample) if decodes else None,
-            label=label,
-            strings=strings,
+            _target_format(call.format, target.name, source_format),
+            compression_by_name(target.name) if compression == "auto" else compression,
+            *check_sharding(call.shards, call.max_shard_bytes),
+            as_records=call.layout == "records",
+            images=ImageFeature(size=call.image_size, resample=call.resample) if decodes else None,
+            label=call.label,
+            strings=call.strings,
         )
-        _check(spec, output.name, has_schema=bool(declared or stored.schema))
-        _require_free(output, spec, [file.name for file in stored.files], overwrite)
+        _check(spec, target.name, has_schema=bool(declared or stored.schema))
+        _require_free(target, spec, [file.name for file in stored.files], call.overwrite)
         if spec.format == TFRECORD:  # A Dataset's own `origin` is no reason to change its payloads.
             stored.settings.origin &= settings.origin
         if source_format == TFRECORD:
-            converted = convert_records(stored, spec, pool)
+            converted = convert_records(stored, spec, workers)
         else:
-            converted = convert_table(source_format, stored, spec, pool.on_this_disk())
-        return _publish(output, converted, overwrite)
+            converted = convert_table(source_format, stored, spec, workers.on_this_disk())
+        return _publish(target, converted, call.overwrite), converted.records
 
 
 @contextmanager
@@ -172,6 +172,7 @@ def _staged(
     target: Target, count: int, executor: Executor | None, settings: Settings
 ) -> Iterator[Workers]:
     """The workers, with a scratch folder that is removed afterwards."""
+    count = whole_number("workers", count, least=1)
     # Both passes, and neighbouring tasks, may find the same damage.
     with target.staging() as folder, ErrorHandler(settings.on_error, once=True) as report:
         # Others must not see a private target's data meanwhile, but a cluster may be another user.
@@ -236,9 +237,9 @@ def _require_free(target: Target, spec: OutputSpec, sources: list[str], overwrit
     target.require_room(target.names(spec.shards))
 
 
-def _publish(target: Target, converted: Converted, overwrite: bool) -> Written:
+def _publish(target: Target, converted: Converted, overwrite: bool) -> list[str]:
     """Give the staged files their final names, and return those."""
-    paths, records, spec = converted
+    paths, _, spec = converted
     names = target.names(len(paths) if spec.is_sharded else None)
     staged = dict(zip(names, paths, strict=True))
     for name in names if spec.format.has_sidecar else ():
@@ -247,6 +248,4 @@ def _publish(target: Target, converted: Converted, overwrite: bool) -> Written:
     if not overwrite:
         target.require_new()  # Something else may have made it in the meantime.
     target.publish(staged)
-    written = Written(map(target.shown, names))
-    written.records = records
-    return written
+    return list(map(target.shown, names))
