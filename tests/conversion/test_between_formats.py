@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.stored_form import records_in, varied
+from support.wire import NO_KIND, example, framed, ints, steps, strings
 
 import tfrecord_lite as tfr
 from tfrecord_lite.conversion import from_tables
@@ -200,3 +201,62 @@ def test_records_come_back_by_way_of_two_formats(first, second):
     Path("in.tfrecord").write_bytes(varied())
     paths = tfr.convert(tfr.convert("in.tfrecord", f"a.{first}", shards=2), f"b.{second}")
     assert records_in(*tfr.convert(paths, "back.tfrecord")) == records_in("in.tfrecord")
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet", "jsonl"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_steps_and_images_keep_the_blanks_of_each_file(suffix, order):
+    Image.new("L", (2, 2), 7).save(file := io.BytesIO(), "PNG")
+    images = {"images": strings(*[file.getvalue()] * 2), "k": ints(1)}
+    parts = [
+        [example(images, {"gappy": steps(ints(1), NO_KIND), "k": steps(ints(2))})],
+        [example(images, {"gappy": steps(ints(3)), "k": steps()}), example({"k": ints(4)}, {})],
+    ][::order]
+    for number, payloads in enumerate(parts):
+        Path(f"{number}.tfrecord").write_bytes(framed(*payloads))
+        tfr.convert(f"{number}.tfrecord", f"{number}.{suffix}", decode_images=True)
+    paths = tfr.convert(tfr.convert(f"?.{suffix}", "both.npy"), "back.tfrecord")
+    found, expected = records_in(*paths), records_in("0.tfrecord", "1.tfrecord")
+    assert [(set(context), lists) for context, lists in found] == [
+        (set(context), lists) for context, lists in expected
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+def test_pixels_are_kept_though_their_feature_stores_jpeg(suffix):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
+    np.savez("in.npz", image=pixels)
+    schema = {"image": tfr.ImageFeature(size=(8, 8), format="jpeg", quality=50)}
+    tfr.convert(tfr.convert("in.npz", f"a.{suffix}", schema), "out.npy")
+    np.testing.assert_array_equal(np.load("out.npy/image.npy"), pixels, strict=True)
+    assert tfr.load(tfr.convert("out.npy", "out.tfrecord"))["image"][0].startswith(b"\xff\xd8")
+
+
+def test_images_are_not_resized_to_those_of_the_first_file():
+    for size in 2, 3:
+        np.savez("in.npz", image=np.zeros((1, size, size, 3), np.uint8))
+        tfr.convert("in.npz", f"{size}.npz", {"image": tfr.ImageFeature(size=(size, size))})
+    with pytest.raises(tfr.SchemaError, match=r"3\.npz: 'image' has another feature"):
+        tfr.convert("?.npz", "out.npy")
+    tfr.convert("?.npz", "out.npy", {"image": tfr.ImageFeature()})
+    assert np.load("out.npy/image%3Ashapes.npy").tolist() == [[2, 2, 3], [3, 3, 3]]
+
+
+def test_the_result_is_a_plain_list():
+    assert type(tfr.convert(save("in.npz", DOUBLES), "out.npy")) is list
+
+
+def test_doubles_are_kept_under_a_name_that_is_not_their_key():
+    save_lines("in.jsonl", [{"values": [0.1, 0.2, 0.3], "n": [2, 1]}])
+    partitions = [tfr.RaggedFeature.RowLengths("n")]
+    schema = {"x": tfr.RaggedFeature("float64", value_key="values", partitions=partitions)}
+    paths = tfr.convert("in.jsonl", "a.npz", schema)
+    assert rows_in(paths, "out.parquet") == [{"x": [[0.1, 0.2], [0.3]]}]
+
+
+def test_a_schema_of_doubles_gives_the_shards_of_tfrecord():
+    schema = {"x": tfr.FixedLenFeature([], "float64")}
+    source = save("in.npz", np.arange(20) + 0.1)
+    paths = tfr.convert(source, "out.npz", schema, max_shard_bytes=200)
+    expected = tfr.convert(source, "out.tfrecord", max_shard_bytes=200)
+    assert [len(values_in(path)) for path in paths] == list(map(tfr.count_records, expected))

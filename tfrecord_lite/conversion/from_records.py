@@ -22,6 +22,7 @@ from ..codec.decode.schemaless import SchemalessDecoder
 from ..codec.wire.frames import FRAMING_BYTES, frame_all
 from ..codec.wire.spans import copy_spans
 from ..inference.schemas import (
+    ALL_RECORDS,
     FilesOrRecords,
     Names,
     find_keys,
@@ -47,7 +48,6 @@ from .formats import IMAGES, TFRECORD, OutputSpec, images
 from .formats.tfrecord import Frames
 from .tasks import Converted, TaskResult, Workers
 
-_ALL_RECORDS = 1 << 62
 # A whole file or a byte range of one; numbers of the shared `Records`; or a `Reader` whose order
 # cannot be divided.
 _Chunk: TypeAlias = tuple[File, ByteRange] | np.ndarray | Reader
@@ -58,7 +58,7 @@ class _WriteTask(NamedTuple):
 
     chunks: list[_Chunk]
     skip: int = 0
-    counts: tuple[int, ...] = (_ALL_RECORDS,)
+    counts: tuple[int, ...] = (ALL_RECORDS,)
 
 
 def convert_records(source: StoredSource, spec: OutputSpec, workers: Workers) -> Converted:

@@ -197,18 +197,28 @@ class _ColumnType:
     Attributes:
         dtype: Of the values. Until the key `has_values`, it and the `depth` may be replaced.
         shapes: Of a record's array in each batch, or () where the batch has lists.
+        null_steps: For each batch that has empty steps, whether those have no kind.
+        value_key: The key in the records, if the source's metadata says that it is not the name.
     """
 
     dtype: np.dtype[Any] = field(default_factory=partial(np.dtype, object))
     depth: int = 0
     has_values: bool = False
     shapes: set[tuple[int, ...]] = field(default_factory=set)
+    null_steps: set[bool] = field(default_factory=set)
+    value_key: str | None = None
 
     def __str__(self) -> str:
         name = "text" if self.dtype.hasobject else str(self.dtype)
         return name + " in nested lists" * (self.depth - 1)
 
-    def widen(self, name: str, rows: Ragged) -> None:
+    def widen(self, name: str, rows: Ragged, batch: ColumnBatch) -> None:
+        """Make it fit the `rows` of one more batch."""
+        self.value_key = self.value_key or getattr(batch.metadata.feature(name), "value_key", None)
+        if len(batch):
+            self.shapes.add(getattr(batch.columns[name], "shape", ())[1:])
+        if isinstance(rows.values, Ragged) and not rows.values.lengths.all():
+            self.null_steps.add(batch.metadata.column(name).has_null_steps)
         new = _ColumnType(rows.dtype, _depth(rows), len(_leaves(rows)) > 0)
         if self.has_values and new.has_values:
             dtype = np.result_type(self.dtype, new.dtype)
@@ -224,6 +234,8 @@ class _ColumnType:
     def feature(self, inferred: Any, may_be_array: bool) -> Feature:
         """The feature that was inferred as for records, with this dtype and shape."""
         dtype = "string" if self.dtype.hasobject else self.dtype
+        if self.value_key:
+            return RaggedFeature(dtype, value_key=self.value_key)
         if isinstance(inferred, FixedLenFeature) and may_be_array:
             shape = min(self.shapes) if len(self.shapes) == 1 else ()
             return FixedLenFeature(shape or inferred.shape, dtype)
@@ -244,7 +256,9 @@ class _Table:
         self._declared, self.spool = source.stored.schema, _Spool(path)
         self._featured = tables.declared_metadata(self._declared or Schema())
         self._statistics, self._types = Statistics(), defaultdict[str, _ColumnType](_ColumnType)
-        to_spool = partial(self._to_spool, TableEncoder(self._declared))
+        self._features: dict[str, Feature | None] = {}
+        encoder = TableEncoder(None if self._declared is None else _lossless(self._declared))
+        to_spool = partial(self._to_spool, encoder)
         with closing(source.read(_selection(source.stored), to_spool)) as batches:
             for batch in batches:
                 self.spool.append(batch)
@@ -264,47 +278,61 @@ class _Table:
         if source.is_rearranged:
             self.spool = self.spool.rearranged(source.numbers(), self._completed)
 
-    def _doubles(self) -> dict[str, str]:
-        """The features of dtype float64, each with the column that keeps what a payload cannot."""
+    def _doubles(self) -> set[tuple[str, str]]:
+        """The features of dtype float64, paired with each column that may hold their values."""
         return {
-            column.name: getattr(column.feature, "value_key", None) or column.name
+            (column.name, key)
             for column in columns_of(self._featured.schema)
+            for key in (column.name, column.requests()[0].key)
             if not isinstance(column.feature, BlobFeature)
             and getattr(column.feature, "dtype", None) == np.float64
         }
 
     def _to_spool(self, encoder: TableEncoder, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         """Note a batch's columns, and give them as they are spooled."""
-        featured = set(batch.columns)
-        if self._declared is None:
-            featured = {name for name in featured if _needs_feature(batch, name)}
-            if new := featured - set(self._featured.schema):
-                self._featured |= batch.metadata.only(new)
-        doubles = featured & set(self._doubles().values())
+        featured = self._featured_keys(batch) if self._declared is None else set(batch.columns)
+        doubles = featured & {key for _, key in self._doubles()}
         spooled, found = ColumnBatch(len(batch), {}), Statistics(len(batch))
-        for name, given in batch.columns.items():
-            if name in doubles or name not in featured:
-                rows, presence = _to_rows(batch, name)
-                spooled.columns[name], spooled.presence[name] = rows, presence
-                self._types[name].widen(name, rows)
-                if len(batch):
-                    self._types[name].shapes.add(getattr(given, "shape", ())[1:])
-                if name not in featured:
-                    found.keys[name, False] = stats = _key_stats(rows, presence)
-                    found.payload_bytes += 8 * stats.records
-                    self._measure(name, rows)
+        for name in batch.columns:
+            if name in featured and name not in doubles:
+                continue
+            rows, presence = _to_rows(batch, name)
+            spooled.columns[name], spooled.presence[name] = rows, presence
+            self._types[name].widen(name, rows, batch)
+            if name not in featured:
+                found.keys[name, False] = stats = _key_stats(rows, presence)
+                found.payload_bytes += 8 * stats.records
+                self._measure(name, rows)
+        # A file's metadata has the blanks of its decoded images, but not those of other files.
+        for name in featured.intersection(self._featured.columns):
+            found.keys[name, False] = _key_stats(*_to_rows(batch, name))
         self._statistics.merge(found)
         for name in featured.intersection(tables.may_be_text(self._featured)):
             self._measure(name, _to_rows(batch, name)[0])
-        spooled.columns[_PAYLOAD] = _payloads(encoder, _narrowed(batch.only(featured), doubles))
+        stored = _narrowed(batch.only(featured), doubles)
+        stored.metadata = replace(batch.metadata, schema=_lossless(self._featured.schema))
+        spooled.columns[_PAYLOAD] = _payloads(encoder, stored)
         spooled.columns[_NUMBER] = np.arange(len(batch)) + self._splits[-1]
         yield spooled
+
+    def _featured_keys(self, batch: ColumnBatch) -> set[str]:
+        """The keys that need their features from the source's metadata, which are noted."""
+        for name in batch.columns:
+            feature = batch.metadata.feature(name) if _needs_feature(batch, name) else None
+            if self._features.setdefault(name, feature) != feature:
+                problem = "has another feature in this file's metadata than in an earlier one's."
+                raise error_about(name, f"{problem} Give a schema, or convert them one by one.")
+        featured = {name for name in batch.columns if self._features[name]}
+        self._featured |= batch.metadata.only(featured)
+        return featured
 
     def _measure(self, name: str, rows: Ragged) -> None:
         if self._spec.detail and rows.dtype == object:
             stats = self._statistics.values.setdefault((name, False), ValueStats())
-            if values := _leaves(rows).tolist():
-                stats.measure(*pack(values), self._spec.detail)
+            if Detail.IMAGE_SHAPES in self._spec.detail:
+                stats.add_images(_leaves(rows))
+            if Detail.TEXT in self._spec.detail:
+                stats.add_text(*pack(list(filter(None, _leaves(rows).tolist()))))
 
     def _inferred(self) -> Metadata:
         """The columns that have no feature, in the source's order."""
@@ -312,11 +340,13 @@ class _Table:
         inferred = tables.inferred_metadata(self._statistics, images=self._spec.images)
         groups: list[dict[str, Feature]] = [{}, {}]
         for name, _ in self._statistics.keys:
-            if name in self._featured.schema:
-                advice = "Convert them one by one."
-                raise error_about(name, f"has a feature in only some files' metadata. {advice}")
+            column = inferred.columns[name]
+            if stored := self._featured.columns.get(name):
+                self._featured.columns[name] = replace(stored, blanks=column.blanks)
+                continue
             own, may_be_array = self._types[name], not self._spec.as_records
             groups[own.depth > 1][name] = own.feature(inferred.schema[name], may_be_array)
+            inferred.columns[name] = replace(column, has_null_steps=own.null_steps == {True})
         return Metadata(Schema(*groups), inferred.columns)
 
     def _completed(self, batch: ColumnBatch) -> ColumnBatch:
@@ -331,7 +361,7 @@ class _Table:
         """What each record would take as TFRecord, which is how `max_shard_bytes` is measured."""
         sizes = []
         for rows in self.spool.read(range(self.spool.splits[-1])):
-            plain = rows.only(rows.columns.keys() - {_PAYLOAD, _NUMBER})
+            plain = rows.only(self._types.keys() - {key for _, key in self._doubles()})
             others = _payloads(TableEncoder(), _narrowed(plain, plain.columns))
             sizes.append(np.fromiter(map(len, rows.columns[_PAYLOAD] + others), np.int64))
         return np.concatenate(sizes) + FRAMING_BYTES
@@ -359,7 +389,7 @@ class _Table:
         return (rows.columns[_PAYLOAD] + images).tolist()
 
     def _joined(self, rows: ColumnBatch, decoded: ColumnBatch) -> ColumnBatch:
-        for name, key in self._doubles().items():
+        for name, key in self._doubles():
             if key in rows.columns:
                 _restore(name, decoded.columns[name], rows.columns[key])
         batch = ColumnBatch(len(rows), {}, self.metadata)
@@ -394,12 +424,23 @@ def _key_stats(rows: Ragged, presence: Array) -> KeyStats:
 
 def _needs_feature(batch: ColumnBatch, name: str) -> bool:
     """Whether the source's metadata says more of a column than its values do."""
-    feature, column = batch.metadata.feature(name), batch.metadata.column(name)
+    feature = batch.metadata.feature(name)
     if isinstance(feature, FixedLenFeature):  # Nested lists would be taken for steps.
         return len(feature.shape) > 1 and isinstance(batch.columns[name], Ragged)
-    if isinstance(feature, RaggedFeature) and not column.has_null_steps:
-        return bool(feature.partitions) or feature.value_key is not None
-    return feature is not None
+    return bool(feature.partitions if isinstance(feature, RaggedFeature) else feature)
+
+
+def _lossless(schema: Schema) -> Schema:
+    """The schema with PNG in place of JPEG, so that a payload gives the same pixels back."""
+
+    def with_png(feature: Any) -> Any:
+        if isinstance(feature, ImageFeature):
+            return feature._replace(format="png", quality=ImageFeature().quality)
+        element = getattr(feature, "element", None)
+        return feature._replace(element=with_png(element)) if element else feature
+
+    groups = schema.features, schema.sequences
+    return Schema(*({name: with_png(group[name]) for name in group} for group in groups))
 
 
 def _payloads(encoder: TableEncoder, batch: ColumnBatch) -> Array:
