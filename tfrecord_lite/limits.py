@@ -1,4 +1,4 @@
-"""Limits on numbers from outside: those that users pass, and the sizes that the data claims.
+"""Limits on numbers from outside: the integers that users pass, and the sizes that data claims.
 
 Code that allocates by such a size checks it against one of these first, so that a small or corrupt
 file cannot cause a huge allocation.
@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import operator
 from typing import Any
-
-import numpy as np
 
 from .errors import Hint, Message, SchemaError
 
@@ -59,13 +57,3 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
 
 def optional_number(name: str, value: Any, least: int | None = 0) -> int | None:
     return None if value is None else whole_number(name, value, least)
-
-
-def to_weights(weights: Any, count: int, noun: str) -> np.ndarray:
-    """One weight for each of `count` things, as floats."""
-    checked = np.array(weights, float)
-    if checked.shape != (count,):
-        raise ValueError(f"give one weight for each of the {count} {noun}, not {weights!r}")
-    if not (np.isfinite(checked).all() and (checked >= 0).all() and (checked.any() or not count)):
-        raise ValueError(f"weights are finite, not negative and not all zero, unlike {weights!r}")
-    return checked

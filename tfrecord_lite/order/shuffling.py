@@ -10,11 +10,11 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..limits import optional_number, to_weights
+from ..limits import optional_number
 from ..schema.dtypes import Array
 
 _Item = TypeVar("_Item")
@@ -125,6 +125,16 @@ def mix(
     sources = list(iterables)
     shares = to_weights(weights, len(sources), "iterables")
     return _draw(list(map(iter, sources)), shares, generator(seed_or_new(seed), Purpose.MIX))
+
+
+def to_weights(weights: Any, count: int, noun: str) -> np.ndarray:
+    """One weight for each of `count` things, as floats."""
+    checked = np.array(weights, float)
+    if checked.shape != (count,):
+        raise ValueError(f"give one weight for each of the {count} {noun}, not {weights!r}")
+    if not (np.isfinite(checked).all() and (checked >= 0).all() and (checked.any() or not count)):
+        raise ValueError(f"weights are finite, not negative and not all zero, unlike {weights!r}")
+    return checked
 
 
 def _draw(

@@ -13,8 +13,9 @@ import numpy as np
 
 from ..errors import CorruptRecordError, SchemaError, quoted
 from ..inference.schemas import checked_schema
-from ..limits import optional_number, to_weights, whole_number
+from ..limits import optional_number, whole_number
 from ..order.epochs import EpochPlan, Schedule, Start
+from ..order.shuffling import to_weights
 from ..order.state import EpochTracker, Loop, restore_state, save_state
 from ..progress import Progress
 from ..records.frame_reader import OnDamage, raise_damage
