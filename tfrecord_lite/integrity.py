@@ -14,11 +14,11 @@ from .codec.wire.frames import FRAMING_BYTES, HEADER_BYTES
 from .errors import CorruptRecordError
 from .progress import Progress
 from .reading.options import ScanOptions, Settings, to_settings
-from .records.blocks import SCAN_BLOCK_BYTES, Block, BlockSizer
+from .reading.reader import Reader
+from .records.blocks import Block
 from .records.finding import Source
 from .records.frame_reader import raise_damage, walk_frames
 from .records.index import INDEX_SUFFIX, format_lines
-from .records.stream import stream
 from .storage.fetching import read_ahead
 from .storage.files import File, Location, Pipe, SeekableObject
 from .writing.targets import Target
@@ -145,19 +145,13 @@ def _check_files(
 ) -> Report:
     """Of a slice, only the records and the damage inside it count."""
     report = Report(files={file.name: 0 for file in files})
-    framing = replace(settings.framing, recovers=True)
-    events = stream(files, framing, BlockSizer(target_bytes=SCAN_BLOCK_BYTES))
-    with Progress(settings.progress, "checked") as progress, closing(events):
-        for event in events:
-            if isinstance(event, Block):
-                report.records += len(event)
-                report.files[files[event.files[0]].name] += len(event)
-                progress.add(len(event))
-                if keep:
-                    keep(event)
-            else:
-                assert isinstance(event, CorruptRecordError)
-                report.damage.append(event)
+    reader = Reader(files, replace(settings, on_error=report.damage.append))
+    with closing(reader.checked("checked")) as blocks:
+        for block in blocks:
+            report.records += len(block)
+            report.files[files[block.files[0]].name] += len(block)
+            if keep:
+                keep(block)
     return report
 
 

@@ -152,7 +152,7 @@ class _TileDecoder(SchemalessDecoder):
             key: leaves(each) if isinstance(each, list) else each for key, each in stored.items()
         }
         if self._label is not None and self._label not in record and not self._keys_seen:
-            raise placed(no_such_key("there is no feature", self._label, sorted(record)), record=0)
+            raise placed(no_such_key("no feature", self._label, sorted(record)), record=0)
         self._keys_seen.update(record)
         keys = [self.key] if self.key else sorted(record)
         keys = [key for key in keys if isinstance(next(iter(record.get(key, ())), None), bytes)]
@@ -179,7 +179,7 @@ class _TileDecoder(SchemalessDecoder):
 
     def no_images_error(self) -> SchemaError:
         if self.key is not None and self.key not in self._keys_seen:
-            return no_such_key("there is no feature", self.key, sorted(self._keys_seen))
+            return no_such_key("no feature", self.key, sorted(self._keys_seen))
         if self._raw:
             problem = "found no bytes of that size with 1, 3 or 4 channels. `inspect` shows sizes."
             return SchemaError(problem)

@@ -30,7 +30,7 @@ from ..codec.wire.spans import Bytes, Spans
 from ..errors import CorruptRecordError, SchemaError, plural, quoted, renumbering, warn
 from ..records.blocks import Block, BlockCursor, BlockSizer, Event
 from ..records.decoding import decode_events, decode_valid
-from ..records.frame_reader import Framing
+from ..records.frame_reader import Framing, OnDamage
 from ..records.numbered import Records
 from ..records.stream import stream
 from ..schema.features import ImageFeature
@@ -249,28 +249,28 @@ def sample_statistics(
     detail: Detail = Detail.NONE,
     keys_only: bool = False,
     limit: int = ALL_RECORDS,
+    on_damage: OnDamage | None = None,
 ) -> Statistics:
     """The statistics of the first `sample` records, and of more if a name is not among those.
 
-    Damage is left for the read that follows to raise, after the records before it. With
-    `keys_only`, no schema will be made from the result, so a key may hold several kinds, and fewer
-    records are read if they are large.
+    Damage is left for the read that follows to raise, after the records before it. A caller with no
+    such read gives `on_damage`, and uses a pipe up. With `keys_only`, no schema will be made from
+    the result, so a key may hold several kinds, and fewer records are read if they are large.
     """
     statistics, count = Statistics(), ALL_RECORDS if sample is None else sample
+    options: Any = {"detail": detail, "allow_mixed": keys_only, "on_damage": on_damage}
     try:
-        with open_cursor(source, framing) as cursor:
+        with open_cursor(source, framing, consumes=on_damage is not None) as cursor:
             while count and not cursor.is_spent:
                 taken = cursor.take(count, _KEY_SEARCH_BYTES if keys_only else None)
                 if not (keys_only or statistics.records):
-                    taken = warning_if_large(taken, sample)
-                collect_statistics(
-                    taken, framing, names, detail=detail, allow_mixed=keys_only, into=statistics
-                )
+                    taken = _warning_if_large(taken, sample)
+                collect_statistics(taken, framing, names, into=statistics, **options)
                 if statistics.records and not statistics.missing(names):
                     break
                 count = min(4 * count, 1 << 16, limit - cursor.position)
     except CorruptRecordError as damage:
-        if statistics.records and statistics.missing(names):
+        if on_damage or (statistics.records and statistics.missing(names)):
             raise
         if not (keys_only or framing.recovers or damage.kind == "format"):
             # With shuffling or random access, valid records beyond the damage can be read before
@@ -287,7 +287,7 @@ def sample_statistics(
     return statistics
 
 
-def warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Event]:
+def _warning_if_large(events: Iterable[Event], sample: int | None) -> Iterator[Event]:
     """Pass the events on, and warn once if a sample of this many records takes many bytes."""
     records = size = 0
     for event in events:

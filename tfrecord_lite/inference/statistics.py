@@ -7,7 +7,7 @@ Schema inference, conversion and the `inspect` command all get theirs from `stat
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -41,7 +41,7 @@ from ..errors import (
 from ..limits import check_expansion
 from ..records.blocks import Event
 from ..records.decoding import ORIGIN_PATH, ORIGIN_RECORD, ORIGIN_STEP, decode_events
-from ..records.frame_reader import Framing
+from ..records.frame_reader import Framing, OnDamage
 from ..schema.dtypes import KIND_NAMES, Kind
 from ..schema.features import Feature, FixedLenFeature, RaggedFeature
 from ..schema.ragged import splits_of
@@ -136,10 +136,6 @@ class ValueStats:
         """Small numbers are valid UTF-8 too, and scraped text has stray control characters."""
         return self.is_utf8 and self.text_margin >= 0
 
-    @property
-    def holds_only_images(self) -> bool:
-        return bool(self.image_sizes) and not self.has_non_images
-
     def merge(self, other: ValueStats) -> None:
         for mode, size in other.image_sizes.items():
             self._add_image(mode, size)
@@ -204,7 +200,8 @@ class Statistics:
 
     def image_keys(self) -> list[Key]:
         """The keys whose bytes values are all encoded images. Needs `Detail.IMAGE_SHAPES`."""
-        return sorted(key for key, values in self.values.items() if values.holds_only_images)
+        found = self.values.items()
+        return sorted(key for key, each in found if each.image_sizes and not each.has_non_images)
 
     def missing(self, names: Collection[str] | None) -> list[str]:
         """Those of the names that no record has."""
@@ -276,7 +273,7 @@ def collect_statistics(
     detail: Detail = Detail.NONE,
     allow_mixed: bool = False,
     into: Statistics | None = None,
-    on_damage: Callable[[CorruptRecordError], object] = lambda error: None,
+    on_damage: OnDamage | None = None,
     threads: int = 1,
 ) -> Statistics:
     """The statistics of the fetched records.
@@ -297,7 +294,8 @@ def collect_statistics(
     with closing(results):
         for result in results:
             if isinstance(result, CorruptRecordError):
-                on_damage(result)
+                if on_damage:
+                    on_damage(result)
                 continue
             block, statistics = result
             if not allow_mixed and (error := total.mixed_kinds_error(statistics)):

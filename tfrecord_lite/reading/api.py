@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any
 from ..codec.decode.decoder import PayloadDecoder, concatenate, is_message_class
 from ..codec.decode.parse import name_filter
 from ..codec.decode.schemaless import SchemalessDecoder
-from ..inference.schemas import checked_schema, find_keys, read_and_infer, warning_if_large
-from ..inference.statistics import collect_statistics
+from ..inference.schemas import checked_schema, find_keys, read_and_infer, sample_statistics
 from ..limits import optional_number, whole_number
-from ..progress import Progress
-from ..records.blocks import SCAN_BLOCK_BYTES, BlockCursor, BlockSizer
+from ..records.blocks import BlockSizer
 from ..records.numbered import Records
 from ..schema.schema import Schema, SchemaLike
 from ..storage.files import peeking
@@ -263,18 +261,8 @@ def count_records(
     stop_at = optional_number("stop_at", stop_at)
     if settings.epochs is None and stop_at is None:
         raise ValueError("count_records cannot take epochs=None: the data would never end")
-    total, sizer = 0, BlockSizer(target_bytes=SCAN_BLOCK_BYTES)
-    with (
-        _left_in_place(opened),
-        closing(Reader(opened.data, settings).blocks(sizer)) as events,
-        ErrorHandler(settings.on_error) as report,
-        Progress(settings.progress, "counted") as progress,
-    ):
-        wanted = events if stop_at is None else BlockCursor(events).take(stop_at)
-        for block in report.without_errors(wanted):
-            total += len(block)
-            progress.add(len(block))
-    return total
+    with _left_in_place(opened):
+        return sum(map(len, Reader(opened.data, settings).checked("counted", stop_at)))
 
 
 def infer_schema(
@@ -306,12 +294,10 @@ def infer_schema(
     settings = to_settings(options, CheckOptions)
     sample = optional_number("sample", sample, least=1)
     opened = open_source(source, settings)
-    sizer = BlockSizer(max_records=SchemalessDecoder.block_records)
-    events = Reader(opened.data, replace(settings, limit=sample)).blocks(sizer)
     keys = opened.parts[0].keys if opened.parts else None
-    with _left_in_place(opened), closing(events), ErrorHandler(settings.on_error) as report:
-        sampled = warning_if_large(events, sample)
-        return collect_statistics(sampled, settings.framing, keys, on_damage=report).schema(keys)
+    with _left_in_place(opened), ErrorHandler(settings.on_error) as report:
+        found = sample_statistics(opened.data, settings.framing, keys, sample, on_damage=report)
+    return found.schema(keys)
 
 
 def tf_record_iterator(filename: AnySource, names: Iterable[str] | None = ()) -> Iterator[Row]:

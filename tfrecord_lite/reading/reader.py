@@ -33,7 +33,7 @@ from ..order.epochs import (
 )
 from ..order.shuffling import Purpose, file_order, generator
 from ..progress import Progress
-from ..records.blocks import BLOCK_RECORDS, Block, BlockCursor, BlockSizer, Event
+from ..records.blocks import BLOCK_RECORDS, SCAN_BLOCK_BYTES, Block, BlockCursor, BlockSizer, Event
 from ..records.cache import TooLargeError
 from ..records.decoding import decode_events, decode_valid, sizer_for
 from ..records.frame_reader import OnDamage
@@ -151,6 +151,16 @@ class Reader:
         sizer = sizer_for(decoder, batch_size, threads=self.settings.threads)
         with closing(self.blocks(sizer)) as events:
             yield from decoded_blocks(events, decoder, self.settings, sizer, finish)
+
+    def checked(self, verb: str, stop_at: int | None = None) -> Generator[Block]:
+        """The valid `blocks`, undecoded, with progress. Skipped records go to `on_error`."""
+        events = self.blocks(BlockSizer(target_bytes=SCAN_BLOCK_BYTES))
+        progress = Progress(self.settings.progress, verb)
+        with closing(events), ErrorHandler(self.settings.on_error) as report, progress:
+            wanted = events if stop_at is None else BlockCursor(events).take(stop_at)
+            for block in report.without_errors(wanted):
+                progress.add(len(block))
+                yield block
 
     def prepare(
         self, start: Start, workers: int, counter: Callable[[], list[int]] | None = None
