@@ -97,6 +97,23 @@ def test_a_title_is_left_out_with_a_warning(title):
         assert same(rows_of(save(title + CLEAN)), ROWS)
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("title", "cell"),
+    [("Sales\n\n", "Rome"), ("Sales,\n,\n", "Rome"), ("Sales\n", "2024-01-02"), ("Sales,\n", "$5")],
+)
+def test_a_gap_or_a_name_above_figures_shows_a_title_above_text(title, cell, delimiter):
+    with pytest.warns(UserWarning, match="Sales"):
+        rows = rows_of(save(f"{title}a,b\nAnn,{cell}\n".replace(",", delimiter)))
+    assert rows == [{"a": b"Ann", "b": cell.encode()}]
+
+
+@pytest.mark.parametrize("texts", [[b"x;y", b"z;1"], [b"x|y", b"z|w"], [b"x\ty", b"z\tw"]])
+def test_a_lone_column_is_not_taken_for_a_table_below_a_title(texts):
+    save(framed(*(example({"a": strings(text)}) for text in texts)), "in.tfrecord")
+    assert rows_of(tfr.convert("in.tfrecord", "out.csv")) == [{"a": text} for text in texts]
+
+
 def test_a_title_above_numbers_with_gaps():
     with pytest.warns(UserWarning, match="Sales"):
         assert rows_of(save("Sales,\nname,n\nx,NA\ny,1\n")) == [
@@ -111,6 +128,7 @@ def test_a_title_above_numbers_with_gaps():
         ("", []),
         ("a,b\n", []),
         ("a\nx; y\nz\n", [{"a": b"x; y"}, {"a": b"z"}]),
+        ("a,b\nx,p|q|r\ny,s|t|1\n", [{"a": b"x", "b": b"p|q|r"}, {"a": b"y", "b": b"s|t|1"}]),
         ("a,\n1,\n", [{"a": 1}]),
         ('a\n1\n""\n\n2\n', [{"a": 1}, {}, {"a": 2}]),
         (
@@ -150,6 +168,8 @@ def test_cells_are_taken_as_written(content, rows):
         ("a,,c\n1,2,3\n", "column 2 has no name"),
         ("a,,\nx,y,z\nu,v,w\n", "column 2 has no name"),
         ("a,,\nx,,NA\nu,1,2\n", "column 2 has no name"),
+        ("a,,\n\nx,y,z\n\nu,v,w\n", "column 2 has no name"),
+        ("Sales\nname;town\nAnn;Rome\n", "Line: 2.*Put quotes.*remove any notes"),
         ("a,a\n1,2\n", "'a' twice"),
         ("a,b\n99999999999999999999,1\n", "does not fit int64"),
         (CLEAN.encode("cp1252"), "not UTF-8"),

@@ -14,7 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from enum import IntEnum
+from enum import Enum
 from itertools import compress, count, filterfalse, islice
 from typing import Any
 
@@ -50,21 +50,6 @@ _OTHER_FORMATS = "Parquet and JSON Lines can hold them."
 _OTHER_DIALECTS = "For another dialect, read it with pandas and pass that to Writer.write_batch."
 
 
-class _Cell(IntEnum):
-    """What the text of a cell looks like."""
-
-    INTEGER = 0  # -12, within int64
-    POINT = 1  # 1.5
-    TEXT = 2
-    EMPTY = 3
-    MISSING = 4  # What R, pandas, databases and spreadsheets write for a missing number.
-    TOO_LONG = 5  # An integer past int64.
-    FLOAT = 6  # 1e5, nan
-    CODE = 7  # 007, +1555: text, unless a schema says otherwise.
-    COMMA = 8  # 1,5
-    GROUPED = 9  # 1,234.5
-
-
 _MOST = str(2**63 - 1)
 _UP_TO_MOST = "|".join(
     rf"{_MOST[:place]}[0-{int(digit) - 1}]\d{{{18 - place}}}"
@@ -72,18 +57,29 @@ _UP_TO_MOST = "|".join(
     if place and digit != "0"
 )
 _DIGITS, _EXPONENT = r"(0|[1-9]\d*)", r"(e[-+]?\d+)"
-# The first that matches decides, and a cell that none matches is text.
-_PATTERNS = {
-    _Cell.INTEGER: rf"-?(0|[1-9]\d{{0,17}}|[1-8]\d{{18}}|{_UP_TO_MOST}|{_MOST})|{-(2**63)}",
-    _Cell.POINT: rf"-?({_DIGITS}\.\d*|\.\d+){_EXPONENT}?",
-    _Cell.MISSING: r"(?-i:|NA|#?N/A|n/a|NULL|null|None|\\N)",
-    _Cell.TOO_LONG: r"-?[1-9]\d*",
-    _Cell.FLOAT: rf"-?({_DIGITS}{_EXPONENT}|nan|inf|infinity)",
-    _Cell.CODE: rf"[-+]?\d+(\.\d*)?{_EXPONENT}?",
-    _Cell.COMMA: rf"-?\d+,\d+{_EXPONENT}?",
-    _Cell.GROUPED: r"[-+]?\d{1,3}([,.' \x{a0}\x{202f}\x{2019}]\d{3})+([,.]\d+)?",
-}
-_NUMBERS = [cell for cell in _PATTERNS if cell != _Cell.MISSING]
+
+
+class _Cell(Enum):
+    """What the text of a cell looks like. The first pattern that matches decides."""
+
+    # Within int64.
+    INTEGER = rf"-?(0|[1-9]\d{{0,17}}|[1-8]\d{{18}}|{_UP_TO_MOST}|{_MOST})|{-(2**63)}"
+    POINT = rf"-?({_DIGITS}\.\d*|\.\d+){_EXPONENT}?"  # 1.5
+    # No value, or what R, pandas, databases and spreadsheets write for a missing number.
+    MISSING = r"(?-i:|NA|#?N/A|n/a|NULL|null|None|\\N)"
+    TOO_LONG = r"-?[1-9]\d*"  # An integer past int64.
+    FLOAT = rf"-?({_DIGITS}{_EXPONENT}|nan|inf|infinity)"  # 1e5
+    CODE = rf"[-+]?\d+(\.\d*)?{_EXPONENT}?"  # 007, +1555: text, unless a schema says otherwise.
+    COMMA = rf"-?\d+,\d+{_EXPONENT}?"  # 1,5
+    GROUPED = r"[-+]?\d{1,3}([,.' \x{a0}\x{202f}\x{2019}]\d{3})+([,.]\d+)?"  # 1,234.5
+    EMPTY = ""
+    TEXT = ".*"
+
+
+_CELLS = list(_Cell)
+_NUMBER = re.compile(r"\s*-?\d+([.,]\d*)?([eE][-+]?\d+)?\s*")
+# A number with any signs and separators, a price, a date or a time.
+_FIGURE = re.compile(r"\W{0,3}\d[\W\dTZ]*")
 # The types of columns, each of which holds all the values of those before it. The first is for a
 # column of `_Cell.MISSING` alone, which is text unless another file has numbers in it.
 _UNKNOWN, _INTEGER, _FLOAT, _TEXT = range(4)
@@ -111,8 +107,9 @@ def _checked_table(file: LocalFile, selection: ColumnSelection, types: dict[str,
     # Spark escapes quotes with a backslash, and many TSV files have quotes that are only text.
     for quotes in ('""', "", '\\"') if is_tsv else ('""', '\\"'):
         tables = [_Table(file, lines, each, quotes) for each in ("\t,;|" if is_tsv else ",;\t|")]
-        # The delimiter is the one that gives the first rows one width, or else the widest header.
-        table = max(tables, key=lambda table: (table.is_even, len(table.header)))
+        # The delimiter gives one width to the first rows, or else to those below what may be a
+        # title. Failing that, it gives the widest header.
+        table = max(tables, key=lambda each: (each.is_even, each.is_even_below, len(each.header)))
         try:
             table.check(selection, types)
             return table
@@ -148,20 +145,33 @@ class _Table:
             for row in islice(filter(_is_filled, reader), _SAMPLE_ROWS):
                 rows.append(row)
                 ends.append(reader.line_num)
-        # A title has only a first cell, as in "Sales,,,". A header that names one column has too,
-        # so it takes a name above numbers to show that the header comes later.
+        # A title has only a first cell, as in "Sales,,,".
         titles = next((place for place, row in enumerate(rows) if _is_filled(row[1:])), 0)
-        if titles and _Cell.TEXT not in _classify(pa.array(_above_numbers(rows[titles:]), "str")):
-            titles = 0
         header, *body = rows[titles:] or [[]]
         if len(header) > 1 and body and all(row[len(header) :] == [""] for row in body):
             header = [*header, ""]  # Only the rows below it end in a delimiter.
-        self.header, self._above_numbers = header, _above_numbers([header, *body])
-        self.is_even = len(header) > 1 and all(len(row) == len(header) for row in body)
+        is_even = len(header) > 1 and all(len(row) == len(header) for row in body)
+        self.is_even, self.is_even_below = is_even and not titles, is_even and bool(body)
+        if titles and not self._is_below_title([header, *body], lines, ends[titles - 1 :]):
+            titles, header, body = 0, rows[0], rows[1:]
+        self.header, self._above_numbers = header, _above([header, *body], _NUMBER)
         self._header_line = ends[titles] if rows else 0
         self._title = rows[0][0] if titles else None
         # The place of each wanted column that has values.
         self._places: dict[str, int] = {}
+
+    def _is_below_title(self, rows: list[list[str]], lines: list[str], ends: list[int]) -> bool:
+        """A header that names one column looks like a title, so the first of `rows` needs a sign.
+
+        That is a name above numbers. For even rows, a name above figures will do, or a gap above
+        the row and none below it. `ends` numbers the lines that end the title and each row.
+        """
+        heads = _above(rows, _NUMBER)
+        if self.is_even_below:
+            heads += filterfalse(_FIGURE.fullmatch, _above(rows, _FIGURE))
+            gaps = [not lines[end].strip(f"{self._delimiter} \r\n") for end in ends[:2]]
+            heads += rows[0] if gaps == [True, False] else []
+        return _CELLS.index(_Cell.TEXT) in _classify(pa.array(heads, "str"))
 
     def _reader(self, lines: Iterable[str]) -> Any:
         if self._quotes == '\\"':  # The parser's own `escapechar` would drop all backslashes.
@@ -208,22 +218,23 @@ class _Table:
 
     def check(self, selection: ColumnSelection, types: dict[str, int]) -> None:
         """Read all the rows, check the wanted columns, and widen their `types` to fit."""
-        if self._above_numbers and all(map(_is_number, self._above_numbers)):
+        if self._above_numbers and all(map(_NUMBER.fullmatch, self._above_numbers)):
             raise TFRecordError(
                 f"the first row, {quoted(self._delimiter.join(self.header), 60)}, looks like "
                 f"values and not like the names of columns. Add a header row. {_OTHER_DIALECTS}"
             )
-        counts, examples = _survey(self._cells(), len(self.header))
+        columns = _survey(self._cells(), len(self.header))
         if not self.header:  # The file is blank.
             return
         # Spreadsheets write semicolons where the comma is the decimal mark.
-        no_others = ~counts[:, [_Cell.TEXT, _Cell.POINT, _Cell.GROUPED]].any(axis=1)
-        self._has_decimal_commas = self._delimiter == ";" and any(counts[no_others, _Cell.COMMA])
+        others = {_Cell.TEXT, _Cell.POINT, _Cell.GROUPED}
+        has_commas = any(_Cell.COMMA in seen and others.isdisjoint(seen) for _, seen in columns)
+        self._has_decimal_commas = has_commas and self._delimiter == ";"
         names = [re.sub(_ESCAPED, r"\1", name.strip()) for name in self.header]
         names[0] = names[0] or "column0"  # pandas and R write their index under an empty name.
         repeats, shown = Counter(filter(None, names)), printable(self._file.name)
         wanted = set(selection.among(repeats))
-        for place, (name, found, seen) in enumerate(zip(names, counts, examples, strict=True)):
+        for place, (name, (found, seen)) in enumerate(zip(names, columns, strict=True)):
             is_filled = bool(seen.keys() - {_Cell.EMPTY})
             if is_filled and not name:
                 raise TFRecordError(
@@ -236,7 +247,8 @@ class _Table:
                 dtype = getattr(selection.feature(name), "dtype", None)
                 own = _column_type(name, dtype, seen, self._has_decimal_commas)
                 self._places[name], types[name] = place, max(own, types.get(name, own))
-                if dtype is None and 0 < found[_Cell.TEXT] <= found[_NUMBERS].sum():
+                values = found.total() - found[_Cell.EMPTY] - found[_Cell.MISSING]
+                if dtype is None and 0 < found[_Cell.TEXT] <= values / 2:
                     warn(
                         f"{shown}: {quoted(name)} is stored as text, because it holds "
                         f"{quoted(seen[_Cell.TEXT], 60)} among its numbers. Correct such cells, "
@@ -262,16 +274,12 @@ def _is_filled(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"\s*-?\d+([.,]\d*)?([eE][-+]?\d+)?\s*", cell))
-
-
-def _above_numbers(rows: list[list[str]]) -> list[str]:
-    """The first row's cells that have only numbers below them. A lone row gives its numbers."""
+def _above(rows: list[list[str]], value: re.Pattern[str]) -> list[str]:
+    """The first row's cells that have only such values below them. A lone row gives its own."""
     columns = zip(*(row for row in rows[1:] or rows if len(row) == len(rows[0])), strict=True)
-    is_missing = re.compile(_PATTERNS[_Cell.MISSING]).fullmatch
+    is_missing = re.compile(_Cell.MISSING.value).fullmatch
     present = (list(filterfalse(is_missing, cells)) for cells in columns)
-    return list(compress(rows[0], (cells and all(map(_is_number, cells)) for cells in present)))
+    return list(compress(rows[0], (each and all(map(value.fullmatch, each)) for each in present)))
 
 
 def _matches(cells: Any, pattern: str) -> Array:
@@ -280,34 +288,36 @@ def _matches(cells: Any, pattern: str) -> Array:
 
 
 def _classify(cells: Any) -> Array:
-    """The `_Cell` of each. A pattern is tried only on the cells that are left."""
+    """The place of each in `_CELLS`. A pattern is tried only on the cells that are left."""
     is_empty = pc.binary_length(cells).to_numpy() == 0
-    kinds = np.where(is_empty, _Cell.EMPTY, _Cell.TEXT)
-    is_left = ~is_empty & _matches(cells, "|".join(_PATTERNS.values()))
+    kinds = np.where(is_empty, _CELLS.index(_Cell.EMPTY), _CELLS.index(_Cell.TEXT))
+    patterns = [kind.value for kind in _CELLS if kind not in (_Cell.EMPTY, _Cell.TEXT)]
+    is_left = ~is_empty & _matches(cells, "|".join(patterns))
     places = np.arange(len(cells))
-    for kind, pattern in _PATTERNS.items():
+    for kind, pattern in enumerate(patterns):
         cells, places = cells.filter(is_left), places[is_left]
         is_left = ~_matches(cells, pattern)
         kinds[places[~is_left]] = kind
     return kinds
 
 
-def _survey(batches: Iterable[Any], width: int) -> tuple[Array, list[dict[int, str]]]:
+def _survey(batches: Iterable[Any], width: int) -> list[tuple[Counter[_Cell], dict[_Cell, str]]]:
     """For each column, how many of its cells are each `_Cell`, and the first example of each."""
-    counts = np.zeros((width, len(_Cell)), np.int64)
-    examples: list[dict[int, str]] = [{} for _ in range(width)]
+    columns: list[Any] = [(Counter(), {}) for _ in range(width)]
     for cells in batches:
         kinds = _classify(cells).reshape(-1, width)
-        slots = kinds + np.arange(width) * len(_Cell)
-        found = np.bincount(slots.ravel(), minlength=counts.size).reshape(counts.shape)
-        for place, kind in np.argwhere((found > 0) & (counts == 0)).tolist():
-            row = int((kinds[:, place] == kind).argmax())
-            examples[place][kind] = cells[row * width + place].as_py()[:200]
-        counts += found
-    return counts, examples
+        slots = kinds + np.arange(width) * len(_CELLS)
+        for slot in np.flatnonzero(found := np.bincount(slots.ravel())).tolist():
+            place, kind = divmod(slot, len(_CELLS))
+            counts, examples = columns[place]
+            counts[_CELLS[kind]] += found[slot]
+            if _CELLS[kind] not in examples:
+                row = int((kinds[:, place] == kind).argmax())
+                examples[_CELLS[kind]] = cells[row * width + place].as_py()[:200]
+    return columns
 
 
-def _column_type(name: str, dtype: Any, seen: dict[int, str], has_decimal_commas: bool) -> int:
+def _column_type(name: str, dtype: Any, seen: dict[_Cell, str], has_decimal_commas: bool) -> int:
     """`seen` has an example of each `_Cell` in the column. `dtype` is from the user's schema."""
     if dtype in (bytes, str) or (dtype is None and _Cell.TEXT in seen):
         return _TEXT
@@ -334,7 +344,7 @@ def _to_column(cells: Any, type: int, has_decimal_commas: bool) -> Array | WithN
         dtype = pa.int64() if type == _INTEGER else pa.float64()
         with suppress(pa.ArrowInvalid):  # Most columns need none of what follows.
             return cells.cast(dtype).to_numpy()
-        is_present = ~_matches(cells, _PATTERNS[_Cell.MISSING])
+        is_present = ~_matches(cells, _Cell.MISSING.value)
         cells = pc.utf8_ltrim(pc.utf8_trim(cells.filter(is_present), " \t"), "+")
         cells = pc.replace_substring(cells, ",", ".") if has_decimal_commas else cells
         values = cells.cast(pa.float64())
@@ -359,11 +369,14 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
         if len(batch) and not batch.columns:
             raise SchemaError("the records have no features, and a row of CSV needs a column.")
         delimiter = "\t" if spec.format.name == "tsv" else ","
-        writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+        table, sequences = to_record_batch(batch), batch.metadata.schema.sequences
+        columns = [_to_cells(name, table[name], name in sequences) for name in batch.columns]
+        # In a lone column, a bare semicolon or the like could pass for the delimiter.
+        is_unclear = len(columns) == 1 and re.search("[,;|\t]", "".join(filter(None, columns[0])))
+        quoting: Any = csv.QUOTE_ALL if is_unclear else csv.QUOTE_MINIMAL
+        writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
         if number == 0 and batch.columns:
             writer.writerow(_to_cells("the header", pa.array(list(batch.columns))))
-        table, sequences = to_record_batch(batch), batch.metadata.schema.sequences
-        columns = (_to_cells(name, table[name], name in sequences) for name in batch.columns)
         writer.writerows(zip(*columns, strict=True))
         return text.getvalue().encode()
 
