@@ -50,6 +50,13 @@ def test_splits_are_not_taken_for_classes(folders):
     assert tfr.count_records(tfr.convert("pets", "all.tfrecord", ["image"])) == len(folders)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_among_images_is_not_waited_for():
+    add_images("pets/cat")
+    os.mkfifo("pets/cat/pipe")
+    assert labels_of("pets") == [0]
+
+
 def test_a_train_may_be_a_vehicle():
     add_images("vehicles/bus", "vehicles/train")
     assert labels_of("vehicles") == [0, 1]

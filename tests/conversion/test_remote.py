@@ -1,11 +1,13 @@
-"""Folders of arrays and images behind a URL, on a file system in memory."""
+"""Folders of arrays and images behind a URL."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import numpy as np
 import pytest
 from PIL import Image
+from support.http_server import serving
 from support.stored_form import records_in, varied
 
 import tfrecord_lite as tfr
@@ -61,6 +63,30 @@ def test_remote_images_are_those_of_the_same_local_folder(tmp_path, url):
     local = records_in(*tfr.convert(tmp_path / "pets", tmp_path / "local.tfrecord"))
     assert len(local) == 4
     assert records_in(*tfr.convert(f"{url}/pets", tmp_path / "remote.tfrecord")) == local
+
+
+@pytest.mark.parametrize("source", ["my pets/", "arrays/", "days/*/*.tfrecord", "k%3A1.npy"])
+def test_names_over_http_are_those_on_disk(tmp_path, source):
+    pytest.importorskip("aiohttp")
+    root = tmp_path / "served"
+    for name in "big cat/é 1.png", "50%25/a%20b.png", "@eaDir/a.png":
+        (path := root / "my pets" / name).parent.mkdir(parents=True)
+        Image.new("L", (1, 1)).save(path)
+    np.save(root / "k%3A1.npy", [1, 2])
+    tfr.convert(root / "k%3A1.npy", root / "arrays", format="npy")
+    tfr.convert(root / "k%3A1.npy", root / "days/day=a%2Fb/rows.tfrecord")
+    with serving() as server:
+        for path in root.rglob("*"):
+            place = "/" + quote(path.relative_to(root).as_posix())
+            if path.is_file():
+                server.files[place] = path.read_bytes()
+                continue
+            links = (quote(each.name) + "/" * each.is_dir() for each in path.iterdir())
+            page = "".join(f'<a href="{link}">link</a>' for link in links).encode()
+            server.files[place] = server.files[place + "/"] = page
+        remote = tfr.convert(f"{server.url}/{quote(source, '/*')}", tmp_path / "remote.tfrecord")
+    local = tfr.convert(root / source, tmp_path / "local.tfrecord")
+    assert records_in(*remote) == records_in(*local) != []
 
 
 class BusyError(Exception):

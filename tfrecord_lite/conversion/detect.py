@@ -15,17 +15,8 @@ from urllib.parse import unquote
 from ..errors import TFRecordError
 from ..reading.options import Settings
 from ..records.compression import holds_records
-from ..records.finding import parse_split, source_parts, system_for
-from ..records.names import (
-    SHARD,
-    SHARD_PLACE,
-    escaped,
-    is_in_ignored_folder,
-    label_partitions,
-    require_all_shards,
-    require_one_set_per_name,
-    shard_templates,
-)
+from ..records.finding import matching_folders, parse_split, source_parts, system_for
+from ..records.names import SHARD, escaped, label_partitions, path_parts, require_all_shards
 from ..storage.fetching import read_ahead
 from ..storage.files import File, LocalFile, is_url, read_fully
 from ..writing.targets import METADATA_NAME, metadata_name
@@ -100,29 +91,15 @@ def _folders(parts: list[Any], storage_options: Mapping[str, Any] | None) -> lis
 
 
 def _folders_named(name: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """Only a local name may stand for several: by a glob, or for npy shards as files do."""
-    if not is_url(name) and (shards := _npy_shards(name)):
-        return shards
-    if is_url(name) or os.path.exists(name):
-        return [name] if system_for(name, storage_options).is_folder(name) else []
-    paths = sorted(path for path in glob.glob(name) if not is_in_ignored_folder(path, name))
-    require_one_set_per_name(filter(os.path.isdir, paths))
-    return paths if all(map(os.path.isdir, paths)) else []
-
-
-def _npy_shards(name: str) -> list[str]:
-    """The shards that `name@N` or their parent folder stands for. All must be there."""
-    patterns = [os.path.join(glob.escape(name), "*")]
-    if not os.path.exists(name) and (sharded := shard_templates(name)):
-        numbers = f"-*-of-{sharded[0]:05}"
-        patterns = [glob.escape(each).replace(SHARD_PLACE, numbers) for each in sharded[1]]
-    for paths in map(sorted, map(glob.glob, patterns)):
-        sets = {s and s.group("stem", "count", "suffix") for s in map(SHARD.fullmatch, paths)}
-        if all(sets) and any(Path(path, METADATA_NAME).is_file() for path in paths):
-            require_one_set_per_name(paths)
-            require_all_shards(paths)
-            return paths if len(sets) == 1 else []
-    return []
+    """Only a local name may stand for several: a glob, `name@N`, or the parent of npy shards."""
+    if not system_for(name, storage_options).is_folder(name):
+        return [] if is_url(name) else matching_folders(name)
+    inner = matching_folders(os.path.join(glob.escape(name), "*"))
+    has_metadata = any(Path(each, METADATA_NAME).is_file() for each in inner)
+    if all(map(SHARD.fullmatch, inner)) and has_metadata:
+        require_all_shards(inner)
+        return inner
+    return [name]
 
 
 def _folder_format(folder: Folder) -> Format | None:
@@ -142,7 +119,7 @@ def _arrays(folder: Folder) -> dict[str, File]:
     """An object's key may be any text, including text that would lead out of a local folder."""
     system = system_for(folder.path, folder.storage_options)
     return {
-        escaped(name) if re.search(r"[\\:]", name) else name: system.file(url)
+        escaped(name) if re.search(r"[/\\:]", name) else name: system.file(url)
         for name, url in files_in(system, folder.path).items()
         if name.lower().endswith(".npy") or name == METADATA_NAME
     }
@@ -152,7 +129,7 @@ def local_copy(file: File, scratch: str) -> File:
     """What `Format.read` takes: a file on this disk, with any metadata that lay beside it."""
     if isinstance(file, LocalFile | Folder):
         return file
-    name = escaped(unquote(file.base_name)) or "copy"
+    name = escaped(unquote(path_parts(file.name)[-1])) or "copy"
     files = {name: file}
     if metadata := file.beside(metadata_name(file.base_name)):
         files[metadata_name(name)] = metadata

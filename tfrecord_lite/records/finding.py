@@ -37,10 +37,12 @@ from .index import INDEX_SUFFIX
 from .names import (
     CACHE_PREFIX,
     SHARD,
+    SHARD_PLACE,
     MissingShardError,
     around_numbers,
     is_in_ignored_folder,
     label_partitions,
+    path_parts,
     require_all_shards,
     require_one_set_per_name,
     shard_name,
@@ -239,9 +241,22 @@ def _matching_files(system: System, pattern: str) -> list[File]:
     return files
 
 
+def matching_folders(name: str) -> list[str]:
+    """The local folders that a glob or `name@N` stands for, or nothing if it matches a file."""
+    count, templates = shard_templates(name) or (0, [])
+    patterns = [glob.escape(each).replace(SHARD_PLACE, f"-*-of-{count:05}") for each in templates]
+    matches = next(filter(None, map(glob.glob, patterns or [name])), [])
+    folders = sorted(path for path in matches if not is_in_ignored_folder(path, name))
+    if os.path.isfile(name) or not all(map(os.path.isdir, folders)):
+        return []
+    require_one_set_per_name(folders)
+    require_all_shards(folders if templates else [])
+    return folders
+
+
 def _folder_files(system: System, folder: str, split: str | None) -> list[File]:
     names = set(system.list_folder(folder))
-    by_name = {base_name(name): name for name in names}
+    by_name = {path_parts(name)[-1]: name for name in names}
     custom = {}
     if info := by_name.get(INFO_NAME):
         before, _, after = info.rpartition(INFO_NAME)
@@ -263,7 +278,7 @@ def _folder_files(system: System, folder: str, split: str | None) -> list[File]:
                 names.update(name for name in inner if public_name(name) in custom)
     files = _record_files(system, names)
     if not files:
-        inner = sorted(map(base_name, system.subfolders(folder)))
+        inner = sorted(path_parts(each)[-1] for each in system.subfolders(folder))
         advice = f" (it has the folders {listing(inner)}: name one, or use a ** glob)"
         raise _not_found(folder, f"The folder holds no record files{advice if inner else ''}")
     for file in files:
@@ -286,14 +301,9 @@ def _folder_files(system: System, folder: str, split: str | None) -> list[File]:
     return files
 
 
-def base_name(name: str) -> str:
-    """The last part of the path or URL of a file or a folder."""
-    return os.path.basename(inner_path(name).rstrip("/"))
-
-
 def _record_files(system: System, names: Iterable[str], wants_tables: bool = False) -> list[File]:
     """The files of these names, sorted, without hidden ones, caches, indexes and metadata."""
-    kept = {name: base_name(name) for name in sorted(names)}
+    kept = {name: path_parts(name)[-1] for name in sorted(names)}
     kept = {name: base for name, base in kept.items() if not base.startswith((".", CACHE_PREFIX))}
     if unfinished := [public_name(name) for name in kept if _UNFINISHED.fullmatch(kept[name])]:
         raise TFRecordError(

@@ -57,6 +57,14 @@ _UNSAFE = re.compile(r'[%/\\:*?"<>|]|^[. ]|[. ]$')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.I | re.S)
 
 
+def path_parts(name: str) -> list[str]:
+    """The names between the slashes of a path or a URL, which HTTP alone percent-encodes."""
+    parts = _SEPARATOR.split(inner_path(name).rstrip("/"))
+    if parts[0] in ("http:", "https:"):
+        return [unquote(part, errors="surrogateescape") for part in parts]
+    return parts
+
+
 def split_compression_suffix(name: str) -> tuple[str, str]:
     """The name without a suffix such as `.gz`, which shards keep last, and that suffix."""
     stem, suffix = os.path.splitext(name)
@@ -171,7 +179,7 @@ def is_in_ignored_folder(folder: str, pattern: str) -> bool:
 
     A folder that the pattern spells out, as `out/_temporary/**` or `.*/*` does, was asked for.
     """
-    parts, pattern_parts = _SEPARATOR.split(folder), _SEPARATOR.split(pattern)
+    parts, pattern_parts = path_parts(folder), path_parts(pattern)
     literal = sum(takewhile(bool, map(operator.eq, parts, pattern_parts)))
     asked_for = list(filter(is_ignored_folder, pattern_parts[literal:]))
     return any(
@@ -188,9 +196,14 @@ def label_partitions(
     A key counts if its value differs among the files, or if a wildcard of `pattern` matched its
     folder, also in an earlier call. Any other, as in `runs/lr=0.1/train`, is just part of the path.
     """
-    end = "/" if are_folders else ""  # A folder's own name may be a `key=value` too.
-    found = [(file, _partition_folders(file.name + end)) for file in files if "=" in file.name]
-    spelled_out = _partition_folders((pattern or "") + end).items()
+
+    def partitions_in(name: str) -> dict[str, str]:
+        # A folder's own name may be a `key=value` too.
+        parts = (part.partition("=") for part in path_parts(name)[: None if are_folders else -1])
+        return {unquote(key): value for key, equals, value in parts if key and equals}
+
+    found = [(file, partitions_in(file.name)) for file in files if "=" in unquote(file.name)]
+    spelled_out = partitions_in(pattern or "").items()
     values: dict[str, str] = {}
     keys = set()
     for file, folders in found:
@@ -204,11 +217,6 @@ def label_partitions(
             for key, value in folders.items()
             if key in keys and value != _NULL_PARTITION
         }
-
-
-def _partition_folders(name: str) -> dict[str, str]:
-    parts = (part.partition("=") for part in _SEPARATOR.split(inner_path(name))[:-1])
-    return {unquote(key): value for key, equals, value in parts if key and equals}
 
 
 def escaped(text: str) -> str:

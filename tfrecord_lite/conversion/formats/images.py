@@ -15,10 +15,10 @@ import numpy as np
 from ...codec.arrays.signatures import IMAGE_SUFFIXES, image_format, is_image_shape, to_pixels
 from ...codec.decode.decoder import Decoded, Decoder
 from ...codec.encode.values import leaves
-from ...errors import SchemaError, TFRecordError, listing, quoted
+from ...errors import SchemaError, TFRecordError, error_about, listing, quoted
 from ...inference.statistics import Statistics
-from ...records.finding import System, base_name, system_for
-from ...records.names import DistinctNames, escaped, is_ignored_folder
+from ...records.finding import System, system_for
+from ...records.names import DistinctNames, escaped, is_ignored_folder, path_parts
 from ...schema.dtypes import object_array
 from ...schema.features import Feature, ImageFeature, RawFeature, TensorFeature
 from ...schema.schema import Schema
@@ -87,7 +87,7 @@ def to_records(decoder: Decoder, decoded: Decoded) -> list[dict[str, Any]]:
             try:
                 record[key] = list(_to_pngs(record[key], depth))
             except SchemaError as error:
-                raise SchemaError(f"{quoted(key)} {error}", record=number, key=key) from None
+                raise error_about(key, str(error), number) from None
     return records
 
 
@@ -175,12 +175,12 @@ def read(folders: Sequence[Folder], selection: ColumnSelection) -> Iterator[Batc
 
 def files_in(system: System, folder: str) -> dict[str, str]:
     """The path or URL of each file that is not hidden, by its name, in sorted order."""
-    files = sorted((base_name(file), file) for file in system.list_folder(folder))
+    files = sorted((path_parts(file)[-1], file) for file in system.list_folder(folder))
     return {name: file for name, file in files if not name.startswith(".")}
 
 
 def _subfolders(system: System, folder: str) -> dict[str, str]:
-    subfolders = sorted((base_name(each), each) for each in system.subfolders(folder))
+    subfolders = sorted((path_parts(each)[-1], each) for each in system.subfolders(folder))
     return {name: each for name, each in subfolders if not is_ignored_folder(name)}
 
 
@@ -199,9 +199,10 @@ def is_image_name(name: str) -> bool:
 
 
 def _images(system: System, folder: str) -> Iterator[tuple[str, str]]:
-    for name, file in walk(system, folder):
-        if is_image_name(name) or image_format(system.file(file).read(0, 32)):
-            yield name, file
+    for name, path in walk(system, folder):
+        file = None if is_image_name(name) else system.file(path)
+        if file is None or (file.access != "once" and image_format(file.read(0, 32))):
+            yield name, path
 
 
 def _classes(names: Iterable[str], folder: Folder) -> set[str]:
