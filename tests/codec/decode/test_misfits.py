@@ -110,6 +110,16 @@ def test_another_message_class(tmp_path, reader, message_class, payload):
         READERS[reader](write(tmp_path, b"", payload), message_class)
 
 
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "seed": 0}], ids=["joined", "shuffled"])
+@pytest.mark.parametrize("own", [Duration(seconds=3), ListValue(values=[{"number_value": 1}])])
+def test_one_small_file_of_another_message_class(tmp_path, own, options):
+    for number in range(9):
+        payload = example({"id": ints(1)}) if number == 6 else own.SerializeToString()
+        (tmp_path / f"{number}.tfrecord").write_bytes(framed(payload, payload))
+    with pytest.raises(tfr.SchemaError, match=r"6\.tfrecord.*only fields that it lacks"):
+        list(tfr.read(tmp_path, type(own), **options))
+
+
 def test_a_newer_message_keeps_the_fields_that_its_class_lacks(tmp_path):
     payload = Duration(seconds=3).SerializeToString() + field(9, b"new")
     (message,) = tfr.read(write(tmp_path, payload), Duration)

@@ -15,10 +15,10 @@ with an unknown field, which upb drops. So under those two, `read_fields` checks
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
-from itertools import compress, count
+from itertools import compress, repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -113,12 +113,12 @@ def parse(payload: bytes, wants_lists: bool, reject_other_messages: bool) -> Any
     return message
 
 
-def parse_as(message_class: Any, payloads: Collection[bytes]) -> list[Any]:
+def parse_as(message_class: Any, payloads: Iterable[bytes]) -> list[Any]:
     """Parse the payloads as messages of the user's class.
 
-    Protobuf takes nearly any message for any other, and sets its fields aside as unknown. So it is
-    an error if the first payload that is not empty gives no value, only unknown fields. Checking
-    them all would take a fifth longer.
+    Protobuf takes nearly any message for any other, and sets its fields aside as unknown. So a
+    payload that gives no value, only unknown fields, is an error. Each one is checked, since a
+    block can hold the records of many files.
     """
     proto, descriptor = load_protobuf(), message_class.DESCRIPTOR
     parse_one = message_class.FromString if proto.is_upb else partial(proto.parse, message_class)
@@ -128,19 +128,17 @@ def parse_as(message_class: Any, payloads: Collection[bytes]) -> list[Any]:
     except proto.failures as error:
         problem = f"the payload does not parse as {descriptor.full_name}."
         raise CorruptRecordError(problem, record=len(messages)) from error
-    if (first := next(compress(count(), payloads), None)) is None:
-        return messages
-    message = messages[first]
     # An Example is all nested in field 1. If the class nests too, the unknown fields lie deeper.
     nests = getattr(descriptor.fields_by_number.get(1), "message_type", None) is not None
     looks_deeper = nests and descriptor.name not in ("Example", "SequenceExample")
-    is_suspect = looks_deeper or len(proto.unknown_fields(message))
-    if is_suspect and _has_no_value(message) and _discards_fields(message):
-        raise SchemaError(
-            f"the payload has no value of {descriptor.full_name}, only fields that it lacks. "
-            "For Examples, give a schema or none. " + OTHER_PAYLOAD_ADVICE,
-            record=first,
-        )
+    is_suspect = repeat(True) if looks_deeper else map(proto.unknown_fields, messages)
+    for record in compress(range(len(messages)), is_suspect):
+        if _has_no_value(messages[record]) and _discards_fields(messages[record]):
+            raise SchemaError(
+                f"the payload has no value of {descriptor.full_name}, only fields that it lacks. "
+                "For Examples, give a schema or none. " + OTHER_PAYLOAD_ADVICE,
+                record=record,
+            )
     return messages
 
 
