@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 from random import Random
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -62,12 +63,35 @@ def test_walking(groups):
     assert_found(fields._by_walking(buffer, bodies), groups, bodies)
 
 
-@pytest.mark.parametrize("max_hops", [0, 2, 1000], ids="hops-{}".format)
-@pytest.mark.parametrize("item_size", [2, 30, 500], ids="guessed-size-{}".format)
+@pytest.mark.parametrize("min_cursors", [1, 3, 64])
 @given(item_groups())
-def test_hopping(max_hops, item_size, groups):
+def test_hopping(min_cursors, groups):
     buffer, bodies = bodies_of(groups)
-    assert_found(fields._by_hopping(buffer, bodies, item_size, max_hops), groups, bodies)
+    with mock.patch.object(fields, "_MIN_CURSORS", min_cursors):
+        assert_found(fields._by_hopping(buffer, bodies), groups, bodies)
+
+
+@given(item_groups())
+def test_searching_is_right_or_gives_up(groups):
+    buffer, bodies = bodies_of(groups)
+    if found := fields._by_searching(buffer, bodies):
+        assert_found(found, groups, bodies)
+
+
+@given(item_groups(lambda random, size: bytes(random.choices(b"abc", k=size))))
+def test_searching_finds_words(groups):
+    buffer, bodies = bodies_of(groups)
+    assert_found(fields._by_searching(buffer, bodies), groups, bodies)
+
+
+def test_strings_that_look_like_lists_are_walked():
+    groups = [[field(1, b"v") * (20 + n % 7) for n in range(200)]] * 2
+    assert fields._by_searching(*bodies_of(groups)) is None
+    assert_splits(groups)
+
+
+def test_a_long_item_among_short_ones_is_hopped_over():
+    assert_splits([[b"v" * (200 if n == at else n % 5) for n in range(90)] for at in range(100)])
 
 
 @pytest.mark.parametrize("size", SIZES + LARGE_SIZES)
@@ -86,8 +110,9 @@ def test_a_stride_that_only_adds_up_is_not_trusted():
     ("method", "counts"),
     [
         ("_by_hopping", [4] * 400),
-        ("_hop_short_items", [30] * 400),
-        ("_by_walking", [4] * 400 + [300]),  # For the straggler.
+        ("_by_walking", [4] * 400 + [300]),  # For the rest of the last body.
+        ("_by_searching", [4] * 400 + [3000]),
+        ("_by_searching", [3000, 2000]),
         ("_by_walking", [5, 3]),
     ],
 )
@@ -98,7 +123,7 @@ def test_each_method_is_chosen_for_some_shape(method, counts):
     assert spy.called
 
 
-@pytest.mark.parametrize("counts", [[4] * 400, [3000, 2000], [5, 3], [1, 1]], ids=len)
+@pytest.mark.parametrize("counts", [[4] * 400, [40] * 99, [3000, 2000], [5, 3], [1, 1]], ids=len)
 @pytest.mark.parametrize("flaw", [b"\n\x05ab", b"\x12\x01a", b"\n", b"\n\xff\xff\xff\xff\xff\x01"])
 def test_every_method_refuses_a_flawed_body(counts, flaw):
     bodies = [b"".join(field(1, b"v" * (n % 7)) for n in range(count)) for count in counts]

@@ -107,8 +107,6 @@ def decode_if_uniform(
     buffer: Bytes, kind: Kind, bodies: Spans, int_dtype: str = "int64"
 ) -> tuple[Lists, Offsets] | None:
     """The steps of FeatureLists and their number in each, if all are runs of one size."""
-    if not np.count_nonzero(bodies.lengths):
-        return None
     if not (found := split_evenly(buffer, bodies, LIST_TAGS[kind], ITEM_TAG)):
         return None
     runs, step_counts = found

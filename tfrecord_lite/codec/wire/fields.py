@@ -10,11 +10,13 @@ finds the key and the value of each of their entries. Nothing is copied or decod
 
 Map entries, steps and strings are repeated *items*: `0A length item, 0A length item, ...`. Each
 one's position depends on the one before. Items of one size are found by their stride. Otherwise
-there are two methods, which give the same result, and the one that should cost less is used:
+there are three methods, which give the same result:
 
 - *Hopping* keeps a cursor in each body, and moves all cursors to their next item with one array
-  operation, a *hop*. It suits many bodies. The few that outlast the rest are *stragglers*.
-- *Walking* is a Python loop over the items. It suits a few bodies, or a few large items.
+  operation, a *hop*. It suits many bodies.
+- *Walking* is a Python loop over the items. It suits a few bodies with few or large items.
+- *Searching* takes every 0A byte for an item, and then prunes the false ones. It suits a few
+  bodies with many small items, and is twice as fast as walking for those.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ import numpy as np
 
 from ...schema.dtypes import Array, Kind
 from ...schema.ragged import lengths_of, splits_of
-from .spans import Bytes, Offsets, Spans, all_below_128, all_start_with
+from .spans import Bytes, Offsets, Spans, all_below_128, all_start_with, copy_spans, new_buffer
 
 # The start and the end of a field's body.
 Bounds: TypeAlias = tuple[int, int]
@@ -46,25 +48,16 @@ LIST_TAGS = {Kind.BYTES: BYTES_LIST_TAG, Kind.FLOAT: FLOAT_LIST_TAG, Kind.INT: I
 
 _MAX_LENGTH_BYTES = 5
 _IMPOSSIBLE_LENGTH = 1 << 40
-# Rough costs in nanoseconds. They only choose the method, so only their ratios matter. Choosing by
-# the number of bodies alone makes batches of 32 records with long lists 1.3 to 2 times slower.
-_HOPPING_SETUP_COST = 20_000
-_HOPPED_ITEM_COST = 12
-# Of one hop, however many cursors it moves, and of walking over one item.
-_LONG_ITEM_COSTS, _SHORT_ITEM_COSTS = (10_000, 350), (2_500, 120)
-# Once only stragglers are left, hop this many more times and then choose a new method for them.
-# Without this limit, lists of log-normal lengths take up to 1.45 times as long to read.
-_STRAGGLER_HOPS = 6
-# The mean item size is estimated from 16 items, plus one for each this many bytes of input. With
-# 16 alone, batches of records with 30 small keys and one image take 1.5 to 2.5 times as long.
-_BYTES_PER_PROBE = 4096
-# Items below this mean size seldom have a two-byte length, so `_hop_short_items` applies.
-_SHORT_ITEM_BYTES = 64
-# A *burst* is the hops of one call of `_hop_short_items`. Stragglers are only noticed between
-# bursts, so without a limit, lists of log-normal lengths take up to 1.4 times as long to read.
-_MAX_BURST = 64
-# A tag, and a length below 128.
-_HEADER_BYTES = np.int64(2)
+# A hop has a fixed cost, which fewer cursors than this do not repay. Starting takes twice as many.
+_MIN_CURSORS = 32
+# Cursors are counted after at most this many short hops, so that few of those are wasted.
+_MAX_SHORT_HOPS = 24
+# The size of an item by the first byte of its length, or 0 if the length has more bytes.
+_SHORT_ITEM_SIZES = np.array([*range(2, 130), *[0] * 128], np.int64)
+# Searching beats walking if the bodies have this many bytes, and their items fewer than that.
+_MIN_SEARCH_BYTES, _SMALL_ITEM_BYTES = 1 << 13, 40
+# Strings that look like lists of items could take a round of pruning for each of those.
+_MAX_PRUNINGS = 8
 
 
 class UnusualRecordError(Exception):
@@ -199,13 +192,7 @@ class ItemPositions(NamedTuple):
 
 def split_items(buffer: Bytes, bodies: Spans) -> tuple[Spans, Offsets]:
     """The items of all bodies in order, and the number that each body holds."""
-    present = bodies.lengths > 0
-    filled = bodies if np.count_nonzero(present) == len(bodies) else bodies[present.nonzero()[0]]
-    firsts = read_bodies(buffer, filled.starts)
-    if not np.count_nonzero(firsts.ends != filled.ends):
-        raise_if_noncanonical(buffer.take(filled.starts) != ITEM_TAG, firsts)
-        return firsts, present.astype(np.int64)
-    if firsts.shared_length() is not None and (even := split_evenly(buffer, bodies)):
+    if even := split_evenly(buffer, bodies):
         return even
     positions, counts = find_items(buffer, bodies)
     return read_items(buffer, positions), counts
@@ -219,11 +206,13 @@ def read_items(buffer: Bytes, positions: Offsets) -> Spans:
 
 
 def split_evenly(buffer: Bytes, bodies: Spans, *inner_tags: int) -> tuple[Spans, Offsets] | None:
-    """Split the bodies by their stride, if all their items have one header. Not all may be empty.
+    """Split the bodies by their stride, if all their items have one header.
 
     With `inner_tags`, each item must be just those fields, one inside the other, and the spans are
     of the innermost. Without this function, long lists of equal steps take 1.6 times as long.
     """
+    if not np.count_nonzero(bodies.lengths):
+        return None
     view, first = buffer.data, int(bodies.starts[bodies.lengths.argmax()])
     if view[first] != ITEM_TAG:
         return None
@@ -249,109 +238,96 @@ def split_evenly(buffer: Bytes, bodies: Spans, *inner_tags: int) -> tuple[Spans,
 
 
 def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
-    """Find the items of all bodies, by the method whose estimated cost is lower.
-
-    Their tags may be wrong: `read_items` checks those.
-    """
+    """Find the items of all bodies. Their tags may be wrong: `read_items` checks those."""
     if not (size := int(bodies.lengths.sum())):
         return ItemPositions(bodies.starts[:0], bodies.lengths)
-    longest = bodies.lengths.argmax()
-    start, length = int(bodies.starts[longest]), int(bodies.lengths[longest])
-    probed: list[int] = []
-    stop = _walk(buffer.data, start, start + length, probed, 16 + size // _BYTES_PER_PROBE)
-    item_size = (stop - start) / len(probed)
-    items, hops = size / item_size, length / item_size
-    hop_cost, walk_cost = _SHORT_ITEM_COSTS if item_size < _SHORT_ITEM_BYTES else _LONG_ITEM_COSTS
-    # Cap the hops at four times the mean, since stragglers are finished by another method.
-    hopping = _HOPPING_SETUP_COST + hop_cost * min(hops, 4 * items / len(bodies))
-    hopping += _HOPPED_ITEM_COST * items
-    walking = walk_cost * max(items, 3 * len(bodies))
-    if walking <= hopping:
-        return _by_walking(buffer, bodies)
-    # Stop at twice the cost of walking. Each hop stores a cursor for every body, so this also keeps
-    # the memory in proportion to the input.
-    max_hops = int(2 * walking / (hop_cost + _HOPPED_ITEM_COST * len(bodies)))
-    return _by_hopping(buffer, bodies, item_size, max_hops)
+    if len(bodies) >= 2 * _MIN_CURSORS:
+        return _by_hopping(buffer, bodies)
+    if size >= _MIN_SEARCH_BYTES and _has_small_items(buffer, bodies):
+        return _by_searching(buffer, bodies) or _by_walking(buffer, bodies)
+    return _by_walking(buffer, bodies)
 
 
-def _by_hopping(buffer: Bytes, bodies: Spans, item_size: float, max_hops: int) -> ItemPositions:
-    """Move one cursor per body from item to item, all together.
+def _has_small_items(buffer: Bytes, bodies: Spans) -> bool:
+    """A guess, from the share of tags among a few hundred bytes of the longest body."""
+    longest = bodies[bodies.lengths.argmax()]
+    sample = buffer[longest.starts : longest.ends : longest.lengths // 256 | 1]
+    return bool(np.count_nonzero(sample == ITEM_TAG) * _SMALL_ITEM_BYTES > len(sample))
 
-    After `max_hops`, the method is chosen again for what is left of the unfinished bodies.
+
+def _by_hopping(buffer: Bytes, bodies: Spans) -> ItemPositions:
+    """Move one cursor per body from item to item, all together, while many are unfinished.
+
+    A cursor stops at the end of its body, so an item that overruns it is only noticed at the end.
     """
     cursors, ends = bodies.starts, bodies.ends
-    parts, hops, burst = [cursors[None]], 0, _MAX_BURST
-    while (unfinished := np.count_nonzero(is_unfinished := cursors < ends)) and hops <= max_hops:
-        if unfinished * 8 <= len(bodies):
-            max_hops = min(max_hops, hops + _STRAGGLER_HOPS)
-        if item_size < _SHORT_ITEM_BYTES and burst > 1:
-            needed = int((ends - cursors).max() / item_size) + 1
-            wanted = min(burst, needed, max_hops + 1 - hops)
-            parts.append(_hop_short_items(buffer, cursors, ends, wanted))
-            # A long item ends a burst early. Take two checked hops, then let the bursts grow again.
-            burst = min(2 * burst, _MAX_BURST) if len(parts[-1]) == wanted else 0
-        else:
-            parts.append(read_bodies(buffer, cursors, is_unfinished).ends[None])
-            burst += 1
-        if len(parts[-1]):
-            cursors, hops = parts[-1][-1], hops + len(parts[-1])
-    history = np.concatenate(parts)
-    inside = history[:-1] < ends
-    counts = inside.sum(axis=0, dtype=np.int32).astype(np.int64)
-    cursors = history[counts, np.arange(len(bodies))]
-    raise_if_noncanonical(cursors > ends, bodies)
-    positions = history[:-1].T.ravel() if inside.all() else history[:-1].T[inside.T]
-    if unfinished:
-        # If many are unfinished, the estimate of the item size was wrong, and could be again.
-        find_rest = find_items if unfinished * 8 <= len(bodies) else _by_walking
-        rest = find_rest(buffer, Spans(cursors, ends - cursors)[is_unfinished])
+    visited, length_bytes = [cursors], buffer[1:]
+    # Each hop stores a cursor for every body, so this keeps the memory in proportion to the items.
+    fewest = max(_MIN_CURSORS, len(bodies) // 8)
+    while np.count_nonzero(is_unfinished := cursors < ends) >= fewest:
+        items = read_bodies(buffer, cursors, is_unfinished)
+        cursors = np.minimum(items.ends, ends)
+        visited.append(cursors)
+        if np.count_nonzero(items.lengths > 127):
+            continue
+        # More short items are likely, and a *short hop* over those takes half as long. A cursor
+        # that meets a long item waits there. Index with brackets, since `take` releases the GIL.
+        for _ in range(min(len(visited) // 3, _MAX_SHORT_HOPS)):
+            sizes = _SHORT_ITEM_SIZES[length_bytes[cursors].astype(np.intp)]
+            cursors = np.minimum(cursors + sizes, ends)
+            visited.append(cursors)
+    history = np.array(visited)
+    has_moved = history[:-1] != history[1:]
+    positions = history[:-1].T[has_moved.T]
+    counts = has_moved.sum(axis=0, dtype=np.int32).astype(np.int64)
+    if is_unfinished.any():
+        rest = find_items(buffer, Spans(cursors, ends - cursors)[is_unfinished])
         places = counts.cumsum()[is_unfinished].repeat(rest.counts)
         positions = np.insert(positions, places, rest.positions)
         counts[is_unfinished] += rest.counts
+    last_items = read_bodies(buffer, positions[counts.cumsum() - 1])
+    raise_if_noncanonical((last_items.ends != ends) & (counts > 0), bodies)
     return ItemPositions(positions, counts)
-
-
-def _hop_short_items(buffer: Bytes, cursors: Offsets, ends: Offsets, hops: int) -> Offsets:
-    """The cursors after each hop, up to the first hop that meets a length of more than one byte.
-
-    The hops are checked together at the end, so a cursor that has left its body holds garbage.
-    Without this function, reading records with 500 keys takes about 1.3 times as long.
-    """
-    history = np.empty((hops + 1, len(cursors)), np.int64)
-    history[0], length_bytes = cursors, buffer[1:]
-    for moved in history[1:]:
-        # Index with brackets. `take` releases the GIL, and getting it back from another thread
-        # takes far longer than a hop.
-        moved[:] = length_bytes[np.minimum(cursors, ends)]
-        moved += cursors
-        moved += _HEADER_BYTES
-        cursors = moved
-    is_long = (lengths_of(history) > _HEADER_BYTES + 127) & (history[:-1] < ends)
-    if np.count_nonzero(is_long):
-        hops = int(is_long.argmax()) // len(cursors)
-    return history[1 : hops + 1]
 
 
 def _by_walking(buffer: Bytes, bodies: Spans) -> ItemPositions:
     """Visit one item at a time. This takes linear time whatever the bytes are."""
     view, splits = buffer.data, [0]
     positions: list[int] = []
-    for start, end in bodies.bounds():
-        _walk(view, start, end, positions, max_items=end - start)
+    for position, end in bodies.bounds():
+        while position < end:
+            positions.append(position)
+            if (length := view[position + 1]) < 128:
+                position += 2 + length
+            else:
+                position = read_field(view, position, ITEM_TAG)[1]
+        if position > end:
+            raise NonCanonicalError(np.array(positions[-1:]))
         splits.append(len(positions))
     return ItemPositions(np.array(positions, np.int64), lengths_of(np.array(splits)))
 
 
-def _walk(view: memoryview, position: int, end: int, positions: list[int], max_items: int) -> int:
-    """Add the positions of up to `max_items` items, and return the position after them."""
-    for _ in range(max_items):
-        if position >= end:
+def _by_searching(buffer: Bytes, bodies: Spans) -> ItemPositions | None:
+    """Lay the bodies end to end, and prune the 0A bytes at which no other item ends.
+
+    Returns None unless what remains is one chain of items, through the start of each body.
+    """
+    splits = splits_of(bodies.lengths)
+    size = int(splits[-1])
+    data = new_buffer(size)
+    copy_spans(buffer, bodies, data, splits[:-1])
+    tags = (data[:size] == ITEM_TAG).nonzero()[0]
+    successors = np.minimum(read_bodies(data, tags).ends, size + 1)
+    for _ in range(_MAX_PRUNINGS):
+        is_reached = np.zeros(size + 2, bool)
+        is_reached[0] = is_reached[successors] = True
+        kept = is_reached.take(tags).nonzero()[0]
+        if len(kept) == len(tags):
             break
-        positions.append(position)
-        if (length := view[position + 1]) < 128:
-            position += 2 + length
-        else:
-            position = read_field(view, position, ITEM_TAG)[1]
-    if position > end:
-        raise NonCanonicalError(np.array(positions[-1:]))
-    return position
+        tags, successors = tags.take(kept), successors.take(kept)
+    chain = np.append(tags, size)
+    firsts = chain.searchsorted(splits)
+    if np.count_nonzero(chain[1:] != successors) or np.count_nonzero(chain[firsts] != splits):
+        return None
+    counts = lengths_of(firsts)
+    return ItemPositions(tags + (bodies.starts - splits[:-1]).repeat(counts), counts)
