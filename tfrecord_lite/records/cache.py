@@ -145,7 +145,11 @@ class LocalCopies:
         versions = sorted({file.version for file in files if file.version})
         self._key = _digest(*versions) if versions else _random_key()
         # The work folder, which is held on to if a copy lies in it.
-        self.work: WorkFolder | None = None
+        self._work: WorkFolder | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """The receiver uses the sender's copies while they last, and then makes its own."""
+        return vars(self) | {"_work": None}
 
     def make(
         self, files: Sequence[File], on_damage: OnDamage, max_bytes: float = math.inf
@@ -162,10 +166,12 @@ class LocalCopies:
         originals = dict(zip(keys, files, strict=True))
         found = _copies_in(self._cache.folder, originals, max_bytes)
         copies = self._mapped(found, originals)
-        work, remakes = self.work, 0 if any(f.access == "once" for f in files) else _MAX_REMAKES
+        work, remakes = self._work, 0 if any(f.access == "once" for f in files) else _MAX_REMAKES
         try:
             while missing := {key: file for key, file in originals.items() if key not in copies}:
-                work = work if work and work.exists() else self._cache.work_folder(self._key)
+                # The user may have deleted the folder, or the system cleaned it away.
+                if not (work and os.path.exists(os.path.join(work.path, _HOLDERS))):
+                    work = self._cache.work_folder(self._key)
                 home = work.parent if work.parent == self._cache.folder else work.path
                 room = max_bytes - sum(copy.size for copy in copies.values())
                 try:
@@ -181,9 +187,9 @@ class LocalCopies:
                     remakes -= 1
                 copies |= self._mapped(found, originals)  # After the turn: all ranks map at once.
             if work and any(os.path.dirname(copy.path) == work.path for copy in copies.values()):
-                self.work = work
+                self._work = work
         finally:
-            if work and work is not self.work:
+            if work and work is not self._work:
                 work.release()
         pairs = zip(map(copies.__getitem__, keys), files, strict=True)
         return [(LocalCopy(copy, file, self), copy.frames) for copy, file in pairs]
@@ -215,9 +221,8 @@ class LocalCopies:
                 for key, (copy, damage) in zip(files, results, strict=True):
                     path = os.path.join(home, f"{_FORMAT}-{key}-{copy.size}.tfrecord")
                     # Whoever found the copy of a damaged file would not hear of the damage.
-                    if damage or not files[key].version or not _publish(copy.path, path):
-                        os.rename(copy.path, path := os.path.join(work.path, _random_key()))
-                    copies[key] = copy._replace(path=path)
+                    is_shared = files[key].version and not damage and _publish(copy.path, path)
+                    copies[key] = copy._replace(path=path) if is_shared else copy
                     for error in damage:
                         on_damage(error)
         except TooLargeError:
@@ -233,7 +238,10 @@ class LocalCopies:
     def _copying(
         self, files: list[File], work: WorkFolder, room: float
     ) -> Iterator[Iterator[tuple[_Copy, list[CorruptRecordError]]]]:
-        """Each file's staged copy and its damage, made many at once in at most `room` bytes."""
+        """Each file's copy and its damage, made many at once in at most `room` bytes.
+
+        They get random names in the work folder, and unfinished ones go when that does.
+        """
         advice, lock = f"Making plain local copies in {printable(work.parent)}", threading.Lock()
         progress = Progress(True, "copied", 0 if self._is_shown else SILENT_SECONDS, advice)
 
@@ -250,18 +258,16 @@ class LocalCopies:
 
         def copy(file: File) -> tuple[_Copy, list[CorruptRecordError]]:
             damage: list[CorruptRecordError] = []
-            with _create(path := os.path.join(staged, _random_key()), file) as output:
+            with _create(path := os.path.join(work.path, _random_key()), file) as output:
                 frames = map_by_reading(file, self._framing, damage.append, partial(write, output))
                 return _Copy(path, output.tell(), frames), damage
 
         threads, in_parts = _threads_for(files), read_ahead(files, 1, _READ_AHEAD_BYTES, index_ends)
         with (
-            staging_path(work.path, "copies") as staged,
             progress,
             in_parts if threads == 1 else nullcontext(files) as upcoming,
             closing(ordered_map(copy, upcoming, threads, ahead=2 * threads)) as results,
         ):
-            os.mkdir(staged)
             try:
                 yield results
             finally:
@@ -345,8 +351,6 @@ class LocalCopy(LocalFile):
             self.pin_version()
 
     def open_descriptor(self) -> int:
-        if (work := self._copies.work) and not work.is_held:  # This object was unpickled.
-            work.hold()
         for _ in range(_MAX_REMAKES):
             try:
                 return super().open_descriptor()
@@ -364,9 +368,6 @@ class LocalCopy(LocalFile):
         if original is None or original.access == "local":
             return False
         return original.size == self.size and original.serves_ranges()
-
-    def beside(self, name: str) -> None:
-        return None
 
 
 def _digest(*parts: object) -> str:
@@ -421,27 +422,16 @@ class WorkFolder:
     """A folder in `parent` that only this user can enter. Equal keys give the same folder.
 
     A process *holds* it by a shared lock on its file `holders`, until `release` or until this
-    object goes. A forked process holds what its parent held, and an unpickled object nothing yet.
-    The system drops the locks of a process however it ends, so a folder whose exclusive lock can be
-    had is not in use. That is also how a later run tells killed jobs' folders from live ones.
+    object goes. A forked process holds what its parent held. The system drops the locks of a
+    process however it ends, so a folder whose exclusive lock can be had is not in use. That is also
+    how a later run tells killed jobs' folders from live ones.
     """
 
     def __init__(self, parent: str, key: str) -> None:
-        self.parent, self._key = parent, key
-        _sweep(parent)
-        self.hold()
-
-    def __getstate__(self) -> dict[str, object]:
-        return {"parent": self.parent, "_key": self._key, "is_held": False}
-
-    @property
-    def path(self) -> str:
-        return os.path.join(self.parent, f"tfrecord_lite-{_owner()}-{self._key}")
-
-    def hold(self) -> None:
         from multiprocessing.util import Finalize
 
-        refusals = 0
+        self.parent, self._key, refusals = parent, key, 0
+        _sweep(parent)
         while True:
             try:
                 if leave := self._try_to_hold():
@@ -452,12 +442,12 @@ class WorkFolder:
             time.sleep(_POLL_SECONDS)
         # Unlike `atexit`, this also runs in a child of `multiprocessing`. A priority below zero
         # has it wait for the end of the loader's workers, which hold the folder too.
-        self.release, self.is_held = Finalize(self, leave, exitpriority=-1), True
-        _sweep_at_exit(self.parent, os.getpid())
+        self.release = Finalize(self, leave, exitpriority=-1)
+        _sweep_at_exit(parent, os.getpid())
 
-    def exists(self) -> bool:
-        """The user may delete it, or the system clean it away."""
-        return os.path.exists(os.path.join(self.path, _HOLDERS))
+    @property
+    def path(self) -> str:
+        return os.path.join(self.parent, f"tfrecord_lite-{_owner()}-{self._key}")
 
     def _try_to_hold(self) -> Callable[[], None] | None:
         """The function that leaves the folder again, or None if this has to be tried once more."""
