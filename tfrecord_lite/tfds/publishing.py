@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.decode.columns import DEFAULT_ADVICE
+from ..codec.decode.decoder import Decoded
 from ..errors import (
     Message,
     SchemaError,
@@ -35,12 +36,12 @@ from ..errors import (
 )
 from ..inference.schemas import declared_decoder
 from ..progress import SILENT_SECONDS, Progress
-from ..reading.options import Settings
-from ..reading.reader import Reader
 from ..records.compression import compression_of
-from ..records.decoding import ORIGIN_PATH
+from ..records.decoding import decode_events, sizer_for
 from ..records.finding import DEFAULT_TEMPLATE, INFO_NAME, read_json, resolve
+from ..records.frame_reader import Framing
 from ..records.names import require_all_shards
+from ..records.stream import stream
 from ..schema.dtypes import dtype_name
 from ..schema.features import (
     Feature,
@@ -78,6 +79,8 @@ _SHARD = re.compile(
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 # What an earlier dataset_info.json says that does not depend on the features.
 _CREDITS = ("name", "version", "description", "citation", "location", "redistributionInfo")
+# The shards are the truth here. An index, or an earlier dataset_info.json, may be out of date.
+_FRAMING = Framing(compression="", consults_index=False)
 _CHANNELS_BY_PILLOW_MODE = {"1": 1, "L": 1, "I": 1, "I;16": 1, "RGB": 3, "P": 3, "RGBA": 4}
 
 
@@ -129,7 +132,7 @@ def write_tfds_metadata(
     files = resolve(f"{glob.escape(folder)}/*", storage_options=storage_options)
     splits = _splits_of(files)
     try:
-        leaves, counts = _check_records(files, leaves)
+        leaves = _check_records(files, leaves)
     except SchemaError as error:
         advice = "TFDS ignores defaults: write it in every record, or leave it out of the schema."
         error.args = (error.args[0].replace(DEFAULT_ADVICE, advice),)
@@ -147,7 +150,7 @@ def write_tfds_metadata(
         tree = nest({leaf.key: leaf for leaf in leaves})
         texts[FEATURES_NAME] = json.dumps(_describe(tree, is_top=True), indent=2)
     info = _identity(folder, files) | info | {"fileFormat": "tfrecord"}
-    info["splits"] = [_split_info(*split, counts, info["name"]) for split in splits]
+    info["splits"] = [_split_info(*split, info["name"]) for split in splits]
     texts[INFO_NAME] = json.dumps(info, indent=2)  # Last, since this is what makes it a dataset.
     for name, text in texts.items():
         with Target(f"{folder}/{name}", storage_options).replacing() as path:
@@ -275,29 +278,32 @@ def _with_classes(leaf: Leaf, given: Sequence[str]) -> Leaf:
     return replace(leaf, dtype=dtype, has_classes=True, classes=names, is_optional=False)
 
 
-def _check_records(files: list[File], leaves: list[Leaf]) -> tuple[list[Leaf], Counter[str]]:
-    """The leaves with what only their images tell, and the number of records of each file."""
+def _check_records(files: list[File], leaves: list[Leaf]) -> list[Leaf]:
+    """Count each file's `records`, and return the leaves with what only their images tell."""
     schema = schema_of(leaves, decodes_images=False)
     # For each key, the formats of its images with the channels that TFDS would give them.
     images: dict[str, set[tuple[str, int]]] = defaultdict(set)
 
-    def check(decoded: Any) -> Any:
-        """Returns the name of the file of each record."""
+    def check(decoded: Decoded) -> None:
         columns = dict(zip(schema, decoded.columns, strict=True))
         for leaf in leaves:
             if not leaf.stores_shape:
                 _check_column(leaf, columns[leaf.key], images[leaf.key])
         _require_equal_steps({leaf: columns[leaf.key] for leaf in leaves if leaf.is_step})
-        return decoded.origin[ORIGIN_PATH]
 
+    decoder, counts = declared_decoder(schema), np.zeros(len(files), np.int64)
+    sizer = sizer_for(decoder)
     for file in files:
-        file.records = None  # An earlier dataset_info.json may be out of date.
-    counts, reader = Counter[str](), Reader(files, Settings(origin=True))
+        file.records = None
+    events = stream(files, _FRAMING, sizer)
     with Progress(True, "checked", SILENT_SECONDS) as progress:
-        for names in reader.decoded(declared_decoder(schema), finish=check):
-            counts.update(names.tolist())
-            progress.add(len(names))
-    return [_completed(leaf, images[leaf.key]) for leaf in leaves], counts
+        for result in decode_events(events, decoder, _FRAMING, sizer, finish=check):
+            assert isinstance(result, tuple)  # Damage is raised.
+            counts += np.bincount(result[0].files, minlength=len(files))
+            progress.add(len(result[0]))
+    for file, count in zip(files, counts.tolist(), strict=True):
+        file.records = count
+    return [_completed(leaf, images[leaf.key]) if leaf.kind == "image" else leaf for leaf in leaves]
 
 
 def _check_column(leaf: Leaf, values: Any, images: set[tuple[str, int]]) -> None:
@@ -356,7 +362,7 @@ def _check_image(leaf: Leaf, data: bytes, row: int, seen: set[tuple[str, int]]) 
 
 
 def _completed(leaf: Leaf, seen: set[tuple[str, int]]) -> Leaf:
-    if leaf.kind == "image" and leaf.shape[-1] == -1:
+    if leaf.shape[-1] == -1:
         usual = 1 if leaf.has_classes else 3  # Where there is no image to tell.
         leaf = replace(leaf, shape=(*leaf.shape[:2], next((count for _, count in seen), usual)))
     is_jpeg = {name for name, _ in seen} == {"JPEG"} and leaf.dtype == "uint8"
@@ -452,10 +458,8 @@ def _splits_of(files: list[File]) -> list[tuple[str, str, list[File]]]:
     return list(splits.values())
 
 
-def _split_info(
-    name: str, template: str, shards: list[File], counts: Counter[str], dataset: str
-) -> dict[str, Any]:
-    if not any(counts[file.name] for file in shards):
+def _split_info(name: str, template: str, shards: list[File], dataset: str) -> dict[str, Any]:
+    if not any(file.records for file in shards):
         problem = "this split has no records, so TFDS cannot read it. Fill it, or remove its files."
         raise TFRecordError(problem, path=shards[0].name)
     is_default = template == f"{dataset}-{{SPLIT}}.tfrecord-{{SHARD_X_OF_Y}}"
@@ -463,7 +467,7 @@ def _split_info(
         "name": name,
         "filepathTemplate": DEFAULT_TEMPLATE if is_default else template,
         "numBytes": str(sum(file.size or 0 for file in shards)),
-        "shardLengths": [str(counts[file.name]) for file in shards],
+        "shardLengths": [str(file.records) for file in shards],
     }
 
 
