@@ -123,10 +123,29 @@ def test_convert_takes_its_options(run, data):
         ["head", "data", "-n", "-1"],
         ["convert", "data", "out.xlsx"],
         ["preview", "data", "data"],
+        ["preview", "data", "out.png", "--raw", "1x2x3x4"],
+        ["convert", "data", "out.npz", "--image-size", "1x2x3"],
     ],
 )
 def test_bad_usage_is_status_2_and_one_line(run, data, arguments):
     assert run(*arguments, status=2).count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "count --stop-at -1",
+        "inspect --sample 0",
+        "preview out.png --limit 0",
+        "preview out.png --shuffle-buffer 0",
+        "convert out.npz --limit -1",
+        "convert out.npz --shards 0",
+        "convert out.npz --workers 0",
+    ],
+)
+def test_a_number_that_is_too_small_names_its_flag(run, data, line):
+    command, *rest = line.split()
+    assert f"{rest[-2]} must be at least" in run(command, data, *rest, status=2)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

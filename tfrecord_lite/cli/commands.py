@@ -124,9 +124,9 @@ def _size(text: str) -> int:
     return int(float(match[1]) * 1024 ** ["", "k", "m", "g", "t"].index(match[2]))
 
 
-def _shape(text: str) -> tuple[int, ...]:
+def _shape(text: str, max_dimensions: int = 3) -> tuple[int, ...]:
     sizes = re.split("[xX,]", text)
-    if not all(re.fullmatch("[1-9][0-9]*", size) for size in sizes):
+    if len(sizes) > max_dimensions or not all(re.fullmatch("[1-9][0-9]*", n) for n in sizes):
         raise ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
     return tuple(map(int, sizes * 2 if len(sizes) == 1 else sizes))
 
@@ -274,7 +274,7 @@ def _count(options: Namespace) -> None:
     flag("--format", "the target's format, if its suffix does not give it", choices=list(FORMATS)),
     either(KEYS, flag("--schema FILE", "from Schema.to_json, inspect --json or a features.json")),
     switch("--decode-images", "turn encoded images into pixels"),
-    flag("--image-size HxW", "decode and resize them to this", type=_shape),
+    flag("--image-size HxW", "decode and resize them to this", type=lambda text: _shape(text, 2)),
     flag("--resample", "how; masks need nearest", choices=["nearest", "bilinear", "bicubic"]),
     flag("--label KEY", "what names the subfolders of a folder of images"),
     flag(
