@@ -329,6 +329,7 @@ def values_by_key(
     """All the values of each key and kind in a block: an array of numbers, or `Spans` of bytes."""
     for kind, entries in product(kinds, [stored.context, stored.feature_lists]):
         lists, size = entries.lists, len(entries.keys)
+        has_steps = entries.step_counts is not None
         if kind not in lists.values:
             continue
         # NumPy's stable sort takes linear time for integers of up to 16 bits.
@@ -339,11 +340,7 @@ def values_by_key(
         splits = splits_of(np.bincount(value_keys, minlength=size)).tolist()
         for key, (start, end) in zip(entries.keys, pairwise(splits), strict=False):
             if start < end:
-                yield (
-                    (key, entries.step_counts is not None),
-                    kind,
-                    lists.values[kind][order[start:end]],
-                )
+                yield (key, has_steps), kind, lists.values[kind][order[start:end]]
 
 
 def _key_ids(entries: DecodedMap) -> tuple[Offsets, Offsets]:
