@@ -180,9 +180,8 @@ class Reader:
         return self.plan.schedule()
 
     def count(self, files: Sequence[File]) -> list[int]:
-        remedy = ", give steps_per_epoch, or keep the counts in a cache_dir"
         settings = self.settings
-        return list(count_files(files, settings.cache, settings.framing, settings.progress, remedy))
+        return list(count_files(files, settings.cache, settings.framing, settings.progress))
 
     def require_shareable(self) -> None:
         for file in self.files if self.records is None else self.records.files:

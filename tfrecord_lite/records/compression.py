@@ -28,9 +28,8 @@ _CHUNK_BYTES, _MAX_OUTPUT_BYTES = 1 << 17, 1 << 20
 # A file up to this size is read whole and closed at once. A program can then keep a paused reader
 # for each of thousands of files.
 SMALL_FILE_BYTES = 1 << 20
-# To estimate a ratio, the second sample is tried if the first gives too much output.
-_SAMPLE_BYTES = (1 << 18, 1 << 14)
-_MAX_SAMPLE_OUTPUT_BYTES = 1 << 24
+# To estimate a ratio. The limit on the output is about what gzip can reach.
+_SAMPLE_BYTES, _MAX_SAMPLE_OUTPUT_BYTES = 1 << 18, 1 << 28
 # A stream's header says how much earlier output to keep. The largest presets ask for 128 MiB.
 _MAX_WINDOW_BYTES = MAX_INFLATED_BYTES
 
@@ -146,16 +145,6 @@ class ReadBuffer:
         buffer = new_buffer(min(max(wanted, _MIN_BUFFER_BYTES), likely))
         buffer[: len(self)] = self.array[self.start : self.end]
         self.array, self.start, self.end = buffer, 0, len(self)
-
-
-def _inflated(pieces: Pieces) -> ReadBuffer:
-    def raise_if_error(piece: Any) -> Any:
-        if isinstance(piece, DecompressionError):
-            raise piece
-        return piece
-
-    # Unlike a generator, a `map` can go on after it has raised.
-    return ReadBuffer(PieceStream(map(raise_if_error, filter(None, pieces))))
 
 
 def _deflate(name: str, stored: ReadBuffer, reopen: Reopen | None, _: int) -> Pieces:
@@ -600,7 +589,8 @@ def open_buffer(
             compression = sniff(buffer.view[:SNIFF_BYTES].tobytes())
         if compression:
             inflate, is_pipe = COMPRESSIONS[compression].pieces, file.access == "once"
-            buffer = _inflated(inflate(buffer, None if is_pipe else reopen, max_inflated_bytes))
+            pieces = inflate(buffer, None if is_pipe else reopen, max_inflated_bytes)
+            buffer = ReadBuffer(PieceStream(pieces))
             buffer.compression = compression
         yield buffer
 
@@ -627,10 +617,8 @@ def compression_ratio(file: File, compression: str) -> float:
     """Decompressed bytes per stored byte at the start of the file; 1 if that cannot be told."""
     if not compression or file.access == "once":
         return 1.0
-    for size in _SAMPLE_BYTES:
-        stored = ReadBuffer(io.BytesIO(sample := file.read(0, size)))
-        output = _inflated(COMPRESSIONS[compression].pieces(stored, None, MAX_INFLATED_BYTES))
-        output.discard(_MAX_SAMPLE_OUTPUT_BYTES)
-        if output.offset < _MAX_SAMPLE_OUTPUT_BYTES:
-            break
+    stored = ReadBuffer(io.BytesIO(sample := file.read(0, _SAMPLE_BYTES)))
+    pieces = COMPRESSIONS[compression].pieces(stored, None, MAX_INFLATED_BYTES)
+    output = ReadBuffer(PieceStream(pieces))
+    output.discard(_MAX_SAMPLE_OUTPUT_BYTES)
     return output.offset / len(sample) if output.offset else 1.0

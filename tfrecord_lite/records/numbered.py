@@ -54,7 +54,8 @@ _MAPPING_ADVICE = (
 )
 _COUNTING_ADVICE = (
     "The files are read once to count their records. To avoid that, write indexes with "
-    "`tfrecord-lite index`"
+    "`tfrecord-lite index`. For a loader, you can also give steps_per_epoch, or keep the counts "
+    "in a cache_dir."
 )
 
 
@@ -421,17 +422,13 @@ def open_records(
 
 
 def count_files(
-    files: Sequence[File], cache: Cache, framing: Framing, is_shown: bool, remedy: str = ""
+    files: Sequence[File], cache: Cache, framing: Framing, is_shown: bool
 ) -> Generator[int]:
-    """The number of records of each file, with each damaged place as one.
-
-    `remedy` is the caller's own way to avoid reading the files.
-    """
+    """The number of records of each file, with each damaged place as one."""
     counts = look_then_read(
         files, lambda n: stored_count(files[n], cache, framing), lambda n: n is None, index_ends
     )
-    advice = f"{_COUNTING_ADVICE}{remedy}."
-    progress = Progress(True, "counted", 0 if is_shown else SILENT_SECONDS, advice)
+    progress = Progress(True, "counted", 0 if is_shown else SILENT_SECONDS, _COUNTING_ADVICE)
     with closing(counts), progress:
         for file, count in counts:
             if count is None:

@@ -74,13 +74,16 @@ class Readable(Protocol):
 
 
 class PieceStream:
-    """A `Readable` over pieces of bytes. An empty piece ends it."""
+    """A `Readable` over pieces of bytes. An error among them is raised, and reading may go on."""
 
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._piece = pieces, memoryview(b"")
+    def __init__(self, pieces: Iterator[bytes | Exception]) -> None:
+        self._pieces, self._piece = filter(None, pieces), memoryview(b"")
 
     def readinto(self, target: memoryview) -> int:
-        self._piece = self._piece or memoryview(next(self._pieces, b""))
+        if not self._piece:
+            if isinstance(piece := next(self._pieces, b""), Exception):
+                raise piece
+            self._piece = memoryview(piece)
         count = min(len(target), len(self._piece))
         target[:count], self._piece = self._piece[:count], self._piece[count:]
         return count
