@@ -307,8 +307,9 @@ class _Table:
         for name in featured.intersection(self._featured.columns):
             found.keys[name, False] = _key_stats(*_to_rows(batch, name))
         self._statistics.merge(found)
-        for name in featured.intersection(tables.may_be_text(self._featured)):
-            self._measure(name, _to_rows(batch, name)[0])
+        if Detail.TEXT in self._spec.detail:
+            for name in featured.intersection(tables.may_be_text(self._featured)):
+                self._measure(name, _to_rows(batch, name)[0])
         stored = _narrowed(batch.only(featured), doubles)
         stored.metadata = replace(batch.metadata, schema=_lossless(self._featured.schema))
         spooled.columns[_PAYLOAD] = _payloads(encoder, stored)
@@ -335,7 +336,7 @@ class _Table:
                 stats.add_text(*pack(list(filter(None, _leaves(rows).tolist()))))
 
     def _inferred(self) -> Metadata:
-        """The columns that have no feature, in the source's order."""
+        """The columns that have no feature, in the source's order. Also settles images' blanks."""
         self._statistics.check_column_size(self._statistics.records)
         inferred = tables.inferred_metadata(self._statistics, images=self._spec.images)
         groups: list[dict[str, Feature]] = [{}, {}]
