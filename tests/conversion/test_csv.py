@@ -129,6 +129,7 @@ def test_a_title_above_numbers_with_gaps():
         ("a,b\n", []),
         ("a\nx; y\nz\n", [{"a": b"x; y"}, {"a": b"z"}]),
         ("a,b\nx,p|q|r\ny,s|t|1\n", [{"a": b"x", "b": b"p|q|r"}, {"a": b"y", "b": b"s|t|1"}]),
+        ("sep=;\na;b\nx;y\n", [{"a": b"x", "b": b"y"}]),
         ("a,\n1,\n", [{"a": 1}]),
         ('a\n1\n""\n\n2\n', [{"a": 1}, {}, {"a": 2}]),
         (

@@ -145,6 +145,8 @@ class _Table:
             for row in islice(filter(_is_filled, reader), _SAMPLE_ROWS):
                 rows.append(row)
                 ends.append(reader.line_num)
+        if rows[:1] == [["sep=", ""]]:  # This line tells Excel the delimiter.
+            del rows[0], ends[0]
         # A title has only a first cell, as in "Sales,,,".
         titles = next((place for place, row in enumerate(rows) if _is_filled(row[1:])), 0)
         header, *body = rows[titles:] or [[]]
