@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from ..errors import SchemaError
-from .dtypes import Array, dtype_name, to_default, to_dtype, to_list_dtype
+from .dtypes import Array, DType, dtype_name, to_default, to_dtype, to_list_dtype
 
 Shape = tuple[int, ...]
 _Described = TypeVar("_Described", bound="Described")
@@ -119,6 +119,17 @@ def _known_shape(shape: Any) -> Shape:
     return sizes
 
 
+def _default(value: Any, dtype: DType, shape: Shape) -> Array | None:
+    """A `default_value` as an array of this shape, or of none if it is a single value."""
+    if value is None:
+        return None
+    default = to_default(value, dtype)
+    if default.size not in (1, math.prod(shape)):
+        other = f", or one for each element of the shape {list(shape)}" if shape else ""
+        raise SchemaError(f"this default_value is a single value{other}, not {default.size}.")
+    return default.reshape(() if default.size == 1 else shape)
+
+
 def _open_shape(shape: Any) -> Shape:
     return tuple(-1 if size is None else _size(size, shape, -1) for size in _dimensions(shape))
 
@@ -160,15 +171,7 @@ class FixedLenFeature(Feature):
 
     def __init__(self, shape: Iterable[int], dtype: Any, default_value: Any = None) -> None:
         self.shape, self.dtype = _known_shape(shape), to_list_dtype(dtype)
-        if default_value is not None:
-            default = to_default(default_value, self.dtype)
-            if default.size not in (1, math.prod(self.shape)):
-                raise SchemaError(
-                    f"a default_value of {default.size} values does not fill the shape "
-                    f"{list(self.shape)}."
-                )
-            default_value = default.reshape(() if default.size == 1 else self.shape)
-        self.default_value: Array | None = default_value
+        self.default_value = _default(default_value, self.dtype, self.shape)
 
 
 class VarLenFeature(Feature):
@@ -206,12 +209,7 @@ class FixedLenSequenceFeature(Feature):
     ) -> None:
         self.shape, self.dtype = _known_shape(shape), to_list_dtype(dtype)
         self.allow_missing = bool(allow_missing)
-        if default_value is not None:
-            default = to_default(default_value, self.dtype)
-            if default.size != 1:
-                raise SchemaError("the default_value that pads a sequence is a single value.")
-            default_value = default.reshape(())
-        self.default_value: Array | None = default_value
+        self.default_value = _default(default_value, self.dtype, ())
 
 
 class Partition(Described):

@@ -160,16 +160,15 @@ class Ragged:
         if width < longest:
             lengths = np.minimum(lengths, width)
             values = values[ranges(self.row_splits[:-1], lengths)]
-        if values.ndim == 1:
-            dense[(np.arange(width) < lengths[:, None]).reshape(-1)] = values
-        elif values.size:
-            _as_items(dense)[ranges(np.arange(len(self)) * width, lengths)] = _as_items(values)
+        if values.size:
+            is_value = np.arange(width) < lengths[:, None]
+            _as_items(dense)[is_value.reshape(-1)] = _as_items(values)
         return dense.reshape(len(self), width, *values.shape[1:])
 
 
 def _as_items(rows: Array) -> Array:
     """View each row as a single item where possible, which NumPy copies much faster."""
-    if rows.dtype.hasobject or rows[0].nbytes >= 2**31:
+    if rows.ndim == 1 or rows.dtype.hasobject or rows[0].nbytes >= 2**31:
         return rows
     return np.ascontiguousarray(rows).reshape(-1).view(f"V{rows[0].nbytes}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -24,7 +23,6 @@ from ..wire.varints import decode_runs
 from . import BlobCodec, Shapes, fits_shape
 
 _STRING, _BFLOAT16 = 7, 14
-_START, _CONTENT = re.compile(rb"\x08.\x12([\0-\x7f])", re.S), re.compile(rb"\x22[^\0]")
 # By TensorFlow's DataType number: the dtype of the stored values, and the list that may hold them.
 _TYPES = {
     1: ("float32", "float_val"),
@@ -89,7 +87,7 @@ class TensorCodec(BlobCodec[TensorFeature]):
     def _as_declared(self, array: Array) -> Array:
         self._require_shape(array)
         dtype = self.feature.dtype
-        if dtype is not None and array_dtype(dtype).name != array.dtype.name:
+        if dtype is not None and array_dtype(dtype).newbyteorder("=") != array.dtype:
             found = dtype_name(bytes if array.dtype == object else array.dtype)
             raise SchemaError(f"is a tensor of {found}, not of {dtype_name(dtype)}.")
         if dtype is not str:
@@ -177,13 +175,7 @@ def _serialized(array: Array) -> bytes:
 
 
 def _decoded_bytes(data: bytes) -> int:
-    """The size of a tensor's array. A short list of values can fill any shape.
-
-    Most tensors read `08 dtype 12 length shape 22 length content`. Their content is the array, so
-    they need no parsing.
-    """
-    if (start := _START.match(data)) and _CONTENT.match(data, start.end() + start[1][0]):
-        return len(data)
+    """The size of a tensor's array. A short list of values can fill any shape."""
     with suppress(DecodeError, RecursionError, KeyError):  # Decoding reports what is wrong.
         tensor = TensorProto.FromString(data)
         count = math.prod(each.size for each in tensor.tensor_shape.dim[:MAX_DIMENSIONS])
@@ -236,12 +228,10 @@ def _strings_from_content(content: bytes, count: int) -> Array:
     buffer, _ = pack([content])
     ends = (buffer[: len(content)] < 128).nonzero()[0][: min(count, len(content))] + 1
     if count and len(ends) == count:
-        try:
+        with suppress(NonCanonicalError):
             lengths, _ = decode_runs(buffer, Spans(np.zeros(1, np.int64), ends[-1:]))
-        except NonCanonicalError:
-            lengths = np.array([-1])
-        if 0 <= lengths.min() <= lengths.max() <= len(content) == ends[-1] + lengths.sum():
-            return to_bytes(buffer, Spans(ends[-1] + lengths.cumsum() - lengths, lengths))
+            if 0 <= lengths.min() <= lengths.max() <= len(content) == ends[-1] + lengths.sum():
+                return to_bytes(buffer, Spans(ends[-1] + lengths.cumsum() - lengths, lengths))
     raise CorruptRecordError(f"declares {count:,} strings, which its bytes do not make.")
 
 
@@ -259,8 +249,6 @@ def _from_list(items: list[Any], dtype: np.dtype[Any], count: int) -> Array:
         listed = np.array(items, np.int64 if dtype.itemsize < 4 else dtype).astype(dtype)
     if len(listed) > count:
         raise CorruptRecordError(f"declares {count:,} values, but lists {len(listed):,}.")
-    values = np.zeros(count, dtype)
+    values = np.repeat(listed[-1:], count) if len(listed) else np.zeros(count, dtype)
     values[: len(listed)] = listed
-    if len(listed):
-        values[len(listed) :] = listed[-1:]
     return values
