@@ -134,6 +134,21 @@ def test_an_int_among_floats_is_never_rounded_under_an_int_dtype():
     assert load(data)["k"].tolist() == [2**53 + 1, 1]
 
 
+def test_values_never_move_to_another_record_to_fill_a_uniform_row():
+    schema = {"k": R("int64", partitions=[R.RowLengths("p"), R.UniformRowLength(2)])}
+    rows = tfr.Ragged(tfr.Ragged([1, 2, 3, 4], [0, 3, 4]), [0, 1, 2])
+    column = tfr.Ragged(rows, [0, 1, 2])
+    for given in column, column.to_list():
+        with pytest.raises(tfr.SchemaError, match=r"record 0: 'k' has 3 values where .* take 2"):
+            by_batch({"k": given}, schema)
+
+
+def test_a_column_of_nulls_leaves_a_shared_key_to_the_other_feature():
+    schema = dict.fromkeys("ab", R("int64", partitions=[R.RowLengths("p")]))
+    row = {"a": [[1, 2], [3]], "b": None}
+    assert by_batch([row], schema) == by_rows([row], schema)
+
+
 def test_two_features_may_share_a_key_only_if_they_agree():
     schema = {key: R("int64", partitions=[R.RowLengths("n")]) for key in "ab"}
     stored = example({"a": ints(1), "b": ints(2), "n": ints(1)})

@@ -32,7 +32,7 @@ def test_rows_that_were_read_are_written_back(tmp_path):
 
 
 def test_a_row_that_is_no_dict_is_named():
-    with pytest.raises(tfr.SchemaError, match="record 1: a row of a batch is a dict, not a int"):
+    with pytest.raises(tfr.SchemaError, match=r"record 1: .* a dict of values by key, not a int"):
         by_batch([{"a": 1}, 2])
 
 

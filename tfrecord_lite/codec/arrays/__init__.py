@@ -39,10 +39,7 @@ class BlobCodec(Generic[_Feature]):
 
     # The shape and dtype of every array, if the schema gives them.
     layout: tuple[tuple[int, ...], np.dtype[Any]] | None = None
-    # The same, if every value is just the memory of such an array. The encoder then copies whole
-    # columns without calling `encode`.
-    verbatim_array: tuple[tuple[int, ...], np.dtype[Any]] | None = None
-    # Whether a decoded value can be far larger than the stored one.
+    # Whether a decoded value can be far larger than the stored one. If not, it is the same bytes.
     may_expand = True
     # The keys of the record that the shape refers to, as ("height", "width", 3) or "shape" does.
     shape_keys: Sequence[str] = ()
@@ -68,7 +65,7 @@ class BlobCodec(Generic[_Feature]):
     def decode(self, buffer: Bytes, values: Spans, shapes: Shapes) -> Array:
         """An array with one row per value. An error's `record` is the number of the value."""
         arrays = numbering(self._arrays(buffer, values, shapes))
-        try:
+        with naming(self.key):
             if self.layout is None:
                 return object_array(list(arrays))
             shape, dtype = self.layout
@@ -78,9 +75,6 @@ class BlobCodec(Generic[_Feature]):
                     column = np.empty((len(values), *shape), dtype)
                 column[place, ...] = array
             return column
-        except TFRecordError:
-            with naming(self.key):
-                raise
 
     def fixed_bytes(self) -> int | None:
         """The size of every decoded value, if the schema gives it."""

@@ -41,7 +41,6 @@ class RawCodec(BlobCodec[RawFeature]):
         if self._open_shape is not None and -1 not in self._open_shape:
             self.layout = self._open_shape, feature.dtype
         self.may_expand = feature.compression is not None
-        self.verbatim_array = None if self.may_expand else self.layout
 
     def encode(self, value: Any) -> bytes:
         feature = self.feature

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import SchemaError, error_about, import_extra, naming
+from ...errors import SchemaError, error_about, import_extra, naming, numbering
 from ...limits import check_expansion
 from ...schema.dtypes import Array, object_array
 from ...schema.ragged import Ragged, Sparse, splits_of, unchecked_ragged
@@ -50,17 +50,15 @@ def separate_nulls(column: Any, nan_is_null: bool = False) -> Any:
     """The column as a `WithNulls` if it has nulls, or else unchanged."""
     if is_masked(column) and column.ndim == 1:
         return WithNulls(column.compressed(), ~np.ma.getmaskarray(column))
+    is_floats = type(column) is np.ndarray and column.dtype.kind == "f" and column.ndim == 1
+    if nan_is_null and is_floats and (is_nan := np.isnan(column)).any():
+        return WithNulls(column[~is_nan], ~is_nan)
     if holds_objects(column):
         types = set(map(type, column))
         if has_null(types) or (nan_is_null and not types.isdisjoint(FLOAT_TYPES)):
             is_present = np.array([not is_null(item, nan_is_null) for item in column])
             if not is_present.all():
                 return WithNulls(list(compress(column, is_present)), is_present)
-    elif (
-        nan_is_null and type(column) is np.ndarray and column.dtype.kind == "f" and column.ndim == 1
-    ):
-        is_present = ~np.isnan(column)
-        return column if is_present.all() else WithNulls(column[is_present], is_present)
     return column
 
 
@@ -220,12 +218,15 @@ def to_columns(table: Any) -> dict[str, Any]:
     return columns
 
 
+def as_row(row: object) -> Mapping[str, Any]:
+    if type(row) is dict or isinstance(row, Mapping):  # The first test is much faster.
+        return row
+    raise SchemaError(f"a record is a dict of values by key, not a {type(row).__name__}.")
+
+
 def _transposed(rows: Sequence[Any]) -> dict[str, list[Any]]:
     """A list of dicts as a dict of lists, with None where a row lacks a key."""
-    if not all(issubclass(cls, Mapping) for cls in set(map(type, rows))):
-        number = [isinstance(row, Mapping) for row in rows].index(False)
-        problem = f"a row of a batch is a dict, not a {type(rows[number]).__name__}."
-        raise SchemaError(problem, record=number)
+    rows = list(numbering(map(as_row, rows)))
     keys = dict.fromkeys(chain.from_iterable(rows))
     check_expansion(
         8 * len(keys) * len(rows),
@@ -262,10 +263,7 @@ def _from_pandas(series: Any) -> Any:
     is_present = ~np.asarray(series.isna())
     values = series[is_present]
     # Without its nulls, an extension type fits the matching NumPy dtype.
-    dtype = getattr(values.dtype, "numpy_dtype", None)
-    array = (
-        values.to_numpy(dtype) if dtype is not None and dtype.kind in "biuf" else np.asarray(values)
-    )
+    array = np.asarray(values, getattr(values.dtype, "numpy_dtype", None))
     return array if is_present.all() else WithNulls(array, is_present)
 
 

@@ -29,6 +29,7 @@ from ..decode.columns import LENGTH_SUFFIX
 from ..decode.schemaless import STEPS_SUFFIX
 from ..wire.spans import Bytes, Offsets
 from .columns import (
+    as_row,
     holds_objects,
     is_stream,
     present_values,
@@ -122,10 +123,8 @@ class Encoder:
 
     def encode_row(self, row: Row, sequences: Row | None) -> list[bytes]:
         """One record, as parts to join. With any feature lists, it is a SequenceExample."""
-        if type(row) is not dict:
-            _require_mapping(row)
-        if sequences is not None:
-            _require_mapping(sequences)
+        row = as_row(row)
+        sequences = None if sequences is None else as_row(sequences)
         if self._schema.sequences:
             row, sequences = self._separate(row, sequences, self._schema.sequences)
         if self._shaped:
@@ -157,13 +156,12 @@ class Encoder:
         list_names = []
         shortcuts = self._shortcuts
         for name, value in row.items():
-            by_type = shortcuts.get(name) or self._find_shortcuts(name)
-            entry = None
-            if shortcut := by_type.get(type(value)):
-                entry = shortcut(value)
-            elif type(value) is list and len(value) == 1 and type(value[0]) is not np.ndarray:
-                shortcut = by_type.get(type(value[0]))
-                entry = shortcut(value[0]) if shortcut else None
+            if (by_type := shortcuts.get(name)) is None:
+                by_type = self._find_shortcuts(name)
+            is_list_of_one = type(value) is list and len(value) == 1
+            item = value[0] if is_list_of_one and type(value[0]) is not np.ndarray else value
+            shortcut = by_type.get(type(item))
+            entry = shortcut(item) if shortcut else None
             if entry is not None:
                 if entries.setdefault(name, entry) != entry:
                     raise _conflict(name)
@@ -286,17 +284,14 @@ class Encoder:
     def _sizes_of_row(self, row: Row, sequences: Row) -> dict[str, list[int]]:
         """The values of the shape keys. Given ones are checked, and the rest come from arrays."""
         sizes = {}
-        try:
-            for name in self._shape_keys:
-                if row.get(name) is not None:
+        for name in self._shape_keys:
+            if row.get(name) is not None:
+                with naming(name):
                     sizes[name] = to_flat(row[name], _INT64)[1].tolist()
-            for rules in self._shaped:
-                name = rules.name
-                for array in rules.arrays((sequences if rules.has_steps else row).get(name)):
+        for rules in self._shaped:
+            with naming(rules.name):
+                for array in rules.arrays((sequences if rules.has_steps else row).get(rules.name)):
                     rules.codec.collect_sizes(array, sizes)
-        except SchemaError:
-            with naming(name):
-                raise
         return sizes
 
     def _sizes_of_batch(self, columns: Row, sequences: Row, count: int) -> dict[str, Any]:
@@ -336,6 +331,8 @@ class _Group:
         flattened: FlatColumns = {}
         for name, column in columns.items():
             for key, flat in self.flatten_column(name, column, is_row).items():
+                if flat.rows is not None and not len(flat.rows):
+                    continue  # No record has it, so another feature is free to store the key.
                 if key in flattened and not flattened[key].holds_the_same_as(flat):
                     raise _conflict(key)
                 flattened[key] = flat
@@ -399,11 +396,6 @@ def _row_count(columns: list[tuple[str, Any]]) -> int:
             rows = plural(len(column), "row")
             raise error_about(name, f"has {rows}, but {quoted(first_name)} has {len(first):,}.")
     return len(first)
-
-
-def _require_mapping(row: object) -> None:
-    if not isinstance(row, Mapping):
-        raise SchemaError(f"a record is a dict of values by key, not a {type(row).__name__}.")
 
 
 def _conflict(key: str) -> SchemaError:

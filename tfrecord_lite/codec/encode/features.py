@@ -11,14 +11,14 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...errors import SchemaError, numbering, plural
 from ...schema import features
-from ...schema.dtypes import Array, Kind, kind_of
+from ...schema.dtypes import Kind, kind_of
 from ...schema.ragged import Ragged, Sparse, lengths_of, ranges, splits_of
 from ..arrays import codec_for
 from ..decode.lists import rows_holding
@@ -49,7 +49,6 @@ from .values import (
 # What a feature stores, by key. Most features have one key, which is their name.
 FlatLists: TypeAlias = dict[str, FlatList]
 FlatColumns: TypeAlias = dict[str, FlatColumn]
-_TOO_SHALLOW = "is not nested as deeply as its partitions."
 
 
 class Rules:
@@ -130,7 +129,8 @@ class ListRules(Rules):
             self._shape = [partition.length for partition in feature.partitions]  # type: ignore[attr-defined]
         self._size = math.prod(self._shape or ())
         self.nan_is_null = feature is not None and kind_of(self._dtype) == Kind.INT  # type: ignore[arg-type]
-        if self._size == 1 and self.keys == [name]:
+        # A shortcut would not notice a value that is too large for float16.
+        if self._size == 1 and self.keys == [name] and self._dtype != np.float16:
             self.shortcuts = scalar_shortcuts(name, self._dtype)
         if is_fixed and feature.default_value is None:
             self.missing_advice = "give it a default_value"
@@ -174,42 +174,27 @@ class PartitionRules(Rules):
         self.keys = [value_key, *(each.key for each in self._partitions if hasattr(each, "key"))]
 
     def flatten_value(self, value: Any) -> FlatLists:
-        if not is_listed(value):
-            raise SchemaError(_TOO_SHALLOW)
-        levels, flat = self._unnest_all(value)
-        flattened: FlatLists = {self.keys[0]: flat}
-        for partition, lengths in levels:
-            if isinstance(partition, features.KeyedPartition):
-                flattened[partition.key] = Kind.INT, _stored_partition(partition, lengths)[0]
-        return flattened
+        columns = self._flatten_at_once([value])
+        return {key: (flat.kind, flat.values) for key, flat in columns.items()}
 
-    def _flatten_at_once(self, column: Any) -> FlatColumns | None:
-        if not isinstance(column, Ragged):
-            return None
+    def _flatten_at_once(self, column: Any) -> FlatColumns:
+        flattened, problem = {}, "is not nested as deeply as its partitions."
         # At each level, `counts` says how many of its rows each record has.
-        rows, counts = unnest(column, _TOO_SHALLOW)
-        (levels, flat), flattened = self._unnest_all(rows), {}
-        for partition, lengths in levels:
-            if isinstance(partition, features.KeyedPartition):
-                stored = _stored_partition(partition, lengths, counts)
-                flattened[partition.key] = FlatColumn(Kind.INT, *stored)
-            counts = lengths_of(splits_of(lengths)[splits_of(counts)])
-        return flattened | {self.keys[0]: FlatColumn(*flat, counts * self._row_size)}
-
-    def _unnest_all(self, rows: Any) -> tuple[list[Any], FlatList]:
-        """Each partition with the lengths of its rows, and the values under them all."""
-        levels, dtype = [], self.feature.dtype
+        rows, counts = unnest(column, problem)
         for partition in self._partitions:
-            rows, lengths = unnest(rows, _TOO_SHALLOW)
-            if not hasattr(partition, "key") and np.count_nonzero(lengths != partition.length):
+            rows, lengths = unnest(rows, problem)
+            if isinstance(partition, features.KeyedPartition):
+                flattened[partition.key] = _stored_partition(partition, lengths, counts)
+            elif np.count_nonzero(lengths != partition.length):
                 raise SchemaError(f"has rows of other lengths than {partition!r} gives.")
-            levels.append((partition, lengths))
+            counts = lengths_of(splits_of(lengths)[splits_of(counts)])
         rows = list(map(self._codec.encode, rows)) if self._codec else rows
-        flat, wanted = to_flat(rows, dtype), self._row_size * len(rows)
-        if len(flat[1]) != wanted:
-            found = plural(len(flat[1]), "value")
-            raise SchemaError(f"has {found} where its partitions take {wanted:,}.")
-        return levels, flat
+        dtype = self.feature.dtype
+        flat = to_flat_column(rows, dtype) or join_flats([to_flat(row, dtype) for row in rows])
+        if len(misfits := flat.counts[flat.counts != self._row_size]):
+            found = plural(int(misfits[0]), "value")
+            raise SchemaError(f"has {found} where its partitions take {self._row_size:,}.")
+        return flattened | {self.keys[0]: replace(flat, counts=counts * self._row_size)}
 
 
 class SparseRules(Rules):
@@ -244,8 +229,10 @@ class BlobRules(Rules):
     def __init__(self, name: str, feature: features.BlobFeature, has_steps: bool) -> None:
         super().__init__(name, feature, has_steps)
         self.codec: Any = codec_for(name, feature)
-        if self.codec.verbatim_array and not feature.sequence:
-            self.shortcuts = array_shortcuts(name, *self.codec.verbatim_array)
+        # The shape and dtype, if each value is just the memory of such an array.
+        self._verbatim = None if self.codec.may_expand else self.codec.layout
+        if self._verbatim and not feature.sequence:
+            self.shortcuts = array_shortcuts(name, *self._verbatim)
         if not (feature.sequence or has_steps):
             self.missing_advice = "pass sequence=True, and write lists of values"
 
@@ -258,12 +245,19 @@ class BlobRules(Rules):
         return {self.name: (Kind.BYTES, [self.codec.encode(item) for item in items])}
 
     def _flatten_at_once(self, column: Any) -> FlatColumns | None:
-        is_sequence, verbatim = self.feature.sequence, self.codec.verbatim_array
-        if verbatim is None or is_sequence != isinstance(column, Ragged):
+        if not self._verbatim or self.feature.sequence != isinstance(column, Ragged):
             return None
-        counts = column.lengths.astype(np.int64) if is_sequence else np.ones(len(column), np.int64)
-        values = _bytes_of_arrays(column.values if is_sequence else column, *verbatim)
-        return None if values is None else {self.name: FlatColumn(Kind.BYTES, values, counts)}
+        (shape, dtype), counts = self._verbatim, np.ones(len(column), np.int64)
+        if isinstance(column, Ragged):
+            column, counts = column.values, column.lengths.astype(np.int64)
+        is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
+        if is_numeric and column.size and column.shape[1:] in (shape, (math.prod(shape),)):
+            rows = np.ascontiguousarray(exact_cast(column, dtype)).reshape(len(column), -1)
+            return {self.name: FlatColumn(Kind.BYTES, rows.view(np.uint8), counts)}
+        are_bytes = set(map(type, column)) == {bytes}
+        if are_bytes and set(map(len, column)) == {self.codec.fixed_bytes()}:
+            return {self.name: FlatColumn(Kind.BYTES, list(column), counts)}
+        return None
 
     def arrays(self, value: Any) -> list[Any]:
         """Those of one record. Flattening reports a value that has too few levels of lists."""
@@ -286,37 +280,18 @@ def rules_for(name: str, feature: features.Feature | None, has_steps: bool) -> R
 
 
 def _stored_partition(
-    partition: features.KeyedPartition, lengths: Offsets, counts: Any = None
-) -> tuple[Array, Any]:
-    """What records with `counts` of these rows store under the key, and how many ints each.
-
-    Without `counts`, the rows are those of one record.
-    """
+    partition: features.Partition, lengths: Offsets, counts: Offsets
+) -> FlatColumn:
+    """What is stored under the partition's key, by records that have `counts` of these rows."""
     if isinstance(partition, features.RowLengths):
-        return lengths, counts
-    splits = splits_of(lengths)
+        return FlatColumn(Kind.INT, lengths, counts)
+    splits, count_splits = splits_of(lengths), splits_of(counts)
     if isinstance(partition, features.ValueRowIds):
-        counts = np.array([len(lengths)]) if counts is None else counts
-        if not lengths[counts.cumsum()[counts > 0] - 1].all():
+        if not lengths[count_splits[1:][counts > 0] - 1].all():
             raise SchemaError("ends in an empty row, which ValueRowIds cannot store.")
-        return ranges(0, counts).repeat(lengths), lengths_of(splits[splits_of(counts)])
+        ids = ranges(0, counts).repeat(lengths)
+        return FlatColumn(Kind.INT, ids, lengths_of(splits[count_splits]))
     skipped, extra = type(partition) is features.RowLimits, type(partition) is features.RowSplits
-    if counts is None:
-        return splits[skipped : len(lengths) + skipped + extra], counts
-    firsts, counts = splits_of(counts)[:-1], counts + extra
-    return splits[ranges(firsts + skipped, counts)] - splits[firsts].repeat(counts), counts
-
-
-def _bytes_of_arrays(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """The bytes of each array, as a list or as the rows of a 2-D array. None declines them."""
-    size = math.prod(shape)
-    if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
-        if values.shape[1:] not in (shape, (size,)) or not values.size:
-            return None
-        rows = np.ascontiguousarray(exact_cast(values, dtype)).reshape(len(values), size)
-        return rows.view(np.uint8)
-    if set(map(type, values)) == {list} and set(map(len, values)) == {1}:
-        values = list(chain.from_iterable(values))
-    if set(map(type, values)) == {bytes} and set(map(len, values)) == {size * dtype.itemsize}:
-        return list(values)
-    return None
+    firsts, counts = count_splits[:-1], counts + extra
+    stored = splits[ranges(firsts + skipped, counts)] - splits[firsts].repeat(counts)
+    return FlatColumn(Kind.INT, stored, counts)

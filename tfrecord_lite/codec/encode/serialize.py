@@ -40,16 +40,14 @@ _FEW_STEPS = 24
 # Up to this many ints, protobuf is faster than NumPy.
 _FEW_INTS = 16
 _TABLE_BITS = 18
-_MAX_FLOAT16 = 65504
 _INT_TYPES: list[type] = [int, bool, *(np.dtype(code).type for code in "?bhilqBHILQ")]
 _ONE_BYTE_VARINTS = [bytes([number]) for number in range(128)]
 _pack_float = struct.Struct("<f").pack
 # An enum's attributes are slow to look up.
 _NONE, _BYTES, _FLOAT, _INT = Kind.NONE, Kind.BYTES, Kind.FLOAT, Kind.INT
-# A batch is encoded in pieces of about this much input, so that temporary arrays stay small.
-_PIECE_BYTES = 6 << 20
-# Each column of a piece has a fixed cost, so a batch with many columns gets larger pieces.
-_PIECE_BYTES_PER_COLUMN = 1 << 14
+# A batch is encoded in pieces, so that temporary arrays stay in the CPU's cache. Each column of a
+# piece has a fixed cost, so a piece has this size times the square root of their number.
+_PIECE_BYTES = 2_500_000
 # Strings that are longer on average are copied one by one, and not joined first.
 _LONG_STRING = 1024
 
@@ -153,12 +151,9 @@ def steps_entry(key: str, column: FlatColumn) -> bytes:
     kind, values, counts = column.kind, column.values, column.counts
     is_even = len(values) and not np.count_nonzero(counts != counts[0])
     if is_even and kind == _FLOAT:  # Each step is the same header and a row of floats.
-        rows = np.ascontiguousarray(values, "<f4").view(np.uint8).reshape(len(counts), -1)
-        header = field_headers(rows.shape[1], ITEM_TAG, FLOAT_LIST_TAG, ITEM_TAG)
-        table = np.empty((len(rows), len(header) + rows.shape[1]), np.uint8)
-        table[:, : len(header)] = np.frombuffer(header, np.uint8)
-        table[:, len(header) :] = rows
-        steps = table.tobytes()
+        rows = np.ascontiguousarray(values, "<f4").view(f"V{4 * counts[0]}").tolist()
+        header = field_headers(len(rows[0]), ITEM_TAG, FLOAT_LIST_TAG, ITEM_TAG)
+        steps = header.join([b"", *rows])
     elif is_even and kind == _INT and counts[0] == 1:
         steps = b"".join(map(_int_step, values.tolist()))
     elif len(counts) <= _FEW_STEPS:
@@ -188,7 +183,6 @@ def scalar_shortcuts(key: str, dtype: DType | None) -> Shortcuts:
     high = min(high, 2**63 - 1)
     one_byte_header = _entry_header(key, 1, INT64_LIST_TAG, ITEM_TAG)
     float_header = _entry_header(key, 4, FLOAT_LIST_TAG, ITEM_TAG)
-    is_half = dtype == np.float16
 
     def int_entry(value: Any) -> bytes | None:
         if not low <= (number := int(value)) <= high:
@@ -199,8 +193,6 @@ def scalar_shortcuts(key: str, dtype: DType | None) -> Shortcuts:
         return _entry_header(key, len(run), INT64_LIST_TAG, ITEM_TAG) + run
 
     def float_entry(value: float) -> bytes | None:
-        if is_half and abs(value) > _MAX_FLOAT16:
-            return None
         try:
             return float_header + _pack_float(value)
         except OverflowError:
@@ -314,14 +306,12 @@ def field(tag: int, body: Fragment) -> Fragment:
         header = field_headers(body.lengths, tag)
         return Fragment(len(header) + body.lengths, header + body.prefix, body.write_rest)
     widest = len(encode_varint(int(body.lengths.max(initial=0))))
-    widths: Any = widest
-    if widest > 1 and body.lengths.min() < 1 << 7 * (widest - 1):
-        widths = sum((body.lengths >= 1 << 7 * place for place in range(1, widest)), np.int64(1))
+    widths = 1 + sum(body.lengths >= 1 << 7 * place for place in range(1, widest))
 
     def write(target: Bytes, positions: Offsets) -> None:
         rest, places = body.lengths, positions
         for _ in range(widest - 1):
-            continues = slice(None) if isinstance(widths, int) else rest > 127
+            continues = rest > 127
             target[places] = rest
             rest, places = rest[continues], places[continues]
             target[places] = rest | 128
@@ -394,10 +384,8 @@ def encode_frames(
         maps[fields.FEATURE_LISTS_TAG] = feature_lists
     columns = [column for group in maps.values() for column in group.values()]
     size = sum(column.rough_bytes() for column in columns) + FRAMING_BYTES * count
-    piece_bytes = max(_PIECE_BYTES, _PIECE_BYTES_PER_COLUMN * len(columns))
-    # Ints shrink as they are encoded. Other values keep their size, and should stay in the cache.
-    weight = size + 2 * sum(column.rough_bytes() for column in columns if column.kind != Kind.INT)
-    step = max(1, count * piece_bytes // max(1, weight))
+    piece_bytes = int(_PIECE_BYTES * math.sqrt(max(1, len(columns))))
+    step = max(1, count * piece_bytes // max(1, size))
     bounds = np.append(np.arange(0, count, step), count)
     if size > MAX_RECORD_BYTES // 2:
         for messages in _messages(maps, bounds):

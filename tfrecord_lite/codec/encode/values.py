@@ -180,7 +180,7 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
         items = array.reshape(-1).tolist()
     else:
         return [value]
-    if all(issubclass(cls, SCALAR_TYPES) for cls in set(map(type, items))):
+    if _are_scalars(items):
         return items
     return [leaf for item in items for leaf in leaves(item, depth + 1)]
 
@@ -272,8 +272,6 @@ def _unstorable(item: Any) -> SchemaError:
 
 def exact_cast(value: Any, dtype: np.dtype[Any]) -> Array:
     """The value as an array of this dtype. Floats may round; nothing else may change."""
-    if type(value) is np.ndarray and value.dtype == dtype:
-        return value
     if (array := to_array(value)).dtype == dtype:
         return array
     if not isinstance(value, np.ndarray) and dtype.kind in "iu" and array.dtype.kind in "fO":
