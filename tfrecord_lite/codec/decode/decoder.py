@@ -42,8 +42,9 @@ COLUMN_TYPES: dict[type, type[Column[Any]]] = {
 # A block's columns stay near this size, and its table of keys by records near this many cells.
 BLOCK_OUTPUT_BYTES = 16 << 20
 _BLOCK_CELLS = 1 << 18
-# What a string counts for. Making `bytes` slows down once those of a block outgrow the CPU cache.
-_OBJECT_BYTES = 32
+# What a string counts for, which is more than it takes. Python returns the memory of a large
+# block's `bytes` to the system, and faulting it in again makes lists of words a tenth slower.
+_OBJECT_BYTES = 192
 
 
 class BlockDecoder(Generic[_Output]):
