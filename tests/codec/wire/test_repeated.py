@@ -90,6 +90,12 @@ def test_strings_that_look_like_lists_are_walked():
     assert_splits(groups)
 
 
+def test_a_few_items_that_hold_long_lists_are_not_searched():
+    with spy_on(fields, "_by_searching") as searching:
+        assert_splits([[field(1, b"v") * 9000, b"label"]] * 2)
+    assert not searching.called
+
+
 def test_a_long_item_among_short_ones_is_hopped_over():
     assert_splits([[b"v" * (200 if n == at else n % 5) for n in range(90)] for at in range(100)])
 

@@ -54,8 +54,8 @@ _MIN_CURSORS = 32
 _MAX_SHORT_HOPS = 24
 # The size of an item by the first byte of its length, or 0 if the length has more bytes.
 _SHORT_ITEM_SIZES = np.array([*range(2, 130), *[0] * 128], np.int64)
-# Searching beats walking if the bodies have this many bytes, and their items fewer than that.
-_MIN_SEARCH_BYTES, _SMALL_ITEM_BYTES = 1 << 13, 40
+# Searching beats walking from this many bytes on, unless the items are few or not small.
+_MIN_SEARCH_BYTES, _FEW_ITEMS, _SMALL_ITEM_BYTES = 1 << 13, 16, 256
 # Strings that look like lists of items could take a round of pruning for each of those.
 _MAX_PRUNINGS = 8
 
@@ -249,10 +249,14 @@ def find_items(buffer: Bytes, bodies: Spans) -> ItemPositions:
 
 
 def _has_small_items(buffer: Bytes, bodies: Spans) -> bool:
-    """A guess, from the share of tags among a few hundred bytes of the longest body."""
-    longest = bodies[bodies.lengths.argmax()]
-    sample = buffer[longest.starts : longest.ends : longest.lengths // 256 | 1]
-    return bool(np.count_nonzero(sample == ITEM_TAG) * _SMALL_ITEM_BYTES > len(sample))
+    """Whether the longest body has many items for its size. It is walked only until that shows."""
+    ((position, end),) = bodies[[bodies.lengths.argmax()]].bounds()
+    view = buffer.data
+    for _ in range(_FEW_ITEMS + (end - position) // _SMALL_ITEM_BYTES):
+        position = read_field(view, position, ITEM_TAG)[1]
+        if position >= end:
+            return False
+    return True
 
 
 def _by_hopping(buffer: Bytes, bodies: Spans) -> ItemPositions:
@@ -272,7 +276,7 @@ def _by_hopping(buffer: Bytes, bodies: Spans) -> ItemPositions:
             continue
         # More short items are likely, and a *short hop* over those takes half as long. A cursor
         # that meets a long item waits there. Index with brackets, since `take` releases the GIL.
-        for _ in range(min(len(visited) // 3, _MAX_SHORT_HOPS)):
+        for _ in range(min(len(visited) // 2, _MAX_SHORT_HOPS)):
             sizes = _SHORT_ITEM_SIZES[length_bytes[cursors].astype(np.intp)]
             cursors = np.minimum(cursors + sizes, ends)
             visited.append(cursors)
