@@ -155,8 +155,11 @@ class BlockSizer:
 
     def records_to_take(self, lengths: Offsets, buffered_bytes: int) -> int:
         """How many of the records in a sequential reader's buffer to take; 0 to read more first."""
-        self._mean = float(lengths.sum()) / len(lengths) + FRAMING_BYTES
-        self._deviation = float(lengths.max() - lengths.min()) / 3
+        mean = float(lengths.sum()) / len(lengths) + FRAMING_BYTES
+        if len(lengths) > 16 or not self._mean:
+            self._mean, self._deviation = mean, float(lengths.max() - lengths.min()) / 3
+        else:  # So few records say little, so they only move the estimate half-way.
+            self._mean = (self._mean + mean) / 2
         count = self._whole_batches(len(lengths))
         can_read_more = self._batch_fits_a_read() and buffered_bytes < _MAX_READ_BYTES
         return count if count or can_read_more else len(lengths)

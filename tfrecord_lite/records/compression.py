@@ -47,8 +47,8 @@ _GZIP_MAGIC = b"\x1f\x8b\x08"
 _EMPTY_ZLIB_BODY = b"\x03\0\0\0\0\x01"
 # After damage, the next member is sought from this far back: junk can inflate for a while.
 _HISTORY_BYTES = 2 << 20
-# A failure costs as much as the input at hand, so a member is given little, and at first less.
-_FIRST_INPUT_BYTES, _MAX_INPUT_BYTES = 1 << 12, 1 << 15
+# A failure costs as much as the input at hand, so a member is given little at first.
+_FIRST_INPUT_BYTES = 1 << 12
 _MAGIC = {"gzip": re.compile(_GZIP_MAGIC), "zlib": re.compile(b"\x78[\x01\x5e\x9c\xda]")}
 _LONGEST_MAGIC = 3
 # The tag and the length that come before a protobuf value of bytes.
@@ -294,7 +294,9 @@ def _inflate_past_damage(compression: str, stored: ReadBuffer) -> Pieces:
     while search.read(start, 1):
         member, position, problem = zlib.decompressobj(WINDOW_BITS[compression]), start, ""
         while not (member.eof or problem):
-            size = min(_MAX_INPUT_BYTES, _FIRST_INPUT_BYTES + position - start)
+            size = min(
+                _CHUNK_BYTES - position % _CHUNK_BYTES, _FIRST_INPUT_BYTES + position - start
+            )
             data, before = search.read(position, size), member.copy()
             try:
                 output = member.decompress(data, _MAX_OUTPUT_BYTES)
@@ -324,15 +326,22 @@ def _describe(compression: str, error: zlib.error, is_first_member: bool) -> str
 
 
 def _inflate_up_to_damage(member: Any, data: bytes) -> bytes:
-    """The output before the damage in `data`. One byte at a time, so the failed call loses none."""
-    output = bytearray()
+    """The output before the damage in `data`. A piece that fails is halved and tried again."""
+    parts, size = [], len(data)
+    while size and data:
+        trial = member.copy()
+        try:
+            parts.append(trial.decompress(data[:size]))
+            member, data = trial, data[size:]
+        except zlib.error:
+            size //= 2
+    # That byte may still complete some output before the damage in it.
+    rest = data[:1]
     with suppress(zlib.error):
-        for place in range(len(data)):
-            rest = data[place : place + 1]
-            while byte := member.decompress(rest, 1):
-                output += byte
-                rest = member.unconsumed_tail
-    return bytes(output)
+        while byte := member.decompress(rest, 1):
+            parts.append(byte)
+            rest = member.unconsumed_tail
+    return b"".join(parts)
 
 
 class _MemberSearch:
@@ -345,15 +354,18 @@ class _MemberSearch:
     def __init__(self, stored: ReadBuffer, compression: str) -> None:
         self._stored = stored
         self._magic, self._bits = _MAGIC[compression], WINDOW_BITS[compression]
-        # The latest bytes of the stream, as far back as any search may go.
-        self._recent, self._spent = bytearray(), 0
+        # The latest chunks by their numbers, as far back as any search may go.
+        self._chunks: dict[int, bytes] = {}
+        self._chunks_read = self._spent = 0
 
     def read(self, start: int, size: int) -> bytes:
-        while self._stored.offset < start + size and (chunk := self._stored.take(_CHUNK_BYTES)):
-            del self._recent[: -2 * _HISTORY_BYTES]
-            self._recent += chunk
-        first = len(self._recent) - (self._stored.offset - start)
-        return bytes(self._recent[first : first + size])
+        numbers = range(start // _CHUNK_BYTES, (start + size - 1) // _CHUNK_BYTES + 1)
+        while self._chunks_read < numbers.stop:
+            self._chunks[self._chunks_read] = self._stored.take(_CHUNK_BYTES)
+            self._chunks.pop(self._chunks_read - 2 * _HISTORY_BYTES // _CHUNK_BYTES, None)
+            self._chunks_read += 1
+        skips = ((self._chunks[number], start - number * _CHUNK_BYTES) for number in numbers)
+        return b"".join([chunk[max(0, skip) : skip + size] for chunk, skip in skips])
 
     def after_padding(self, position: int) -> int:
         """Tapes and block devices pad a file with zeros."""
@@ -508,12 +520,14 @@ class Compression(NamedTuple):
     matches: Callable[[bytes], object]
     # Its last argument is `max_inflated_bytes`, for a reader that has to inflate whole blocks.
     pieces: Callable[[ReadBuffer, Reopen | None, int], Pieces]
+    # We write only what all of TensorFlow's tools read.
+    is_writable: bool = False
 
 
 # The keys are the values of `compression=`. Sniffing takes the first line that matches.
 COMPRESSIONS = {
-    "gzip": Compression((".gz", ".gzip"), _is_gzip, partial(_deflate, "gzip")),
-    "zlib": Compression((".zlib", ".zz", ".deflate"), _is_zlib, partial(_deflate, "zlib")),
+    "gzip": Compression((".gz", ".gzip"), _is_gzip, partial(_deflate, "gzip"), True),
+    "zlib": Compression((".zlib", ".zz", ".deflate"), _is_zlib, partial(_deflate, "zlib"), True),
     "bz2": Compression(
         (".bz2", ".bzip2"),
         re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)").match,
@@ -531,8 +545,7 @@ COMPRESSIONS = {
 
 
 def compression_names(writable: bool = False) -> list[str]:
-    """We write only gzip and zlib, which all of TensorFlow's tools read."""
-    return list(WINDOW_BITS if writable else COMPRESSIONS)
+    return [name for name, entry in COMPRESSIONS.items() if entry.is_writable or not writable]
 
 
 def to_compression(name: str | None, writable: bool = False) -> str:

@@ -49,6 +49,7 @@ _SALVAGE_ADVICE = Message(
 _LOOKAHEAD_BYTES = 64 << 20
 _LOOKAHEAD_RUNS = 4
 _SEARCH_BYTES = 1 << 20
+_FIRST_STRIDE_BYTES = 1 << 11
 _CRC_POLYNOMIAL = 0x82F63B78
 
 _HEAD_BYTES = 512
@@ -110,6 +111,8 @@ class ByteRange(NamedTuple):
     start: int = 0
     end: int | None = None
     first_number: int = 0
+    # Where the frame before the part starts. An index is compared with a file's last frame.
+    previous_start: int = 0
 
 
 WHOLE_FILE = ByteRange()
@@ -213,7 +216,7 @@ class _FrameReader:
         self._limit = framing.max_record_bytes
         if buffer.compression:
             self._limit = min(self._limit, framing.max_inflated_bytes)
-        self._rechecked_bytes = 0
+        self._last_offset, self._rechecked_bytes = byte_range.previous_start, 0
 
     def events(self, sizer: BlockSizer) -> Iterator[Block | CorruptRecordError]:
         """Take valid frames in bulk, and examine alone each frame at which that stops."""
@@ -266,9 +269,10 @@ class _FrameReader:
         offsets = payloads.starts + (buffer.offset - buffer.start - HEADER_BYTES)
         numbers = np.arange(self._number, self._number + len(offsets))
         taken = Block(buffer.array, payloads, [self._file], 0 * numbers, numbers, offsets)
+        self._last_offset = int(offsets[-1])
         self._number += len(payloads)
-        end = payloads.starts.item(-1) + payloads.lengths.item(-1) + CHECKSUM_BYTES
-        buffer.advance(end - buffer.start)
+        end = self._last_offset + int(payloads.lengths[-1]) + FRAMING_BYTES
+        buffer.advance(end - buffer.offset)
         return taken
 
     def _examine(self, is_known_bad: bool) -> CorruptRecordError | None:
@@ -348,11 +352,11 @@ class _FrameReader:
 
     def _missing_records(self) -> Iterator[CorruptRecordError]:
         """A cut between two records shows only against a count that was stored elsewhere."""
-        stated = self._file.records
+        end, stated = self._buffer.offset, self._file.records
         if stated is not None and stated > self._number:
             listing = "dataset_info.json"
         elif self._framing.consults_index and (
-            listed := records_promised_past(self._file, self._number, self._buffer.offset)
+            listed := records_promised_past(self._file, self._number, self._last_offset, end)
         ):
             listing, stated = listed
         else:
@@ -367,8 +371,7 @@ class _FrameReader:
         """The error for the next `size` bytes, or with None, for all up to the next valid frame."""
         buffer, offset, recovers = self._buffer, self._buffer.offset, self._framing.recovers
         if recovers and size is None:
-            found = _FrameSearch(buffer).next_frame()
-            buffer.advance(len(buffer) if found is None else found - buffer.offset)
+            _skip_to_next_frame(buffer)
         elif recovers and size:
             buffer.discard(size)
         elif not recovers and kind not in ("format", "limit"):
@@ -397,16 +400,8 @@ def _identify(head: bytes, compression: str) -> tuple[str, str] | None:
     return None
 
 
-def _length_with_checksum(stored: int) -> int:
-    """The one length below 2**32 that has this checksum, by running the CRC backwards."""
-    register = frames.unmask(stored) ^ 0xFFFFFFFF
-    for _ in range(8 * LENGTH_BYTES):
-        register = (register ^ _CRC_POLYNOMIAL) << 1 | 1 if register >> 31 else register << 1
-    return register ^ 0xFFFFFFFF
-
-
-class _FrameSearch:
-    """Finds the next frame of the same file after the damaged header at the start of a buffer.
+def _skip_to_next_frame(buffer: ReadBuffer) -> None:
+    """Advance from a damaged header to the next frame of the same file, or to the end.
 
     A valid header is not enough: a payload may hold a whole TFRecord file, whose frames are just as
     valid. If either half of the damaged header is intact, it tells where the next frame is.
@@ -416,9 +411,21 @@ class _FrameSearch:
     1. The bytes between the damaged header and an outer frame end in their own checksum.
     2. A run of inner frames ends four bytes, one checksum, before an outer frame or the end.
     3. A run of inner frames follows the protobuf tag and length of the value that holds it.
-
-    Positions are stream offsets. The buffer keeps a few bytes before the current candidate.
     """
+    found = _FrameSearch(buffer).next_frame()
+    buffer.advance(len(buffer) if found is None else found - buffer.offset)
+
+
+def _length_with_checksum(stored: int) -> int:
+    """The one length below 2**32 that has this checksum, by running the CRC backwards."""
+    register = frames.unmask(stored) ^ 0xFFFFFFFF
+    for _ in range(8 * LENGTH_BYTES):
+        register = (register ^ _CRC_POLYNOMIAL) << 1 | 1 if register >> 31 else register << 1
+    return register ^ 0xFFFFFFFF
+
+
+class _FrameSearch:
+    """Positions are stream offsets. The buffer keeps a few bytes before the current candidate."""
 
     def __init__(self, buffer: ReadBuffer) -> None:
         self._buffer, self._payload_start = buffer, buffer.offset + HEADER_BYTES
@@ -500,9 +507,17 @@ class _FrameSearch:
 
     def _follow(self, position: int) -> int | None:
         """Where a run of valid headers breaks; None if it reaches the end or goes on and on."""
-        buffer = self._buffer
+        buffer, stride = self._buffer, _FIRST_STRIDE_BYTES
         while self._is_header(position):
-            position += frames.claimed_length(buffer.view, position - buffer.offset) + FRAMING_BYTES
+            start = position - buffer.offset + buffer.start
+            payloads = frames.find_payloads(buffer.array, start, buffer.end, start + stride)
+            # A frame that is not at hand as a whole is not among the payloads.
+            last = payloads[: frames.count_valid_headers(buffer.array, payloads)][-1:]
+            if len(last):
+                position += int(last.ends[0]) + CHECKSUM_BYTES - start
+            else:
+                position += frames.claimed_length(buffer.array.data, start) + FRAMING_BYTES
+            stride = min(2 * stride, _SEARCH_BYTES)
             if position - buffer.offset > _LOOKAHEAD_BYTES or not self._has(position + 1):
                 return None
         return position

@@ -71,7 +71,8 @@ def _hop_large_frames(file: LocalFile) -> Array | None:
                 return None
             bounds.append(bounds[-1] + length + FRAMING_BYTES)
         file.require_unchanged(descriptor)
-    if bounds[-1] != size or records_promised_past(file, len(bounds) - 1, size):
+    count = len(bounds) - 1
+    if not count or bounds[-1] != size or records_promised_past(file, count, bounds[-2], size):
         return None
     return np.array(bounds, np.int64)
 
@@ -177,13 +178,17 @@ def index_ends(file: File) -> list[tuple[File, int]]:
     return [(index, _last_offset(index)) for index in _indexes_beside(file)]
 
 
-def records_promised_past(file: File, count: int, end: int) -> tuple[str, int] | None:
-    """The name and the count of an index that also has `count` frames up to `end`, and goes on."""
+def records_promised_past(
+    file: File, count: int, last_offset: int, end: int
+) -> tuple[str, int] | None:
+    """The name and the count of an index that agrees with the whole file and then goes on."""
     for index, listed in index_ends(file):
         # Another tool's name may belong to `train.tfrecord` as well as to `train.old`.
         may_be_its_own = count or index.base_name == file.base_name + INDEX_SUFFIX
-        bounds = read_bounds(index) if may_be_its_own and listed >= end else None
-        if bounds is not None and count < len(bounds) and bounds[count] == end:
+        if not may_be_its_own or listed < end:
+            continue
+        bounds, last_frame = read_bounds(index), [last_offset, end] if count else [end]
+        if bounds is not None and bounds[max(0, count - 1) : count + 1].tolist() == last_frame:
             return printable(index.base_name), len(bounds) - 1
     return None
 

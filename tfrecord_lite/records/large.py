@@ -413,7 +413,7 @@ def read_large_in_order(
             origins = Origins(0 * numbers, numbers, np.array(bounds[:-1]))
             block = _finish(decoder, [opened.source], origins, np.diff(bounds))
             mean_size = (bounds[-1] - rest.start) // count
-            rest = ByteRange(bounds[-1], None, rest.first_number + count)
+            rest = ByteRange(bounds[-1], None, rest.first_number + count, bounds[-2])
             yield block
     except _UNSUITABLE:
         sizer.large_records = None
