@@ -76,7 +76,7 @@ if not child:
         ("path", 1, "True"),
         ("path", 2, "True"),
         ("path + '.gz'", 1, "True"),
-        ("open(path, 'rb')", 1, "refused"),
+        ("open(path, 'rb')", 1, "True"),
         ("io.BytesIO(open(path, 'rb').read())", 1, "True"),
         ("gzip.open(path + '.gz')", 1, "refused"),
     ],

@@ -215,6 +215,8 @@ def _read_object(file: Any, target: memoryview) -> int:
         count: int | None = file.readinto(target)
     except (AttributeError, NotImplementedError, io.UnsupportedOperation):
         data = file.read(min(len(target), 1 << 22))
+        if isinstance(data, str):
+            raise TypeError("open the file in binary mode: open(path, 'rb')") from None
         count = None if data is None else len(data)
         target[: count or 0] = data or b""
     if count is None:
@@ -239,10 +241,17 @@ class SeekableObject(File):
     def __init__(self, file: Any, name: str) -> None:
         self.name, self._file, self._origin, self._process = name, file, file.tell(), os.getpid()
         self.is_picklable = isinstance(file, io.BytesIO)
+        raw = getattr(file, "raw", file)
+        # Forked processes share a descriptor's position, so it is read without using that, unless
+        # the object is of a class that may change the bytes.
+        is_plain = {type(file), type(raw)} <= {io.FileIO, io.BufferedReader, io.BufferedRandom}
+        self._is_positional = is_plain and isinstance(raw, io.FileIO) and hasattr(os, "preadv")
         # Others, such as gzip.GzipFile, may seek by reading from the start.
-        if self.is_picklable or isinstance(getattr(file, "raw", file), io.FileIO):
+        if self.is_picklable or isinstance(raw, io.FileIO):
             with _lock_of(file):
                 self.access, self.size = "local", max(0, file.seek(0, os.SEEK_END) - self._origin)
+                if self._is_positional:  # What the caller has written must reach the descriptor.
+                    file.flush()
                 self.rewind()
 
     def open(self, start: int = 0) -> AbstractContextManager[Readable]:
@@ -250,16 +259,21 @@ class SeekableObject(File):
 
         def readinto(target: memoryview) -> int:
             nonlocal position
-            if not self.is_picklable:
-                _refuse_fork(self.name, self._process)
-            with _lock_of(self._file):
-                if self._file.tell() != position:
-                    self._file.seek(position)
-                count = _read_object(self._file, target)
+            count = self._read_at(position, target)
             position += count
             return count
 
         return nullcontext(SimpleNamespace(readinto=readinto))
+
+    def _read_at(self, position: int, target: memoryview) -> int:
+        if self._is_positional:
+            return os.preadv(self._file.fileno(), [target], position)
+        if not self.is_picklable:
+            _refuse_fork(self.name, self._process)
+        with _lock_of(self._file):
+            if self._file.tell() != position:
+                self._file.seek(position)
+            return _read_object(self._file, target)
 
     def rewind(self) -> None:
         with _lock_of(self._file):
