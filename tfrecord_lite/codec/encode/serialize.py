@@ -151,9 +151,12 @@ def steps_entry(key: str, column: FlatColumn) -> bytes:
     kind, values, counts = column.kind, column.values, column.counts
     is_even = len(values) and not np.count_nonzero(counts != counts[0])
     if is_even and kind == _FLOAT:  # Each step is the same header and a row of floats.
-        rows = np.ascontiguousarray(values, "<f4").view(f"V{4 * counts[0]}").tolist()
-        header = field_headers(len(rows[0]), ITEM_TAG, FLOAT_LIST_TAG, ITEM_TAG)
-        steps = header.join([b"", *rows])
+        rows = np.ascontiguousarray(values, "<f4").view(np.uint8).reshape(len(counts), -1)
+        header = field_headers(rows.shape[1], ITEM_TAG, FLOAT_LIST_TAG, ITEM_TAG)
+        table = np.empty((len(rows), len(header) + rows.shape[1]), np.uint8)
+        table[:, : len(header)] = np.frombuffer(header, np.uint8)
+        table[:, len(header) :] = rows
+        steps = table.tobytes()
     elif is_even and kind == _INT and counts[0] == 1:
         steps = b"".join(map(_int_step, values.tolist()))
     elif len(counts) <= _FEW_STEPS:
