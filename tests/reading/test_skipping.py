@@ -115,3 +115,13 @@ def test_the_error_says_where_and_what_to_do_and_pickles(path):
     assert "on_error='skip'" in str(error)
     copy = pickle.loads(pickle.dumps(error))
     assert (str(copy), copy.kind) == (str(error), "payload")
+
+
+def test_a_long_read_warns_of_a_file_once_it_has_moved_on(tmp_path):
+    paths = [tmp_path / "a.tfrecord", tmp_path / "b.tfrecord"]
+    paths[0].write_bytes(wire.numbered(3)[:-1])
+    paths[1].write_bytes(wire.numbered(3))
+    records = tfr.read(paths, SCHEMA, on_error="skip")
+    with pytest.warns(UserWarning, match="a.tfrecord: skipped 1"):
+        assert [row["id"] for row in itertools.islice(records, 3)] == [0, 1, 0]
+    assert len(list(records)) == 2

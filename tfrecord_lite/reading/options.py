@@ -168,8 +168,8 @@ def _checked_shard(shard: Any) -> tuple[int, int]:
 class ErrorHandler:
     """Raises an error, hands it to the user's callable, or keeps it for one warning per file.
 
-    Warnings are given on leaving a `with` block, however that happens. A damaged place is warned
-    of once. A callable hears of it each time that it is read, unless `once` is set.
+    Warnings are given by `flush`, and on leaving a `with` block however that happens. A damaged
+    place is warned of once. A callable hears of it each time that it is read, unless `once` is set.
     """
 
     def __init__(self, on_error: OnError, once: bool = False) -> None:
@@ -181,8 +181,7 @@ class ErrorHandler:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for path in list(self._unreported):
-            self._warn(path)
+        self.flush()
 
     def __call__(self, error: TFRecordError) -> None:
         if self._on_error == "raise" or not isinstance(error, CorruptRecordError):
@@ -208,6 +207,11 @@ class ErrorHandler:
                 self(event)
             else:
                 yield event
+
+    def flush(self, except_path: str | None = None) -> None:
+        for path in list(self._unreported):
+            if except_path is None or path != except_path:
+                self._warn(path)
 
     def _warn(self, path: str | None) -> None:
         if errors := self._unreported.pop(path, None):

@@ -366,6 +366,8 @@ def decoded_blocks(
     progress = Progress(settings.progress)
     with closing(results), ErrorHandler(settings.on_error) as report, progress:
         for block, decoded in report.without_errors(results):
+            if not settings.shuffle:  # Earlier files are finished, so their warnings are complete.
+                report.flush(except_path=block.sources[block.files[0]].name)
             progress.add(len(block))
             yield decoded
 
