@@ -325,3 +325,12 @@ def test_sources_of_two_formats_are_refused(tmp_path):
     np.savez(tmp_path / "b.npz", x=[2])
     with pytest.raises(tfr.TFRecordError, match=r"b\.npz: this is not jsonl"):
         imported(tmp_path / "*")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Links need privileges on Windows.")
+def test_a_dangling_link_beside_arrays_is_passed_over(tmp_path):
+    (folder := tmp_path / "arrays").mkdir()
+    np.save(folder / "id.npy", np.arange(3))
+    (folder / "latest").symlink_to(tmp_path / "gone")
+    (path,) = tfr.convert(folder, tmp_path / "out.tfrecord")
+    assert tfr.load(path)["id"].tolist() == [0, 1, 2]

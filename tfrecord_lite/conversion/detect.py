@@ -107,8 +107,9 @@ def _folder_format(folder: Folder) -> Format | None:
     system = system_for(folder.path, folder.storage_options)
     files = files_in(system, folder.path)
     inner = {format.name for format in map(format_by_suffix, files) if format} - _ANNOTATIONS
-    others = (system.file(files[k]) for k in files if not (is_image_name(k) or k.endswith(".npy")))
-    if inner - {"npy"} or any(file.access != "once" and holds_records(file) for file in others):
+    others = (files[name] for name in files if not (is_image_name(name) or name.endswith(".npy")))
+    readable = (system.file(path) for path in others if is_url(path) or os.path.isfile(path))
+    if inner - {"npy"} or any(map(holds_records, readable)):
         return None
     if inner or METADATA_NAME in files:
         return NPY
