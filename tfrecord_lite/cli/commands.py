@@ -11,8 +11,7 @@ import sys
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
-from types import SimpleNamespace
+from dataclasses import fields, replace
 from typing import Any, NoReturn, TypeAlias
 
 from .. import __version__
@@ -310,13 +309,16 @@ def _convert(options: Namespace) -> None:
     The source's format is found by itself. Between two formats other than
     TFRecord, values keep their types. The target appears whole or not at all.
     """
-    from ..conversion.api import convert_and_count
+    from ..conversion.api import ConvertCall, convert_and_count
 
-    # The other arguments have flags of their own names.
-    call = SimpleNamespace(**vars(options), source=options.sources, executor=None)
-    call.schema = _load_schema(options.schema) if options.schema else options.keys
-    call.options = _read_options(options, shows_progress=True)
-    call.options |= {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
+    order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
+    arguments = vars(options) | {  # The others have flags of their own names.
+        "source": options.sources,
+        "schema": _load_schema(options.schema) if options.schema else options.keys,
+        "executor": None,
+        "options": _read_options(options, shows_progress=True) | order,
+    }
+    call = ConvertCall(*(arguments[field.name] for field in fields(ConvertCall)))
     with ExitStack() as stack:
         if options.scheduler:
             dask: Any = import_extra("distributed", "dask", "--scheduler")

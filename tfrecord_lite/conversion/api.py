@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import Message, listing, option_hint
 from ..limits import whole_number
@@ -121,11 +121,34 @@ def convert(
         >>> tfr.convert(zeros, "zeros.tfrecord", shards=2)
         ['zeros.tfrecord-00000-of-00002', 'zeros.tfrecord-00001-of-00002']
     """
-    return convert_and_count(SimpleNamespace(**locals()))[0]
+    return convert_and_count(ConvertCall(**locals()))[0]
 
 
-def convert_and_count(call: SimpleNamespace) -> tuple[list[str], int]:
-    """`convert` with these arguments. Also returns the number of records, for its command."""
+@dataclass
+class ConvertCall:
+    """The arguments of `convert`, before they are checked."""
+
+    source: Any
+    target: Location
+    schema: SchemaLike | None
+    format: str | None
+    layout: str
+    shards: int | None
+    max_shard_bytes: int | None
+    target_compression: str | None
+    decode_images: bool
+    image_size: tuple[int, int] | None
+    resample: str | None
+    label: str | None
+    strings: bool | None
+    workers: int
+    executor: Executor | None
+    overwrite: bool
+    options: Mapping[str, Any]
+
+
+def convert_and_count(call: ConvertCall) -> tuple[list[str], int]:
+    """As `convert`. It also returns the number of records, which the command prints."""
     settings = to_settings(call.options)
     declared, names = split_schema(call.schema)
     if settings.epochs is None:
