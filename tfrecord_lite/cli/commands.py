@@ -312,7 +312,7 @@ def _convert(options: Namespace) -> None:
     from ..conversion.api import ConvertCall, convert_and_count
 
     order = {"limit": options.limit, "shuffle": options.shuffle, "seed": options.seed}
-    arguments = vars(options) | {  # The others have flags of their own names.
+    arguments: dict[str, Any] = vars(options) | {  # The others have flags of their own names.
         "source": options.sources,
         "schema": _load_schema(options.schema) if options.schema else options.keys,
         "executor": None,
