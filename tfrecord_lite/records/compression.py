@@ -8,7 +8,6 @@ more *members*, each a complete compressed stream with a header of its own.
 from __future__ import annotations
 
 import io
-import math
 import re
 import sys
 import zlib
@@ -130,10 +129,10 @@ class ReadBuffer:
             self.fill(min(count, _DISCARD_BYTES))
         self.advance(min(count, len(self)))
 
-    def take(self, count: int) -> bytes:
+    def take(self, count: int) -> memoryview:
         """The next `count` bytes, or all that are left."""
         self.fill(count)
-        data = self.view[:count].tobytes()
+        data = self.view[:count]
         self.advance(len(data))
         return data
 
@@ -158,7 +157,11 @@ def _deflate(name: str, stored: ReadBuffer, reopen: Reopen | None, _: int) -> Pi
         zlib.decompressobj(WINDOW_BITS[name]).decompress(head[:_FLAGS_END])
         return library.decompressobj(WINDOW_BITS[name])
 
-    pieces = _streams(name, new_stream, (library.error, zlib.error), stored)
+    def chunk_bytes(offset: int) -> int:
+        """Larger chunks are a tenth faster, but a look at the first records should read little."""
+        return min(max(offset, _CHUNK_BYTES), 4 * _CHUNK_BYTES)
+
+    pieces = _streams(name, new_stream, (library.error, zlib.error), stored, chunk_bytes)
     return _again_at_damage(pieces, lambda: _inflate_past_damage(name, reopen()))
 
 
@@ -191,10 +194,12 @@ def _standard(name: str, stored: ReadBuffer, reopen: Reopen | None, _: int) -> P
     inflate = partial(_streams, name, lambda head: new_stream(), error)
     if reopen is None:
         return inflate(stored)
-    # A failed call has no output, so the chunk that failed is given again one byte at a time.
-    return _again_at_damage(
-        inflate(stored), lambda: inflate(reopen(), stored.offset - _CHUNK_BYTES)
-    )
+
+    def chunk_bytes(offset: int) -> int:
+        """A failed call has no output, so the chunk that failed is given one byte at a time."""
+        return _CHUNK_BYTES if offset + _CHUNK_BYTES < stored.offset else 1
+
+    return _again_at_damage(inflate(stored), lambda: inflate(reopen(), chunk_bytes))
 
 
 def _streams(
@@ -202,16 +207,17 @@ def _streams(
     new_stream: Callable[[bytes], Any],
     errors: Any,
     stored: ReadBuffer,
-    bytewise_from: float = math.inf,
+    chunk_bytes: Callable[[int], int] = lambda offset: _CHUNK_BYTES,
 ) -> Pieces:
     """Inflate one complete stream after another, up to the first damage."""
     stream: Any = None
+    data: Any
     padding = b""
-    while data := stored.take(1 if stored.offset >= bytewise_from else _CHUNK_BYTES):
+    while data := stored.take(chunk_bytes(stored.offset)):
         # Zeros may follow a stream: xz allows them, and tapes add them.
-        while stream or (data := data.lstrip(padding)):
+        while stream or (data := bytes(data).lstrip(padding)):
             if not stream and len(data) < _FLAGS_END:
-                data += stored.take(_FLAGS_END)
+                data = b"".join([data, stored.take(_FLAGS_END)])
             try:
                 stream, padding = stream or new_stream(data), b"\0"
                 output = stream.decompress(data, _MAX_OUTPUT_BYTES)
@@ -355,7 +361,7 @@ class _MemberSearch:
         self._stored = stored
         self._magic, self._bits = _MAGIC[compression], WINDOW_BITS[compression]
         # The latest chunks by their numbers, as far back as any search may go.
-        self._chunks: dict[int, bytes] = {}
+        self._chunks: dict[int, memoryview] = {}
         self._chunks_read = self._spent = 0
 
     def read(self, start: int, size: int) -> bytes:
