@@ -6,7 +6,6 @@ of those whatever the caller needs: statistics, Arrow arrays, pictures.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import copy
@@ -25,6 +24,7 @@ from ..codec.wire.frames import FRAMING_BYTES, is_valid_payload
 from ..codec.wire.spans import Bytes, Spans, pack
 from ..errors import CorruptRecordError, SchemaError, TFRecordError, renumbering
 from ..schema.dtypes import Array, Kind, object_array
+from ..schema.ragged import row_holding
 from ..storage.parallel import ordered_map
 from .blocks import BLOCK_BYTES, Block, BlockSizer, Event, merge
 from .frame_reader import Framing
@@ -146,10 +146,14 @@ def _decoded(block: Block, decoder: BlockDecoder[Any]) -> Any:
     return Decoded(len(block), [records, decoder.source_of_file[block.files]])
 
 
-def _expanded_bytes(block: Block, decoder: BlockDecoder[Any]) -> float:
-    if isinstance(decoder, MixedDecoder):
-        return sum(_expanded_bytes(block[rows], own) for own, rows in decoder.split(block))
-    return decoder.expanded_bytes(block.buffer, block.payloads)
+def _expanded_bytes(block: Block, decoder: BlockDecoder[Any]) -> Array | None:
+    if not isinstance(decoder, MixedDecoder):
+        return decoder.expanded_bytes(block.buffer, block.payloads)
+    sizes = np.zeros(len(block))
+    for own, rows in decoder.split(block):
+        if (own_sizes := _expanded_bytes(block[rows], own)) is not None:
+            sizes[rows] = own_sizes
+    return sizes
 
 
 def _join_small(events: Iterable[Event], max_records: int, starts_small: bool) -> Iterator[Event]:
@@ -207,18 +211,22 @@ def _cut(events: Iterable[Event], decoder: BlockDecoder[Any], sizer: BlockSizer)
 
 def _bounded(block: Block, decoder: BlockDecoder[Any]) -> Iterator[Block]:
     """The block in parts that each decode to `BLOCK_OUTPUT_BYTES` at most, or have one record."""
-    parts = 1
-    if len(block) > 1 and block.decoded is None:
-        try:
-            parts = math.ceil(_expanded_bytes(block, decoder) / BLOCK_OUTPUT_BYTES)
-        except TFRecordError:
-            parts = 2  # Decoding will report the bad record. The others must still be measured.
-    if parts <= 1:
+    is_divisible = len(block) > 1 and block.decoded is None
+    try:
+        sizes = _expanded_bytes(block, decoder) if is_divisible else None
+    except TFRecordError:  # Decoding will report the bad record. The others must still be measured.
+        yield from _bounded(block[: len(block) // 2], decoder)
+        yield from _bounded(block[len(block) // 2 :], decoder)
+        return
+    if sizes is None:
         yield block
         return
-    step = -(-len(block) // parts)
-    for start in range(0, len(block), step):
-        yield from _bounded(block[start : start + step], decoder)
+    # After a huge size, a sum of floats would round the others away.
+    splits, start = np.append(0, np.minimum(sizes, 2 * BLOCK_OUTPUT_BYTES).cumsum()), 0
+    while start < len(block):
+        end = max(start + 1, int(row_holding(splits, splits[start] + BLOCK_OUTPUT_BYTES)))
+        yield block[start:end]
+        start = end
 
 
 def _around_errors(decode: Callable[[Block], Any], framing: Framing, event: Event) -> list[Any]:

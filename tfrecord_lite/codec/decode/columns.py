@@ -280,14 +280,16 @@ class BlobColumn(Column[features.BlobFeature]):
         is_open = self.feature.sequence or self.has_steps or self.codec.fixed_bytes() is None
         return self if is_open and self.codec.may_expand else None
 
-    def decoded_bytes(self, table: FeatureTable) -> float:
-        """The size of the block's column, without decoding it."""
+    def decoded_bytes(self, table: FeatureTable) -> Array:
+        """The size of each record's row, without decoding it."""
         lists, counts = table.steps(self.requests()[0])
+        records = row_ids(counts).repeat(lists.counts)
         if (fixed := self.codec.fixed_bytes()) is not None:
-            return fixed * len(lists.values)
+            return np.bincount(records, minlength=table.size) * float(fixed)
         shapes = self._stored_shapes(table, lists, counts)
+        sizes = self.codec.decoded_bytes(table.buffer, lists.values, shapes)
         # Floats, because a header may declare a size that overflows an integer.
-        return np.sum(self.codec.decoded_bytes(table.buffer, lists.values, shapes), dtype=float)
+        return np.bincount(records, np.asarray(sizes, float), table.size)
 
     def _stored_shapes(self, table: FeatureTable, values: Lists, counts: Offsets) -> Shapes:
         """The shape of each value, with the dimensions that its record stores filled in."""

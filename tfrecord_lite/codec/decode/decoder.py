@@ -59,12 +59,13 @@ class BlockDecoder(Generic[_Output]):
         """Decode the payloads. An error's `record` counts from the first of them."""
         raise NotImplementedError
 
-    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
-        """The decoded size of the values that only the data can size, such as images.
+    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> Array | None:
+        """For each record, the decoded size of what only the data can size, such as images.
 
-        It reads headers and decodes nothing. `block_records` covers what a schema declares.
+        It reads headers and decodes nothing. `block_records` covers what a schema declares, and
+        if that is all, this gives None.
         """
-        return 0
+        return None
 
     def wants(self, key: str) -> bool:
         """Whether a partition folder's key should be added to the records that this decodes."""
@@ -183,12 +184,12 @@ class Decoder(BlockDecoder[Decoded]):
         """
         return self._record_decoder.decode(data, start, end) if self.columns else None
 
-    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> float:
-        def measure(buffer: Bytes, payloads: Spans) -> float:
+    def expanded_bytes(self, buffer: Bytes, payloads: Spans) -> Array | None:
+        def measure(buffer: Bytes, payloads: Spans) -> Array:
             table = self.table(buffer, payloads)
-            return sum(column.decoded_bytes(table) for column in self._expanding)
+            return np.sum([column.decoded_bytes(table) for column in self._expanding], axis=0)
 
-        return self._with_fallback(measure, buffer, payloads) if self._expanding else 0
+        return self._with_fallback(measure, buffer, payloads) if self._expanding else None
 
     def table(self, buffer: Bytes, payloads: Spans) -> FeatureTable:
         """Scan canonical payloads for the keys that the columns read."""
