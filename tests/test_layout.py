@@ -89,3 +89,12 @@ def test_importing_and_reading_load_neither_pillow_nor_an_extra():
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
     assert not {name.partition(".")[0] for name in loaded.split()} & EXTRAS
+
+
+def test_reading_usual_records_does_not_wait_for_protobuf(tmp_path):
+    with tfrecord_lite.Writer(path := tmp_path / "a.tfrecord") as writer:
+        writer.write({"a": [1, 300], "b": "text"})
+    code = "import sys, tfrecord_lite as tfr; tfr.load(sys.argv[1]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, path]
+    loaded = subprocess.check_output(command, cwd=PACKAGE.parent, text=True).split()
+    assert "tfrecord_lite.reading.reader" in loaded and "google.protobuf" not in loaded

@@ -22,9 +22,9 @@ import numpy as np
 
 from ...errors import SchemaError
 from ...limits import MAX_RECORD_BYTES
-from ...proto import Int64List
 from ...schema.dtypes import Array, DType, Kind, int_range, kind_of
 from ...schema.ragged import lengths_of, splits_of
+from ..decode.protobuf_fallback import load_protobuf
 from ..wire import fields
 from ..wire.fields import BYTES_LIST_TAG, FLOAT_LIST_TAG, INT64_LIST_TAG, ITEM_TAG, LIST_TAGS
 from ..wire.frames import FRAMING_BYTES, frame_all
@@ -115,7 +115,7 @@ def _feature(kind: Kind, values: Any) -> bytes:
     elif len(values) > _FEW_INTS and (run := _small_varints(values)) is not None:
         return field_headers(len(run), INT64_LIST_TAG, ITEM_TAG) + run
     else:
-        message = Int64List()
+        message = load_protobuf().classes.Int64List()
         message.value.extend(values.tolist())
         body = message.SerializeToString()
     return field_headers(len(body), LIST_TAGS[kind]) + body
