@@ -2,7 +2,7 @@
 
     python benchmarks/large_records.py [--rounds 7]
 
-Each side has one core and a warm cache. The costs in `codec/decode/large.py` should keep every
+Each side has one core and a warm cache. The costs in `records/large.py` should keep every
 ratio near 1 or above: where that path would lose, the reader is to give it up.
 """
 
