@@ -312,3 +312,15 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "tfrecord_lite.conversion.formats.csv", raising=False)
     with pytest.raises(ImportError, match=r"\[csv\]"):
         rows_of(save(CLEAN))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+@pytest.mark.parametrize(
+    "row",
+    [{"last, first": b"Doe, Jo", "city, state": b"Austin, TX"}, {"last, first": b"Doe"}],
+)
+def test_commas_in_names_and_cells_come_back(tmp_path, suffix, row):
+    with tfr.Writer(path := tmp_path / "in.tfrecord") as writer:
+        writer.write_batch([row, row])
+    back = tfr.convert(tfr.convert(path, tmp_path / f"a.{suffix}"), tmp_path / "back.tfrecord")
+    assert list(tfr.read(back)) == [{key: [value] for key, value in row.items()}] * 2

@@ -110,6 +110,8 @@ def _checked_table(file: LocalFile, selection: ColumnSelection, types: dict[str,
         # The delimiter gives one width to the first rows, or else to those below what may be a
         # title. Failing that, it gives the widest header.
         table = max(tables, key=lambda each: (each.is_even, each.is_even_below, len(each.header)))
+        if is_tsv and tables[0].is_even:  # Names and cells may well have more commas than tabs.
+            table = tables[0]
         try:
             table.check(selection, types)
             return table
@@ -374,7 +376,8 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
         table, sequences = to_record_batch(batch), batch.metadata.schema.sequences
         columns = [_to_cells(name, table[name], name in sequences) for name in batch.columns]
         # In a lone column, a bare semicolon or the like could pass for the delimiter.
-        is_unclear = len(columns) == 1 and re.search("[,;|\t]", "".join(filter(None, columns[0])))
+        lone = [*batch.columns, *filter(None, columns[0])] if len(columns) == 1 else []
+        is_unclear = re.search("[,;|\t]", "".join(lone))
         quoting: Any = csv.QUOTE_ALL if is_unclear else csv.QUOTE_MINIMAL
         writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
         if number == 0 and batch.columns:
