@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -323,3 +324,11 @@ def test_looking_at_a_pipe_loses_none_of_its_records(run):
     assert output("head", "--keys", "id", "-n2", "--json").split() == [b'{"id":[0]}', b'{"id":[1]}']
     summary = json.loads(output("inspect", "--all", "--json"))
     assert (summary["records"], summary["features"]["id"]["range"]) == (3000, [0, 2999])
+
+
+def test_a_command_runs_on_any_thread(tmp_path, capsys):
+    with tfr.Writer(path := tmp_path / "one.tfrecord") as writer:
+        writer.write({"id": 1})
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(main, ["count", str(path)]).result() == 0
+    assert capsys.readouterr().out == "1\n"

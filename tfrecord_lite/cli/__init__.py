@@ -8,9 +8,11 @@ import io
 import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import TFRecordError, for_command, message_of, printable
@@ -31,10 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         print_error("warning: " + (message if isinstance(message, str) else message_of(message)))
 
-    # SIGTERM becomes `SystemExit`, so that unfinished files are removed, as after Ctrl-C.
-    on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _exit_on_sigterm():
             warnings.showwarning = print_warning
             options = parse(sys.argv[1:] if arguments is None else list(arguments))
             status = options.run(options) or 0
@@ -60,9 +60,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if sys.flags.dev_mode:
             raise
         print_error(f"{type(error).__name__}: {error}")
-    finally:
-        signal.signal(signal.SIGTERM, on_sigterm)
     return _BAD_DATA
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into `SystemExit`, so that unfinished files are removed, as after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _is_output_closed() -> bool:
