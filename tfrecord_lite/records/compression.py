@@ -150,16 +150,18 @@ def _deflate(name: str, stored: ReadBuffer, reopen: Reopen | None, _: int) -> Pi
     """A file that can be read again is inflated the fast way until that fails."""
     if reopen is None:
         return _inflate_past_damage(name, stored)
-    library = _fast_zlib()
+    library, member_start = _fast_zlib(), 0
 
     def new_stream(head: bytes) -> Any:
+        nonlocal member_start
+        member_start = stored.offset
         # ISA-L ignores reserved flags, so the two passes would disagree on such a member.
         zlib.decompressobj(WINDOW_BITS[name]).decompress(head[:_FLAGS_END])
         return library.decompressobj(WINDOW_BITS[name])
 
     def chunk_bytes(offset: int) -> int:
-        """Larger chunks are a tenth faster, but a look at the first records should read little."""
-        return min(max(offset, _CHUNK_BYTES), 4 * _CHUNK_BYTES)
+        """Large chunks are a tenth faster, but each member that ends in one copies its rest."""
+        return min(max(offset - member_start, _CHUNK_BYTES), 4 * _CHUNK_BYTES)
 
     pieces = _streams(name, new_stream, (library.error, zlib.error), stored, chunk_bytes)
     return _again_at_damage(pieces, lambda: _inflate_past_damage(name, reopen()))
