@@ -334,3 +334,10 @@ def test_a_dangling_link_beside_arrays_is_passed_over(tmp_path):
     (folder / "latest").symlink_to(tmp_path / "gone")
     (path,) = tfr.convert(folder, tmp_path / "out.tfrecord")
     assert tfr.load(path)["id"].tolist() == [0, 1, 2]
+
+
+def test_a_glob_of_folders_may_end_like_a_set_of_shards(tmp_path):
+    (folder := tmp_path / "icons@2" / "cat").mkdir(parents=True)
+    Image.new("L", (2, 2)).save(folder / "a.png")
+    (path,) = tfr.convert(tmp_path / "i*@2", tmp_path / "out.tfrecord")
+    assert tfr.load(path)["label_name"].tolist() == [b"cat"]

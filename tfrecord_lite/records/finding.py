@@ -245,12 +245,13 @@ def matching_folders(name: str) -> list[str]:
     """The local folders that a glob or `name@N` stands for, or nothing if it matches a file."""
     count, templates = shard_templates(name) or (0, [])
     patterns = [glob.escape(each).replace(SHARD_PLACE, f"-*-of-{count:05}") for each in templates]
-    matches = next(filter(None, map(glob.glob, patterns or [name])), [])
+    shards = next(filter(None, map(glob.glob, patterns)), [])
+    matches = shards or glob.glob(name)
     folders = sorted(path for path in matches if not is_in_ignored_folder(path, name))
     if os.path.isfile(name) or not all(map(os.path.isdir, folders)):
         return []
     require_one_set_per_name(folders)
-    require_all_shards(folders if templates else [])
+    require_all_shards(folders if shards else [])
     return folders
 
 
