@@ -236,10 +236,15 @@ def test_images_are_not_resized_to_those_of_the_first_file():
     for size in 2, 3:
         np.savez("in.npz", image=np.zeros((1, size, size, 3), np.uint8))
         tfr.convert("in.npz", f"{size}.npz", {"image": tfr.ImageFeature(size=(size, size))})
-    with pytest.raises(tfr.SchemaError, match=r"3\.npz: 'image' has another feature"):
-        tfr.convert("?.npz", "out.npy")
-    tfr.convert("?.npz", "out.npy", {"image": tfr.ImageFeature()})
-    assert np.load("out.npy/image%3Ashapes.npy").tolist() == [[2, 2, 3], [3, 3, 3]]
+    grey = np.arange(9, dtype=np.uint8).reshape(1, 3, 3, 1)
+    np.savez("in.npz", image=grey)
+    tfr.convert("in.npz", "4.npz", {"image": tfr.ImageFeature("L", (3, 3))})
+    tfr.convert("?.npz", "out.npy")
+    assert np.load("out.npy/image%3Ashapes.npy").tolist() == [[2, 2, 3], [3, 3, 3], [3, 3, 1]]
+    assert np.load("out.npy/image%3Avalues.npy").tolist() == [0] * 39 + list(range(9))
+    tfr.convert("in.npz", "5.npz", {"image": tfr.RawFeature([3, 3, 1], "uint8")})
+    with pytest.raises(tfr.SchemaError, match=r"5\.npz: 'image' has another feature"):
+        tfr.convert("?.npz", "other.npy")
 
 
 def test_the_result_is_a_plain_list():

@@ -320,12 +320,13 @@ class _Table:
         """The keys that need their features from the source's metadata, which are noted."""
         for name in batch.columns:
             feature = batch.metadata.feature(name) if _needs_feature(batch, name) else None
-            if self._features.setdefault(name, feature) != feature:
-                problem = "has another feature in this file's metadata than in an earlier one's."
-                raise error_about(name, f"{problem} Give a schema, or convert them one by one.")
-        featured = {name for name in batch.columns if self._features[name]}
-        self._featured |= batch.metadata.only(featured)
-        return featured
+            self._features[name] = _common_feature(name, self._features.get(name, feature), feature)
+        featured = {name: own for name in batch.columns if (own := self._features[name])}
+        described = batch.metadata.only(featured)
+        for group in described.schema.features, described.schema.sequences:
+            group.update({name: featured[name] for name in group})
+        self._featured |= described
+        return set(featured)
 
     def _measure(self, name: str, rows: Ragged) -> None:
         if self._spec.detail and rows.dtype == object:
@@ -429,6 +430,19 @@ def _needs_feature(batch: ColumnBatch, name: str) -> bool:
     if isinstance(feature, FixedLenFeature):  # Nested lists would be taken for steps.
         return len(feature.shape) > 1 and isinstance(batch.columns[name], Ragged)
     return bool(feature.partitions if isinstance(feature, RaggedFeature) else feature)
+
+
+def _common_feature(name: str, earlier: Feature | None, later: Feature | None) -> Feature | None:
+    """The feature that fits the values of both files. Images keep their own sizes and modes."""
+    if earlier == later:
+        return earlier
+    if isinstance(earlier, ImageFeature) and isinstance(later, ImageFeature):
+        mode = earlier.mode if earlier.mode == later.mode else None
+        common = earlier._replace(mode=mode, size=None, crop=None)
+        if common == later._replace(mode=mode, size=None, crop=None):
+            return common
+    problem = "has another feature in this file's metadata than in an earlier one's."
+    raise error_about(name, f"{problem} Give a schema, or convert them one by one.")
 
 
 def _lossless(schema: Schema) -> Schema:
