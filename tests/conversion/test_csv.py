@@ -317,9 +317,13 @@ def test_the_missing_extra_is_named(monkeypatch):
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])
 @pytest.mark.parametrize(
     "row",
-    [{"last, first": b"Doe, Jo", "city, state": b"Austin, TX"}, {"last, first": b"Doe"}],
+    [
+        {"last, first": b"Doe, Jo", "city, state": b"Austin, TX"},
+        {"last, first": b"Doe"},
+        {"a;b;c": b"x;y;z", "d": b"w"},
+    ],
 )
-def test_commas_in_names_and_cells_come_back(tmp_path, suffix, row):
+def test_other_delimiters_in_names_and_cells_come_back(tmp_path, suffix, row):
     with tfr.Writer(path := tmp_path / "in.tfrecord") as writer:
         writer.write_batch([row, row])
     back = tfr.convert(tfr.convert(path, tmp_path / f"a.{suffix}"), tmp_path / "back.tfrecord")

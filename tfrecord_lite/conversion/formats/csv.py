@@ -375,9 +375,12 @@ def write(path: str, batches: Iterable[ColumnBatch], spec: OutputSpec) -> None:
         delimiter = "\t" if spec.format.name == "tsv" else ","
         table, sequences = to_record_batch(batch), batch.metadata.schema.sequences
         columns = [_to_cells(name, table[name], name in sequences) for name in batch.columns]
-        # In a lone column, a bare semicolon or the like could pass for the delimiter.
-        lone = [*batch.columns, *filter(None, columns[0])] if len(columns) == 1 else []
-        is_unclear = re.search("[,;|\t]", "".join(lone))
+        # A bare semicolon or the like could pass for the delimiter: in a lone column, or in the
+        # header of a CSV, which programs write with any of them.
+        if len(columns) == 1:
+            is_unclear = re.search("[,;|\t]", "".join([*batch.columns, *filter(None, columns[0])]))
+        else:
+            is_unclear = re.search("[;|\t]", "".join(batch.columns)) if delimiter == "," else None
         quoting: Any = csv.QUOTE_ALL if is_unclear else csv.QUOTE_MINIMAL
         writer = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
         if number == 0 and batch.columns:
