@@ -71,8 +71,7 @@ def convert_records(source: StoredSource, spec: OutputSpec, workers: Workers) ->
         workers = workers.on_this_disk()
     settings, records = source.settings, source.data if isinstance(source.data, Records) else None
     reader = Reader(source.data, settings, copies_any=True)
-    is_in_order = not (settings.shuffle or settings.shard) and settings.epochs == 1
-    can_divide = records is not None or (is_in_order and settings.limit is None)
+    can_divide = records is not None or (settings.is_in_order and settings.limit is None)
     if not (can_divide and all(file.is_picklable for file in source.files)):
         workers = workers.alone()
     # Tasks return their damage, so that a user's `on_error` is called in this process.

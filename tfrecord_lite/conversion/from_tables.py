@@ -89,8 +89,7 @@ class _Source:
         settings = stored.settings
         self.slice = settings.split if is_record_slice(settings.split) else None
         # Whether the records to write are other than the first ones in order.
-        is_one_pass = not (settings.shuffle or settings.shard) and settings.epochs == 1
-        self.is_rearranged = bool(self.slice) or not is_one_pass
+        self.is_rearranged = bool(self.slice) or not settings.is_in_order
 
     def read(
         self, selection: ColumnSelection, use: Callable[[ColumnBatch], Iterable[Any]]
@@ -171,7 +170,7 @@ class _Spool:
             yield _take(batch, slice(max(0, numbers.start - start), numbers.stop - start))
 
     def rearranged(self, numbers: Array, complete: Callable[[ColumnBatch], ColumnBatch]) -> _Spool:
-        """Move these records to a new spool: deal them out to piles, and then sort each pile."""
+        """Move these records to a new spool: divide them into piles, and then sort each pile."""
         pile_records = max(1, _GATHERED_BYTES * self.splits[-1] // max(1, self.size))
         places = numbers.argsort(kind="stable")
         by_batch = np.split(places, numbers[places].searchsorted(self.splits[1:-1]))

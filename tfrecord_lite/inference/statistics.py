@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec.arrays.signatures import file_format, image_format
+from ..codec.arrays.signatures import CONTROL_BYTES, file_format, image_format
 from ..codec.decode.schemaless import (
     STEPS_SUFFIX,
     DecodedMap,
@@ -52,8 +52,7 @@ Key = tuple[str, bool]
 
 # The starting value of a minimum, which any real length replaces.
 _NO_LENGTH = 1 << 62
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_IS_CONTROL = bytes(bool(_CONTROL_BYTES.match(bytes([byte]))) for byte in range(256))
+_IS_CONTROL = bytes(bool(CONTROL_BYTES.match(bytes([byte]))) for byte in range(256))
 # A serialized TensorProto starts with its dtype, followed by its shape.
 _TENSOR_START = re.compile(rb"\x08[\x01-\x17]\x12")
 _FEWER_KEYS = Message(
@@ -424,7 +423,7 @@ def content_of(value: bytes) -> Content:
         value.decode()
     except UnicodeDecodeError:
         return Content("raw")
-    return Content("raw" if _CONTROL_BYTES.search(value) else "text")
+    return Content("raw" if CONTROL_BYTES.search(value) else "text")
 
 
 def _opened(value: bytes) -> Any:

@@ -118,6 +118,11 @@ class Settings:
         """The seed to shuffle with, or None to read in file order."""
         return self.seed if self.shuffle else None
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the records come once, in file order from the first. `limit` may end them."""
+        return not (self.shuffle or self.shard) and self.epochs == 1
+
     def plan(self) -> EpochPlan:
         """The epochs of a reading call, which is rank 0 of 1 unless it has a `shard`."""
         rank, ranks = self.shard or (0, 1)

@@ -16,7 +16,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import DTypeLike
 
-from ..codec.arrays.signatures import image_format
+from ..codec.arrays.signatures import CONTROL_BYTES, image_format
 from ..codec.wire import frames
 from ..codec.wire.fields import ITEM_TAG
 from ..codec.wire.frames import CHECKSUM_BYTES, FRAMING_BYTES, HEADER_BYTES, LENGTH_BYTES
@@ -386,7 +386,7 @@ class _FrameReader:
 
 def _identify(head: bytes, compression: str) -> tuple[str, str] | None:
     """The name of the kind of file that starts with these bytes, and advice."""
-    is_text = len(head) > 3 and not re.search(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]", head)
+    is_text = len(head) > 3 and not CONTROL_BYTES.search(head)
     for pattern, name, advice in _SIGNATURES + _TEXT_SIGNATURES * is_text:
         if re.match(pattern, head, re.S):
             return name, advice

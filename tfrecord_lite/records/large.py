@@ -75,7 +75,7 @@ _MIN_FIRST_RECORD_BYTES = 1 << 12
 # The sizes of upcoming records are a guess, so a block ends at this multiple of its planned bytes.
 _MAX_OVERSHOOT = 1.5
 
-# The ordinary steps word each of these: a value that does not fit its dtype, text that is not
+# The ordinary steps report each of these: a value that does not fit its dtype, text that is not
 # UTF-8, a record that does not fit in memory, and all else.
 _UNSUITABLE = (SchemaError, UnicodeError, MemoryError, UnusualRecordError)
 _NO_BYTES = new_buffer(0)

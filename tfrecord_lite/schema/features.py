@@ -505,3 +505,8 @@ class ImageFeature(BlobFeature):
         if "format" not in state and state.get("resample") == "bilinear":
             state = state | {"resample": None}
         vars(self).update(state)
+
+
+def decoded_mode(feature: ImageFeature) -> str | None:
+    """None if each image keeps its own mode. Images of one size must share one, to be stacked."""
+    return feature.mode or ("RGB" if feature.size else None)

@@ -53,6 +53,7 @@ from ..schema.features import (
     SparseFeature,
     TensorFeature,
     UniformRowLength,
+    decoded_mode,
 )
 from ..schema.ragged import Ragged
 from ..schema.schema import Schema, to_schema
@@ -222,7 +223,7 @@ def _leaf(name: str, schema: Schema) -> Leaf:
 
 def _image_leaf(leaf: Leaf, feature: ImageFeature) -> Leaf:
     """An image with no mode has -1 channels, until the records tell."""
-    mode = feature.mode or ("RGB" if feature.size else None)
+    mode = decoded_mode(feature)
     channels = {None: -1, "L": 1, "F": 1, "RGB": 3, "RGBA": 4}.get(mode)
     if channels is None:
         raise error_about(leaf.key, f"has the mode {mode!r}, which TFDS lacks. Use L, RGB or RGBA.")

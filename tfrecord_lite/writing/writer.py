@@ -473,7 +473,7 @@ def cuts_by_size(bounds: Offsets, most_bytes: int, used: int = 0) -> list[int]:
 
 
 class _Shards:
-    """A writer's output to files. With `count` records go round; with `most_bytes` they fill."""
+    """A writer's output to files: `count` shards round-robin, or each up to `most_bytes`."""
 
     # Whether unfinished files may hold the only copy of their records.
     is_precious = True

@@ -38,7 +38,7 @@ from ...errors import (
     option_hint,
 )
 from ...schema.dtypes import Array, DType, out_of_range
-from ...schema.features import ImageFeature, Shape
+from ...schema.features import ImageFeature, Shape, decoded_mode
 from ..encode.values import exact_cast, given_bytes, to_array
 from ..wire.spans import Bytes, Spans, to_bytes
 from . import BlobCodec, Shapes
@@ -77,7 +77,7 @@ _MIN_IMAGE_BYTES = 1 << 19
 class ImageCodec(BlobCodec[ImageFeature]):
     def __init__(self, key: str, feature: ImageFeature) -> None:
         super().__init__(key, feature)
-        self._mode = feature.mode or ("RGB" if feature.size else None)
+        self._mode = decoded_mode(feature)
         channels = Image.getmodebands(feature.mode or "RGB")
         self._pixel_bytes = channels * feature.dtype.itemsize
         if feature.size:
@@ -416,7 +416,7 @@ def _to_writable_depth(pixels: Array, feature: ImageFeature) -> Array:
     """Pillow writes 16 bits only in a PNG of plain grey. Most arrays that were read fit that."""
     if not np.count_nonzero(pixels % _EIGHT_TO_SIXTEEN_BITS):
         return (pixels >> 8).astype(np.uint8)
-    grey, mode = pixels[:, :, :1], feature.mode or ("RGB" if feature.size else "")
+    grey, mode = pixels[:, :, :1], decoded_mode(feature) or ""
     if feature.format == "png" and mode in ("LA", "RGB", "RGBA") and pixels.shape[2] == len(mode):
         is_alpha = np.array([band == "A" for band in mode])
         if np.array_equal(pixels, np.where(is_alpha, np.uint16(65535), grey)):

@@ -18,6 +18,8 @@ _IMAGE = re.compile(
 IMAGE_SUFFIXES = {"JPEG": ".jpg", "PNG": ".png", "GIF": ".gif", "BMP": ".bmp", "WebP": ".webp"}
 # Grey, RGB and RGBA.
 CHANNEL_COUNTS = (1, 3, 4)
+# Text has none of these: the control characters other than white space and escape.
+CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 # These are long enough that raw samples and pixels do not start so by chance.
 _FILE = re.compile(
     rb"(?=[RFfOI\0\x08\x93\x89\xff])(?:"  # Most values are ruled out by their first byte.
